@@ -1,0 +1,27 @@
+"""MLA attention kernels. The names in `__all__` are the public interface; every submodule is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from atom_backend.decode.launcher import mla_decode
+    from atom_backend.decode.plan import DecodePlan
+    from atom_backend.merge.launcher import merge_states
+    from atom_backend.prefill.launcher import mla_prefill
+
+__all__ = ["DecodePlan", "merge_states", "mla_decode", "mla_prefill"]
+
+# Imported on first use, so that an engine can load the plugin without loading torch or Triton.
+_HOMES = {
+    "DecodePlan": "decode.plan",
+    "merge_states": "merge.launcher",
+    "mla_decode": "decode.launcher",
+    "mla_prefill": "prefill.launcher",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value

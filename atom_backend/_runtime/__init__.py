@@ -1,0 +1,1 @@
+"""What every operation shares: devices, argument checks, and building and launching kernels."""

@@ -1,0 +1,99 @@
+"""Argument checks. Each error names the argument, its value and what is supported."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+
+import torch
+
+# float32 is there for checking results; servers use the other two.
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> torch.Tensor:
+    """In `shape`, a number is a required size and a word names a free one."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; supported: {', '.join(map(str, dtypes))}")
+    sizes = value.shape
+    if len(sizes) != len(shape) or any(
+        want != size and not isinstance(want, str) for want, size in zip(shape, sizes, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {list(sizes)}; expected [{', '.join(map(str, shape))}]")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected {device}, like the other tensors")
+    return value
+
+
+def check_index_vector(name: str, value: object, size: int | str, device: torch.device) -> torch.Tensor:
+    """Lengths and offsets: contiguous int32."""
+    vector = check_tensor(name, value, [size], (torch.int32,), device)
+    if not vector.is_contiguous():
+        raise ValueError(f"{name} has stride {vector.stride(0)}; it must be contiguous")
+    return vector
+
+
+def check_count(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} is {value}; supported: {least} to {most}")
+    return int(value)
+
+
+def check_finite(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)
+
+
+def check_scale(name: str, value: object, device: torch.device) -> tuple[float, torch.Tensor | None]:
+    """A per-tensor scale as (host factor, device factor). It may be absent, a number or one float32 on the device."""
+    if isinstance(value, torch.Tensor):
+        return 1.0, check_tensor(name, value, [1] * value.dim(), (torch.float32,), device)
+    return (1.0 if value is None else check_finite(name, value)), None
+
+
+def check_sink(sink: object, heads: int, device: torch.device) -> torch.Tensor | None:
+    """The sink as contiguous float32 `[heads]`. Other float types are converted, which costs a launch."""
+    if sink is None:
+        return None
+    if isinstance(sink, torch.Tensor) and sink.shape != (heads,):
+        raise ValueError(
+            f"sink has shape {list(sink.shape)}; expected [{heads}]: one logit for each query head, shared by the batch"
+        )
+    return check_tensor("sink", sink, [heads], ACTIVATION_DTYPES, device).float().contiguous()
+
+
+def check_output(
+    name: str, value: object, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
+) -> torch.Tensor:
+    """The caller's output tensor, checked, or a new one of the first dtype."""
+    if value is None:
+        return torch.empty(shape, dtype=dtypes[0], device=device)
+    output = check_tensor(name, value, shape, dtypes, device)
+    if 0 in output.stride() and any(
+        stride == 0 and size > 1 for size, stride in zip(shape, output.stride(), strict=True)
+    ):
+        raise ValueError(f"{name} has strides {output.stride()}; an output cannot be an expanded view")
+    return output
+
+
+def check_lse_output(
+    out_lse: object, return_lse: bool, tokens: int, heads: int, device: torch.device
+) -> torch.Tensor | None:
+    if return_lse:
+        return check_output("out_lse", out_lse, (tokens, heads), (torch.float32,), device)
+    if out_lse is not None:
+        raise ValueError("out_lse was given with return_lse=False; drop one of them")
+    return None

@@ -1,0 +1,109 @@
+"""Builds CUDA C++ kernels with NVRTC, which comes with torch, and launches them on torch's current stream."""
+
+import ctypes
+import logging
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from cuda.core import Program, ProgramOptions
+from cuda.core.utils import FileStreamProgramCache
+
+from atom_backend._runtime import builds
+from atom_backend._runtime.devices import only_building
+
+logger = logging.getLogger("atom_backend")
+
+_PACKAGE = Path(__file__).parent.parent
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+def read_source(path: str, included: set[str]) -> str:
+    """The text of a file of this package with its includes pasted in, so that the disk cache's key covers them."""
+    if path in included:
+        return ""
+    included.add(path)
+    return _INCLUDE.sub(lambda match: read_source(match[1], included), (_PACKAGE / path).read_text())
+
+
+def compile_cubin(source: str, name: str) -> bytes:
+    program = Program(source, "c++", ProgramOptions(name=name, arch="sm_90a", std="c++17"))
+    try:
+        with FileStreamProgramCache() as cache:
+            return bytes(program.compile("cubin", cache=cache).code)
+    except OSError as error:
+        logger.warning("the kernel cache cannot be used (%s); building %s without it", error, name)
+        return bytes(program.compile("cubin").code)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]
+
+
+@contextmanager
+def _current(context: Any) -> Iterator[None]:
+    """The calling thread may be on another device, or on none yet."""
+    _checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+class CudaKernel:
+    """One variant, on one device, of an sm_90a kernel whose only parameter is a struct.
+
+    `fields` lays that struct out in the notation of the `struct` module, and `defines` become macros. Launches are
+    programmatic dependent launches: the kernel must call `wait_for_previous_kernel()` before it touches global memory.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        name: str,
+        defines: Mapping[str, int],
+        *,
+        fields: str,
+        threads: int,
+        shared_bytes: int,
+        device: torch.device,
+    ) -> None:
+        macros = "".join(f"#define {macro} {int(value)}\n" for macro, value in defines.items())
+        cubin = compile_cubin(macros + read_source(path, set()), name)
+        variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
+        builds.record(builds.Build(name, variant, cubin, shared_bytes))
+        self._layout = struct.Struct(f"@{fields}0P")  # padded to pointer alignment, as the compiler does
+        self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
+        self._function = None if only_building() else self._load(cubin, name)
+
+    def _load(self, cubin: bytes, name: str) -> Any:
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with _current(self._context):
+            function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
+            _checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
+        self._overlap = driver.CUlaunchAttribute()
+        self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._overlap.value.programmaticStreamSerializationAllowed = 1
+        return function
+
+    def __call__(self, grid: tuple[int, int], *values: int | float) -> None:
+        packed = ctypes.create_string_buffer(self._layout.pack(*values))
+        if self._function is None or 0 in grid:
+            return
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes = self._shared_bytes
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
+        config.attrs, config.numAttrs = [self._overlap], 1
+        arguments = ctypes.c_void_p(ctypes.addressof(packed))
+        with _current(self._context):
+            _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(arguments), 0))
