@@ -1,7 +1,6 @@
 """Device functions that several portable kernels use."""
 
 import math
-from typing import Any
 
 import triton.language as tl
 
@@ -14,7 +13,7 @@ LARGEST_SINK = tl.constexpr(1e30)
 
 
 @device_function
-def dot(a: Any, b: Any, accumulator: Any) -> Any:
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     """accumulator + a @ b, in full precision for float32. The interpreter has no bfloat16 arithmetic."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
@@ -22,7 +21,7 @@ def dot(a: Any, b: Any, accumulator: Any) -> Any:
 
 
 @device_function
-def merge_weights(lse_a: Any, lse_b: Any) -> Any:
+def merge_weights(lse_a: tl.tensor, lse_b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The shares of two sides in their union, and its LSE. An infinite LSE marks an empty side, of share 0."""
     lse_a = tl.where(lse_a == float("inf"), float("-inf"), lse_a)
     lse_b = tl.where(lse_b == float("inf"), float("-inf"), lse_b)
@@ -35,7 +34,7 @@ def merge_weights(lse_a: Any, lse_b: Any) -> Any:
 
 
 @device_function
-def finish_softmax(top_log2: Any, total: Any, sink: Any) -> Any:
+def finish_softmax(top_log2: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises an online softmax's accumulator, and the LSE. A sink of -inf has no effect."""
     has_keys = total != 0
     total = tl.where(has_keys, total, 1.0)
