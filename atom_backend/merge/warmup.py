@@ -1,0 +1,26 @@
+"""Builds every merge kernel that a model can need."""
+
+import torch
+
+from atom_backend._runtime.devices import processor_of
+from atom_backend.merge.launcher import merge_states
+
+
+def rows_in_both_layouts(dim: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """Two `[0, 1, dim]` tensors: one that selects a kernel's aligned variant, and one its general variant."""
+    aligned_stride = 16 * dim
+    return [
+        torch.empty_strided((0, 1, dim), (aligned_stride, aligned_stride, dim_stride), dtype=dtype, device=device)
+        for dim_stride in (1, 2)
+    ]
+
+
+def warm_up_merge(*, head_dim: int, dtype: torch.dtype, device: torch.device, fp8_out: bool = False) -> None:
+    """`fp8_out` adds the kernels that write the platform's e4m3."""
+    fp8 = torch.float8_e4m3fnuz if processor_of(device).arch == "gfx942" else torch.float8_e4m3fn
+    lse = torch.empty(0, 1, dtype=torch.float32, device=device)
+    for rows in rows_in_both_layouts(head_dim, dtype, device):
+        merge_states(rows, lse, rows, lse, out=rows)
+        if fp8_out:
+            out, _ = rows_in_both_layouts(head_dim, fp8, device)
+            merge_states(rows, lse, rows, lse, out=out, out_scale=1.0)

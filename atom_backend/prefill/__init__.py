@@ -1,0 +1,1 @@
+"""Attention in the expanded form, over packed requests of any lengths."""
