@@ -57,6 +57,14 @@ def _current(context: Any) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
+def _cluster_attribute(blocks: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = blocks, 1, 1
+    return attribute
+
+
 class CudaKernel:
     """One variant, on one device, of an sm_90a kernel whose only parameter is a struct.
 
@@ -86,24 +94,39 @@ class CudaKernel:
     def _load(self, cubin: bytes, name: str) -> Any:
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._device))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        wide_clusters = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         with _current(self._context):
             function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
             _checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
+            _checked(driver.cuFuncSetAttribute(function, wide_clusters, 1))
         self._overlap = driver.CUlaunchAttribute()
         self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
         return function
 
-    def __call__(self, grid: tuple[int, int], *values: int | float) -> None:
-        packed = ctypes.create_string_buffer(self._layout.pack(*values))
-        if self._function is None or 0 in grid:
-            return
+    def _config(self, grid: tuple[int, int], attributes: list[Any]) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
         config.sharedMemBytes = self._shared_bytes
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def resident_clusters(self, cluster: int) -> int:
+        """How many clusters of that many blocks the device can run at once."""
+        if self._function is None:
+            return 0
+        config = self._config((cluster, 1), [_cluster_attribute(cluster)])
+        with _current(self._context):
+            return int(_checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))
+
+    def __call__(self, grid: tuple[int, int], *values: int | float, cluster: int = 1) -> None:
+        """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
+        packed = ctypes.create_string_buffer(self._layout.pack(*values))
+        if self._function is None or 0 in grid:
+            return
+        config = self._config(grid, [self._overlap] if cluster == 1 else [self._overlap, _cluster_attribute(cluster)])
         config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
-        config.attrs, config.numAttrs = [self._overlap], 1
         arguments = ctypes.c_void_p(ctypes.addressof(packed))
         with _current(self._context):
             _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(arguments), 0))
