@@ -1,0 +1,1 @@
+"""`atom-backend bench`. Nothing on the serving path imports this package."""

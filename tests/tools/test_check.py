@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+import atom_backend
+from tests.support import run_without_interpreter
+
+
+def results(output):
+    """The word in the result column, for each of the four steps."""
+    return [word for line in output.splitlines() for word in line.split() if word in ("ok", "FAILED")]
+
+
+def test_passes_in_a_fresh_process_that_was_told_nothing_of_the_interpreter(device):
+    output = run_without_interpreter(
+        "import runpy, sys; sys.argv[1:] = ['check']; runpy.run_module('atom_backend', run_name='__main__')"
+    )
+    assert results(output) == ["ok"] * 4
+    assert (torch.cuda.get_device_name() if device.type == "cuda" else "Triton interpreter") in output
+    assert f"torch {torch.__version__.split('+')[0]}" in output
+    assert "engines" in output
+
+
+def scale_one_row(out, lse):
+    out[-1, -1] *= 1.05
+
+
+def shift_one_lse(out, lse):
+    lse[0, 0] += 0.01
+
+
+def put_one_nan(out, lse):
+    out[0, 0, 0] = torch.nan
+
+
+@pytest.mark.parametrize(
+    ("function", "damage", "expected"),
+    [
+        ("mla_prefill", scale_one_row, ["FAILED", "FAILED", "ok", "ok"]),
+        ("merge_states", shift_one_lse, ["ok", "ok", "FAILED", "ok"]),
+        ("mla_decode", put_one_nan, ["ok", "ok", "ok", "FAILED"]),
+    ],
+)
+def test_a_planted_mismatch_is_named_and_exits_non_zero(command, monkeypatch, function, damage, expected):
+    sound = getattr(atom_backend, function)
+
+    def damaged(*args, **kwargs):
+        out, lse = sound(*args, **kwargs)
+        damage(out, lse)
+        return out, lse
+
+    monkeypatch.setattr(atom_backend, function, damaged)
+    result = command("check")
+    assert (result.exit_code, results(result.output)) == (1, expected)
+
+
+def test_a_step_that_raises_is_reported_and_the_others_run(command, monkeypatch):
+    def broken(*args, **kwargs):
+        raise RuntimeError("no [compiler] here\nadvice")
+
+    monkeypatch.setattr(atom_backend, "mla_prefill", broken)
+    result = command("check")
+    assert (result.exit_code, results(result.output)) == (1, ["FAILED", "FAILED", "FAILED", "ok"])
+    assert "RuntimeError: no [compiler] here" in result.output
