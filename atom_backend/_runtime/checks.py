@@ -3,12 +3,15 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
+from typing import TypeVar
 
 import torch
 
 # float32 is there for checking results; servers use the other two.
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+_Choice = TypeVar("_Choice")
 
 
 def check_tensor(
@@ -47,6 +50,12 @@ def check_count(name: str, value: object, least: int, most: int = 2**31 - 1) -> 
     if not least <= int(value) <= most:
         raise ValueError(f"{name} is {value}; supported: {least} to {most}")
     return int(value)
+
+
+def check_choice(name: str, value: _Choice, supported: Collection[_Choice]) -> _Choice:
+    if value not in supported:
+        raise ValueError(f"{name} is {value!r}; supported: {', '.join(map(str, supported))}")
+    return value
 
 
 def check_finite(name: str, value: object) -> float:

@@ -1,0 +1,34 @@
+"""The checked arguments of one `mla_decode` call, as both tiers take them."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(slots=True)
+class DecodeCall:
+    q_latent: torch.Tensor  # [tokens, heads, kv_lora_rank]
+    q_rope: torch.Tensor  # [tokens, heads, rope], where rope may be 0
+    kv_cache: torch.Tensor  # [pages, page_size, kv_lora_rank + rope]
+    block_table: torch.Tensor
+    table_rows: torch.Tensor | None
+    seq_lens: torch.Tensor
+    cu_seqlens_q: torch.Tensor | None
+    seqlen_q: int  # -1 with cu_seqlens_q
+    causal: bool
+    sink: torch.Tensor | None
+    logit_scale: float  # the softmax scale, times those of q and the cache that were given as numbers
+    value_scale: float
+    q_scale: torch.Tensor | None
+    kv_scale: torch.Tensor | None
+    out: torch.Tensor
+    lse: torch.Tensor | None
+
+    @property
+    def most_keys(self) -> int:
+        """What a row of the table can hold. Longer lengths are cut to it."""
+        return min(self.block_table.shape[1] * self.kv_cache.shape[1], 2**30)
+
+    @property
+    def lse_strides(self) -> tuple[int, ...]:
+        return (0, 0) if self.lse is None else self.lse.stride()

@@ -1,0 +1,84 @@
+"""The portable tier of decode: launches the two Triton kernels."""
+
+import torch
+
+from atom_backend._runtime.checks import FP8_DTYPES
+from atom_backend._runtime.devices import Processor, processor_of
+from atom_backend._runtime.placeholders import or_placeholder
+from atom_backend.decode.call import DecodeCall
+from atom_backend.decode.plan import DecodePlan
+from atom_backend.decode.portable_attend import atom_decode_portable
+from atom_backend.decode.portable_combine import atom_decode_portable_combine
+
+_COMBINE_SHARES = 8  # programs for each cut
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """The kernel decodes fp8 from its bytes, since not every GPU has the type."""
+    return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor
+
+
+def _tiling(processor: Processor, tile_rows: int, dtype: torch.dtype) -> dict[str, int]:
+    if processor.backend == "interpreter":
+        return {"STEP_KEYS": 64}
+    if dtype == torch.float32 or processor.shared_bytes < 96 * 1024:
+        return {"STEP_KEYS": 16, "num_warps": 4, "num_stages": 1}
+    roomy = processor.shared_bytes >= 200 * 1024
+    return {"STEP_KEYS": 64 if roomy else 32, "num_warps": 8 if roomy or tile_rows > 16 else 4, "num_stages": 2}
+
+
+def launch(call: DecodeCall, plan: DecodePlan) -> None:
+    layout, device = plan._layout, call.out.device
+    tokens, heads, latent = call.q_latent.shape
+    requests = len(call.seq_lens)
+    shared = (
+        call.out,
+        *call.out.stride(),
+        or_placeholder(call.lse, torch.float32, device),
+        *call.lse_strides,
+        call.lse is not None,
+        or_placeholder(call.sink, torch.float32, device),
+        call.sink is not None,
+        plan._piece_out,
+        plan._piece_lse,
+        plan._cuts,
+        or_placeholder(call.cu_seqlens_q, torch.int32, device),
+        call.seqlen_q,
+        requests,
+        tokens,
+        heads,
+        layout.group_rows,
+    )
+    workers = layout.workers if tokens else 0
+    atom_decode_portable(
+        (workers, layout.group_tiles),
+        *shared,
+        _as_stored(call.q_latent),
+        *call.q_latent.stride(),
+        _as_stored(call.q_rope),
+        *call.q_rope.stride(),
+        _as_stored(call.kv_cache),
+        *call.kv_cache.stride(),
+        *call.kv_cache.shape[:2],
+        call.block_table,
+        *call.block_table.stride(),
+        len(call.block_table),
+        or_placeholder(call.table_rows, torch.int32, device),
+        call.table_rows is not None,
+        call.seq_lens,
+        call.most_keys,
+        call.causal,
+        call.logit_scale,
+        call.value_scale,
+        or_placeholder(call.q_scale, torch.float32, device),
+        call.q_scale is not None,
+        or_placeholder(call.kv_scale, torch.float32, device),
+        call.kv_scale is not None,
+        LATENT=latent,
+        ROPE=call.q_rope.shape[2],
+        TILE_ROWS=layout.tile_rows,
+        FNUZ=call.kv_cache.dtype == torch.float8_e4m3fnuz,
+        **_tiling(processor_of(device), layout.tile_rows, call.out.dtype),
+    )
+    shares = 1 if device.type == "cpu" else _COMBINE_SHARES
+    atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, num_warps=4)

@@ -1,0 +1,155 @@
+"""The Triton kernel that walks a worker's stretch of the schedule, with an online softmax over each unit or piece."""
+
+import triton.language as tl
+
+from atom_backend._runtime import params
+from atom_backend._runtime.triton_kernel import INTERPRETED, TritonKernel, device_function
+from atom_backend._runtime.triton_math import LOG2_E, dot, finish_softmax
+from atom_backend.decode.schedule import CUT_INTS, TILE_KEYS, query_span
+
+
+@device_function
+def _load_rows(
+    starts: tl.tensor, step: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, FNUZ: tl.constexpr
+) -> tl.tensor:
+    """`[rows, WIDTH]`, with zeros in the rows that are not real. Bytes are read as e4m3."""
+    rows = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :] * step, real[:, None], 0)
+    if rows.dtype == tl.uint8:
+        # Moved into a float16's fields, the bits give the value over 2^8, or over 2^7 in the fnuz dialect.
+        bits = rows.to(tl.uint16)
+        is_nan = (bits == 0x80) if FNUZ else ((bits & 0x7F) == 0x7F)
+        bits = tl.where(is_nan, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
+        rows = (bits.to(tl.float16, bitcast=True) * (128.0 if FNUZ else 256.0)).to(tl.float16)
+        if not INTERPRETED:
+            rows = rows.to(DTYPE)
+    return rows
+
+
+@TritonKernel
+def atom_decode_portable(
+    out: params.Rows,
+    out_token: params.RowStride,
+    out_head: params.RowStride,
+    out_step: params.UnitStride,
+    lse: params.Pointer,
+    lse_token: params.Long,
+    lse_head: params.Long,
+    has_lse: params.Int,
+    sink: params.Pointer,
+    has_sink: params.Int,
+    piece_out: params.Rows,
+    piece_lse: params.Pointer,
+    cuts: params.Pointer,
+    cu_seqlens_q: params.Pointer,
+    seqlen_q: params.Int,
+    requests: params.Int,
+    tokens: params.Int,
+    heads: params.Int,
+    group_rows: params.Int,
+    q_latent: params.Rows,
+    latent_token: params.RowStride,
+    latent_head: params.RowStride,
+    latent_step: params.UnitStride,
+    q_rope: params.Rows,
+    rope_token: params.RowStride,
+    rope_head: params.RowStride,
+    rope_step: params.UnitStride,
+    cache: params.Rows,
+    cache_page: params.RowStride,
+    cache_slot: params.RowStride,
+    cache_step: params.UnitStride,
+    pages: params.Int,
+    page_size: params.Int,
+    table: params.Pointer,
+    table_row: params.Long,
+    table_step: params.Long,
+    table_height: params.Int,
+    table_rows: params.Pointer,
+    has_table_rows: params.Int,
+    seq_lens: params.Pointer,
+    most_keys: params.Int,
+    causal: params.Int,
+    logit_scale: params.Float,
+    value_scale: params.Float,
+    q_scale: params.Pointer,
+    has_q_scale: params.Int,
+    kv_scale: params.Pointer,
+    has_kv_scale: params.Int,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP_KEYS: tl.constexpr,
+    FNUZ: tl.constexpr,
+) -> None:
+    """Grid: (workers, row tiles of a group)."""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    worker, tile_start = tl.program_id(0), tl.program_id(1) * TILE_ROWS
+    cuts += worker.to(tl.int64) * CUT_INTS
+    request, group, tile = tl.load(cuts), tl.load(cuts + 1), tl.load(cuts + 2)
+    cuts += CUT_INTS
+    end_request, end_group, end_tile = tl.load(cuts), tl.load(cuts + 1), tl.load(cuts + 2)
+    cache_factor = tl.load(kv_scale, has_kv_scale != 0, 1.0)
+    logit_factor = tl.load(q_scale, has_q_scale != 0, 1.0) * cache_factor * logit_scale * LOG2_E
+    columns = tl.arange(0, LATENT)
+    groups_of_end_request = end_group + (end_tile > 0).to(tl.int32)
+
+    while (request < requests) & ((request < end_request) | (request == end_request) & (group < groups_of_end_request)):
+        first_token, new_tokens = query_span(cu_seqlens_q, seqlen_q, request, tokens)
+        first_row = group * group_rows + tile_start
+        if first_row < new_tokens * heads:
+            row = first_row + tl.arange(0, TILE_ROWS)
+            real = row < new_tokens * heads
+            token, head = (first_token + row // heads).to(tl.int64), row % heads
+            latent_starts = q_latent + token * latent_token + head * latent_head
+            latent_queries = _load_rows(latent_starts, latent_step, real, LATENT, DTYPE, FNUZ)
+            if ROPE > 0:
+                rope_starts = q_rope + token * rope_token + head * rope_head
+                rope_queries = _load_rows(rope_starts, rope_step, real, ROPE, DTYPE, FNUZ)
+
+            own_row = tl.where(has_table_rows != 0, tl.load(table_rows + request, has_table_rows != 0, 0), request)
+            length = tl.maximum(tl.minimum(tl.load(seq_lens + request), most_keys), 0)
+            length = tl.where((own_row >= 0) & (own_row < table_height), length, 0)
+            visible = tl.where(causal != 0, tl.minimum(length - new_tokens + 1 + row // heads, length), length)
+            is_cut_short = (request == end_request) & (group == end_group)
+            end_key = tl.minimum(tl.max(visible), tl.where(is_cut_short, end_tile * TILE_KEYS, length))
+
+            top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
+            total = tl.zeros([TILE_ROWS], tl.float32)
+            weighted = tl.zeros([TILE_ROWS, LATENT], tl.float32)
+            for first_key in range(tile * TILE_KEYS, end_key, STEP_KEYS):
+                key = first_key + tl.arange(0, STEP_KEYS)
+                page = tl.load(table + own_row * table_row + (key // page_size) * table_step, key < end_key, -1)
+                stored = (page >= 0) & (page < pages)
+                starts = cache + page.to(tl.int64) * cache_page + (key % page_size).to(tl.int64) * cache_slot
+                values = _load_rows(starts, cache_step, stored, LATENT, DTYPE, FNUZ)
+                logits = dot(latent_queries, tl.trans(values), tl.zeros([TILE_ROWS, STEP_KEYS], tl.float32))
+                if ROPE > 0:
+                    rope_keys = _load_rows(starts + LATENT * cache_step, cache_step, stored, ROPE, DTYPE, FNUZ)
+                    logits = dot(rope_queries, tl.trans(rope_keys), logits)
+                logits = tl.where(key[None, :] < visible[:, None], logits * logit_factor, float("-inf"))
+
+                new_top = tl.maximum(top, tl.max(logits, axis=1))
+                base = tl.where(new_top == float("-inf"), 0.0, new_top)
+                weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(top - base)
+                total = total * decay + tl.sum(weights, axis=1)
+                weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None])
+                top = new_top
+
+            # Of a unit's pieces, the first takes the sink.
+            sinks = tl.load(sink + head, real & (has_sink != 0) & (tile == 0), float("-inf"))
+            factor, row_lse = finish_softmax(top, total, sinks)
+            weighted *= (factor * cache_factor * value_scale)[:, None]
+            if is_cut_short | (tile > 0):
+                slot = tl.where(tile > 0, worker, tl.num_programs(0) + worker).to(tl.int64)
+                place = slot * group_rows + tile_start + tl.arange(0, TILE_ROWS)
+                tl.store(piece_out + place[:, None] * LATENT + columns[None, :], weighted, real[:, None])
+                tl.store(piece_lse + place, row_lse, real)
+            else:
+                out_starts = out + token * out_token + head * out_head
+                tl.store(out_starts[:, None] + columns[None, :] * out_step, weighted, real[:, None])
+                tl.store(lse + token * lse_token + head * lse_head, row_lse, real & (has_lse != 0))
+
+        is_last_group = (group + 1) * group_rows >= new_tokens * heads
+        request += is_last_group.to(tl.int32)
+        group = tl.where(is_last_group, 0, group + 1)
+        tile = tl.zeros([], tl.int32)
