@@ -1,0 +1,163 @@
+"""One layer's attention: the absorbed form for short queries, the expanded form for long ones."""
+
+from typing import Any
+
+import torch
+import vllm._custom_ops as vllm_ops
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl, _get_kv_b_proj_input_dtype
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import max_decode_query_len
+
+from atom_backend import mla_decode, mla_prefill
+from atom_backend.merge.warmup import warm_up_merge
+from atom_vllm import device, names, patches, plans, refusals
+from atom_vllm.prefill import AtomPrefill
+
+# The longest query that takes the absorbed form. That form spends 3.4 times the arithmetic on a pair of tokens, but
+# spares expanding the whole context, which costs as much as some hundreds of query tokens do on the fastest kernel.
+_LONGEST_ABSORBED = 128
+_LONGEST_ABSORBED_FP8 = 32
+
+
+class AtomAttention(MLACommonImpl):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+
+    def __init__(self, *, sinks: torch.Tensor | None = None, **layer: Any) -> None:
+        super().__init__(**layer)
+        config = get_current_vllm_config()
+        names.choose_prefill(config.attention_config)  # the layer selects its prefill backend next
+        self._our_prefill = names.is_atom(config.attention_config.mla_prefill_backend)
+        refusals.check_layer(
+            config, sliding_window=layer["sliding_window"], has_sinks=sinks is not None, our_prefill=self._our_prefill
+        )
+        self.sinks = sinks
+        self.supports_quant_query_input = False  # over an fp8 cache, queries stay in the model's dtype
+        self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
+        dtype = config.model_config.dtype
+        self.decode_shape = plans.DecodeShape(
+            max_requests=config.scheduler_config.max_num_seqs,
+            max_query_len=self._longest_absorbed_query(config),
+            usual_query_len=1 + config.num_speculative_tokens,
+            heads=self.num_heads * self.dcp_world_size,  # context parallelism gathers every rank's heads
+            kv_lora_rank=self.kv_lora_rank,
+            rope_dim=self.qk_rope_head_dim,
+            dtype=dtype,
+            kv_dtype=current_platform.fp8_dtype() if self._fp8_cache else dtype,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            device=device.worker_device(config),
+        )
+        device.announce(self.decode_shape.device)
+        patches.use_our_merge()
+        plans.reserve_scratch(self.decode_shape)  # not in `reserve_workspace`, which Kimi's layer never calls
+
+    def _longest_absorbed_query(self, config: Any) -> int:
+        if self.dcp_world_size > 1:
+            return 1  # a rank's share of the keys does not tell which of them each of several tokens may see
+        longest: int = _LONGEST_ABSORBED_FP8 if self._fp8_cache else _LONGEST_ABSORBED
+        if envs.VLLM_BATCH_INVARIANT and self._our_prefill:
+            # Where a prompt is cut into chunks depends on its neighbours. Only one kernel for all hides the cuts.
+            longest = config.scheduler_config.max_num_batched_tokens + config.scheduler_config.max_num_seqs
+        return max(longest, int(max_decode_query_len(config)))
+
+    def warm_up_merge(self) -> None:
+        # Another prefill backend may pad its output to the width of the keys.
+        for head_dim in {self.v_head_dim} if self._our_prefill else {self.v_head_dim, self.qk_head_dim}:
+            warm_up_merge(head_dim=head_dim, dtype=self.decode_shape.dtype, device=self.decode_shape.device)
+
+    def forward_mqa(
+        self,
+        q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: Any,
+        layer: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        decode = attn_metadata.decode
+        return mla_decode(
+            q,
+            kv_c_and_k_pe_cache,
+            decode.block_table,
+            decode.seq_lens,
+            scale=self.scale,
+            kv_lora_rank=self.kv_lora_rank,
+            cu_seqlens_q=decode.cu_seqlens_q,
+            max_seqlen_q=decode.longest_query,
+            causal=attn_metadata.causal,
+            sink=self.sinks,
+            kv_scale=layer._k_scale if self._fp8_cache else None,
+            plan=decode.plan,
+            return_lse=self.need_to_return_lse_for_decode,
+        )
+
+    def forward_mha(
+        self,
+        q: torch.Tensor,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: Any,
+        k_scale: torch.Tensor,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+    ) -> None:
+        """Attend to the new tokens, then fold each chunk of context into `output` in place: no copy, no merge."""
+        prefill = attn_metadata.prefill
+        if not isinstance(prefill.prefill_backend, AtomPrefill) or self.dcp_world_size > 1:
+            super().forward_mha(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale)
+            return
+        context = prefill.chunked_context
+        out, lse = mla_prefill(
+            q,
+            *self._expand(kv_c_normed, k_pe),
+            prefill.query_start_loc,
+            prefill.query_start_loc,
+            scale=self.scale,
+            max_seqlen_q=prefill.max_query_len,
+            sink=self.sinks,
+            out=output.view(-1, self.num_heads, self.v_head_dim),
+            return_lse=context is not None,
+        )
+        if lse is None:
+            return
+        for chunk in context.chunks:
+            state = out[chunk.token_slice], lse[chunk.token_slice]
+            mla_prefill(
+                q[chunk.token_slice],
+                *self._expand(*self._gather(chunk, prefill, kv_c_and_k_pe_cache, k_scale)),
+                chunk.query_start_loc,
+                chunk.cu_seq_lens,
+                scale=self.scale,
+                causal=False,
+                max_seqlen_q=chunk.max_query_len,
+                state=state,
+                out=state[0],
+                out_lse=state[1],
+            )
+
+    def _gather(
+        self, chunk: Any, prefill: Any, cache: torch.Tensor, k_scale: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A chunk of the paged context, as latent [tokens, rank] and rope [tokens, 1, rope] in the model's dtype."""
+        workspace = prefill.chunked_context.workspace
+        vllm_ops.gather_and_maybe_dequant_cache(
+            src_cache=cache,
+            dst=workspace,
+            block_table=prefill.block_table[chunk.request_slice],
+            cu_seq_lens=chunk.cu_seq_lens,
+            token_to_seq=chunk.token_to_seq,
+            num_tokens=chunk.num_context_tokens,
+            kv_cache_dtype=self.kv_cache_dtype,
+            scale=k_scale,
+            seq_starts=chunk.starts,
+        )
+        latent, rope = workspace[: chunk.num_context_tokens].split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
+        input_dtype = _get_kv_b_proj_input_dtype(self.kv_b_proj, use_fp8_prefill=False)
+        return latent.to(input_dtype or latent.dtype), rope.unsqueeze(1)
+
+    def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each head's keys and values."""
+        both = self.kv_b_proj(latent)[0].view(-1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
+        k_nope, v = both.split([self.qk_nope_head_dim, self.v_head_dim], -1)
+        return self._concat_k_nope_k_pe(k_nope, rope), v

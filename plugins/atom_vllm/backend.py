@@ -1,0 +1,63 @@
+"""What the backend tells vLLM that it can do."""
+
+from typing import Any, ClassVar
+
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+from vllm.v1.attention.backend import MultipleOf
+
+from atom_vllm import refusals
+from atom_vllm.attention import AtomAttention
+from atom_vllm.metadata import AtomMetadataBuilder
+from atom_vllm.names import NAME
+
+
+class AtomBackend(MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @staticmethod
+    def get_impl_cls() -> type[AtomAttention]:
+        return AtomAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[AtomMetadataBuilder]:
+        return AtomMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False  # the builder picks a plan by the host's query lengths
+
+    @classmethod
+    def validate_configuration(cls, **layer: Any) -> list[str]:
+        """vLLM's reasons to refuse a layer, with the offending value or the way out where its own words lack them."""
+        supported = ", ".join(cls.supported_kv_cache_dtypes)
+        clearer = {
+            "sparse not supported": refusals.SPARSE,
+            "sliding window not supported": refusals.SLIDING_WINDOW,
+            "kv_cache_dtype not supported": f"the cache dtype is {layer['kv_cache_dtype']}; atom supports {supported}",
+            "dtype not supported": f"the model's dtype is {layer['dtype']}; atom supports bfloat16 and float16",
+            "block_size not supported": f"the block size is {layer['block_size']}; atom supports multiples of 16",
+            "head_size not supported": (
+                f"latent plus rope is {layer['head_size']} wide; atom supports {cls.get_supported_head_sizes()}"
+            ),
+        }
+        return [clearer.get(reason, reason) for reason in super().validate_configuration(**layer)]

@@ -1,0 +1,76 @@
+"""Turns vLLM's description of a step into a planned decode call, once for all layers."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonDecodeMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport
+
+from atom_backend import DecodePlan
+from atom_vllm.plans import DecodePlans
+
+
+@dataclass
+class AtomDecodeMetadata(MLACommonDecodeMetadata):
+    plan: DecodePlan
+    longest_query: int
+    cu_seqlens_q: torch.Tensor | None  # None where every request has `longest_query` tokens
+
+    def update_plan(self) -> None:
+        if self.cu_seqlens_q is None:
+            self.plan.update(self.seq_lens, seqlen_q=self.longest_query)
+        else:
+            self.plan.update(self.seq_lens, cu_seqlens_q=self.cu_seqlens_q)
+
+
+class AtomMetadataBuilder(MLACommonMetadataBuilder):
+    _cudagraph_support: ClassVar[Any] = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support: ClassVar[Any] = QueryLenSupport.VARLEN
+    supports_non_causal_multi_token_decode: ClassVar[bool] = True
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        # The layers of a group have one cache format and one head count.
+        impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
+        self.reorder_batch_threshold = impl.decode_shape.max_query_len
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._plans = DecodePlans(impl.decode_shape)
+        self._plans.warm_up()
+        impl.warm_up_merge()
+
+    def _build_decode(
+        self,
+        block_table_tensor: torch.Tensor,
+        seq_lens_device: torch.Tensor,
+        max_seq_len: int,
+        query_start_loc_cpu: torch.Tensor,
+        query_start_loc_device: torch.Tensor,
+        num_decode_tokens: int,
+        max_query_len: int,
+        dcp_tot_seq_lens_device: torch.Tensor | None,
+    ) -> AtomDecodeMetadata:
+        # `max_query_len` also counts the prefills beside these requests.
+        offsets = query_start_loc_cpu.numpy()
+        longest = 1 if max_query_len == 1 else max(int((offsets[1:] - offsets[:-1]).max()), 1)
+        # A graph's padding requests have no tokens by the offsets, but own rows of q. As a uniform batch of empty
+        # requests they get zeros, and a replay takes the same plan and the same form as its capture.
+        uniform = num_decode_tokens == longest * len(seq_lens_device)
+        decode = AtomDecodeMetadata(
+            block_table=block_table_tensor,
+            seq_lens=seq_lens_device,
+            dcp_tot_seq_lens=dcp_tot_seq_lens_device,
+            plan=self._plans.for_query_len(longest),
+            longest_query=longest,
+            cu_seqlens_q=None if uniform else query_start_loc_device,
+        )
+        decode.update_plan()
+        return decode
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """Captured in the draft model's graph, which runs several steps with no call to `build`."""
+        metadata.decode.update_plan()

@@ -1,0 +1,37 @@
+"""The name ATOM in vLLM's two registries, of attention backends and of MLA prefill backends."""
+
+from typing import Any
+
+from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+import atom_vllm
+
+NAME = "ATOM"
+
+
+def register() -> None:
+    for registry, add, path in (
+        (AttentionBackendEnum, register_backend, "atom_vllm.backend.AtomBackend"),
+        (MLAPrefillBackendEnum, register_mla_prefill_backend, "atom_vllm.prefill.AtomPrefill"),
+    ):
+        if NAME not in registry.__members__:
+            add(NAME, path)
+            # A spawned worker unpickles its configuration before it loads any plugin.
+            registry[NAME].__reduce_ex__ = lambda _protocol, registry=registry: (_restore, (registry,))
+
+
+def _restore(registry: Any) -> Any:
+    atom_vllm.register()
+    return registry[NAME]
+
+
+def is_atom(choice: Any) -> bool:
+    """Whether a member of either registry, or None for no choice, is ours."""
+    return getattr(choice, "name", None) == NAME
+
+
+def choose_prefill(attention_config: Any) -> None:
+    """Select our prefill, unless the user chose one."""
+    if attention_config.mla_prefill_backend is None:
+        attention_config.mla_prefill_backend = MLAPrefillBackendEnum[NAME]

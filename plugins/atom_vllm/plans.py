@@ -1,0 +1,76 @@
+"""Which requests take the decode kernel, and the plans that serve them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from atom_backend import DecodePlan
+from atom_backend.decode.warmup import warm_up_decode
+
+# The row tiles of the decode kernels, in heads x query tokens.
+_ROW_TILES = (16, 32, 64)
+
+# One buffer a device serves every plan: a worker's attention calls run one after another, on one stream.
+_scratch: dict[torch.device, torch.Tensor] = {}
+
+
+@dataclass(frozen=True)
+class DecodeShape:
+    """All that a layer's decode calls can ask for."""
+
+    max_requests: int
+    max_query_len: int
+    usual_query_len: int  # of a running request: one token and its drafts
+    heads: int
+    kv_lora_rank: int
+    rope_dim: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    batch_invariant: bool
+    device: torch.device
+
+
+class DecodePlans:
+    """A plan for each row tile, so that one-token steps do not pay for the longest query that may come."""
+
+    def __init__(self, shape: DecodeShape) -> None:
+        self._shape = shape
+        limits = {shape.max_query_len}
+        if not shape.batch_invariant:  # there, a request's tile must not depend on its neighbours
+            useful = {1, shape.usual_query_len, *(rows // shape.heads for rows in _ROW_TILES)}
+            limits |= {limit for limit in useful if 0 < limit < shape.max_query_len}
+        self._plans = {limit: self._new_plan(limit) for limit in sorted(limits)}
+
+    def _new_plan(self, max_seqlen_q: int) -> DecodePlan:
+        shape = self._shape
+        return DecodePlan(
+            max_requests=shape.max_requests,
+            heads=shape.heads,
+            device=shape.device,
+            max_seqlen_q=max_seqlen_q,
+            kv_lora_rank=shape.kv_lora_rank,
+            kv_dtype=shape.kv_dtype,
+            num_splits=1 if shape.batch_invariant else None,
+            allocate_workspace=self._shared_scratch,
+        )
+
+    def _shared_scratch(self, size_bytes: int) -> torch.Tensor:
+        device = self._shape.device
+        if device not in _scratch or _scratch[device].numel() < size_bytes:
+            _scratch[device] = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        return _scratch[device][:size_bytes]
+
+    def warm_up(self) -> None:
+        for plan in self._plans.values():
+            warm_up_decode(plan, dtype=self._shape.dtype, rope_dim=self._shape.rope_dim)
+
+    def for_query_len(self, longest: int) -> DecodePlan:
+        for limit, plan in self._plans.items():
+            if longest <= limit:
+                return plan
+        raise ValueError(f"a decode request has {longest} query tokens; atom planned for {self._shape.max_query_len}")
+
+
+def reserve_scratch(shape: DecodeShape) -> None:
+    """Grow the shared buffer now, so that vLLM counts it when it sizes the cache. The plans come later."""
+    DecodePlans(shape)

@@ -1,0 +1,40 @@
+"""What the plugin cannot serve. Each is refused by name at start-up, and none falls back in silence."""
+
+from typing import Any
+
+SPARSE = "atom does not serve sparse attention (DeepSeek V3.2, V4 and V4.1, GLM-5); drop --attention-backend atom"
+SLIDING_WINDOW = (
+    "atom does not serve sliding-window MLA layers; give them another backend with "
+    """--attention-config '{"backend_per_kind": {"sliding_window_mla": "TRITON_MLA"}}'"""
+)
+
+
+def check_server(vllm_config: Any) -> None:
+    """Refuse what vLLM's own validation would not see, such as models that never ask it for a backend."""
+    model = vllm_config.model_config
+    text_config = model.hf_text_config
+    if any(getattr(text_config, field, None) for field in ("index_topk", "compress_ratios", "compress_rates")):
+        raise ValueError(f"{model.architecture} has sparse attention layers. {SPARSE}")
+    if not model.use_mla:
+        raise ValueError(
+            f"atom serves MLA layers, and vLLM runs {model.architecture} without any; drop --attention-backend atom"
+        )
+    if vllm_config.kernel_config.monokernel:
+        raise ValueError("--monokernel runs its own attention kernels; drop it or --attention-backend atom")
+
+
+def check_layer(vllm_config: Any, *, sliding_window: int | None, has_sinks: bool, our_prefill: bool) -> None:
+    context_parallel = vllm_config.parallel_config.decode_context_parallel_size > 1
+    if sliding_window is not None:
+        raise ValueError(SLIDING_WINDOW)
+    if context_parallel and vllm_config.speculative_config is not None:
+        raise ValueError(
+            "atom does not serve multi-token context-parallel decode; "
+            "drop --speculative-config or --decode-context-parallel-size"
+        )
+    if has_sinks and context_parallel:
+        raise ValueError(
+            "atom does not serve attention sinks with context parallelism; drop --decode-context-parallel-size"
+        )
+    if has_sinks and not our_prefill:
+        raise ValueError("this model has attention sinks, which only atom's prefill applies; drop mla_prefill_backend")

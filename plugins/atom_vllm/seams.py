@@ -1,0 +1,86 @@
+"""The places where the plugin relies on vLLM's internals, checked before it uses them."""
+
+import functools
+import inspect
+import logging
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+import vllm
+
+logger = logging.getLogger("atom_backend")
+
+TESTED_RELEASE = "0.35"
+
+_MLA = "vllm.model_executor.layers.attention.mla_attention"
+_PREFILL = "vllm.v1.attention.backends.mla.prefill.base"
+_MERGE = "output prefix_output prefix_lse suffix_output suffix_lse output_lse prefill_tokens_with_context output_scale"
+
+# What we override or replace, with its exact parameters: one that we do not know may change the meaning.
+_REPLACED = {
+    f"{_MLA}:MLACommonImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
+    f"{_MLA}:MLACommonImpl.forward_mha": (
+        "self q kv_c_normed k_pe kv_c_and_k_pe_cache attn_metadata k_scale output output_scale"
+    ),
+    f"{_MLA}:MLACommonMetadataBuilder._build_decode": (
+        "self block_table_tensor seq_lens_device max_seq_len query_start_loc_cpu query_start_loc_device"
+        " num_decode_tokens max_query_len dcp_tot_seq_lens_device"
+    ),
+    f"{_MLA}:MLACommonMetadataBuilder.update_draft_decode_metadata": "self metadata",
+    f"{_PREFILL}:MLAPrefillBackend.run_prefill_new_tokens": "self q k v return_softmax_lse out output_scale",
+    f"{_PREFILL}:MLAPrefillBackend.run_prefill_context_chunk": "self chunk q k v out",
+    "vllm.v1.attention.ops.merge_attn_states:merge_attn_states": _MERGE,
+}
+
+# What we call, build or read, with the parameters or fields that we use.
+_USED = {
+    f"{_MLA}:merge_attn_states": _MERGE,
+    f"{_MLA}:_get_kv_b_proj_input_dtype": "kv_b_proj use_fp8_prefill",
+    f"{_MLA}:MLACommonImpl._concat_k_nope_k_pe": "k_nope k_pe",
+    f"{_MLA}:MLACommonMetadata": "causal decode prefill",
+    f"{_MLA}:MLACommonDecodeMetadata": "block_table seq_lens dcp_tot_seq_lens",
+    f"{_MLA}:MLACommonPrefillMetadata": "block_table query_start_loc max_query_len chunked_context prefill_backend",
+    f"{_MLA}:MLACommonPrefillMetadata.ChunkedContextMetadata": "workspace chunks",
+    f"{_MLA}:MLACommonPrefillMetadata.ContextChunk": (
+        "request_slice token_slice num_context_tokens query_start_loc max_query_len cu_seq_lens starts token_to_seq"
+    ),
+    "vllm._custom_ops:gather_and_maybe_dequant_cache": (
+        "src_cache dst block_table cu_seq_lens token_to_seq num_tokens kv_cache_dtype scale seq_starts"
+    ),
+    "vllm.v1.attention.backend:max_decode_query_len": "vllm_config",
+}
+
+
+class SeamError(RuntimeError):
+    def __init__(self, seam: str, problem: str) -> None:
+        super().__init__(
+            f"atom cannot run on vLLM {vllm.__version__}: {seam} {problem}. "
+            f"Install vLLM {TESTED_RELEASE} or a newer atom-backend, or drop --attention-backend atom."
+        )
+
+
+def require(seam: str, parameters: Sequence[str], *, exactly: bool = False) -> Any:
+    """The callable at `module:name`, which must take these parameters."""
+    try:
+        target = pkgutil.resolve_name(seam)
+    except (ImportError, AttributeError) as error:
+        raise SeamError(seam, f"is missing ({error})") from error
+    found = list(inspect.signature(target).parameters)
+    if found != list(parameters) if exactly else not set(parameters) <= set(found):
+        raise SeamError(seam, f"takes ({', '.join(found)}), where atom expects ({', '.join(parameters)})")
+    return target
+
+
+@functools.cache
+def check_all() -> None:
+    for seam, parameters in _REPLACED.items():
+        require(seam, parameters.split(), exactly=True)
+    for seam, parameters in _USED.items():
+        require(seam, parameters.split())
+    if vllm.__version__.split(".")[:2] != TESTED_RELEASE.split("."):
+        logger.warning(
+            "atom is tested with vLLM %s, not %s; the interfaces that it uses look unchanged, so it carries on",
+            TESTED_RELEASE,
+            vllm.__version__,
+        )

@@ -1,0 +1,188 @@
+"""vLLM's real layers and metadata builders over our kernels. `Worker.step` checks every row that it computes."""
+
+import random
+
+import pytest
+import torch
+from vllm.models.kimi_k3.nvidia.mla import MultiHeadLatentAttention
+from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
+
+from atom_backend import DecodePlan
+from atom_vllm import plans, prefill
+from tests.support import new_builds
+from tests.vllm_plugin.worker import DEVICE, DTYPE, LAYER_NAME, STOCK_PREFILL, Worker, engine_config
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+
+
+class KimiWorker(Worker):
+    """Kimi's layer has its own loop over the context, and never calls the backend's."""
+
+    def make_layer(self):
+        sizes = 128, self.heads, self.nope, self.rope, self.v_dim, None, self.rank
+        config = KimiLinearConfig()
+        return MultiHeadLatentAttention(config, *sizes, cache_config=self.config.cache_config, prefix=LAYER_NAME)
+
+    def attend(self, q, latent, rope):
+        out = q.new_empty(len(q), self.heads * self.v_dim)
+        self.layer._attention(torch.arange(len(q), device=DEVICE), q, latent, rope, out)
+        return out
+
+
+@pytest.fixture
+def merges(monkeypatch):
+    """Counts the calls that reach our merge."""
+    calls, merge = [], prefill.merge_states
+    monkeypatch.setattr(prefill, "merge_states", lambda *args, **kwargs: calls.append(merge(*args, **kwargs)))
+    return calls
+
+
+def serve_a_mixed_batch(worker):
+    """A decode, a short extend, a context of three chunks, a prompt with no context, and a context of one chunk."""
+    worker.builder.chunked_prefill_workspace_size = 64
+    worker.preload({0: 90, 1: 33, 2: 150, 4: 16})
+    with new_builds() as built:
+        worker.step({0: 1, 1: 5, 2: 130, 3: 131, 4: 133})
+        assert (worker.metadata.num_decodes, worker.metadata.num_prefills) == (2, 3)
+        assert [chunk.request_slice.start for chunk in worker.metadata.prefill.chunked_context.chunks] == [0, 0, 0, 2]
+        worker.step({2: 1, 3: 1, 5: 129})
+    assert not built
+
+
+def test_mixed_batches_fold_the_context_in_without_a_merge(model, merges):
+    serve_a_mixed_batch(Worker(engine_config(model)))
+    assert not merges
+
+
+def test_an_fp8_cache_with_a_scale(model):
+    worker = Worker(engine_config(model, kv_cache_dtype="fp8"), kv_scale=0.25)
+    assert not worker.layer.impl.supports_quant_query_input
+    serve_a_mixed_batch(worker)
+
+
+def test_sinks_count_once(model):
+    serve_a_mixed_batch(Worker(engine_config(model), sinks=torch.tensor([5.0, 7.0], device=DEVICE)))
+
+
+def test_the_users_prefill_is_kept_and_gets_our_merge(model, merges):
+    worker = Worker(engine_config(model, attention_config=STOCK_PREFILL))
+    serve_a_mixed_batch(worker)
+    assert not isinstance(worker.metadata.prefill.prefill_backend, prefill.AtomPrefill)
+    assert len(merges) == 3  # two between chunks, one with the new tokens
+
+
+def test_kimis_layer_gets_our_decode_prefill_and_merge(model, merges):
+    worker = KimiWorker(engine_config(model))
+    serve_a_mixed_batch(worker)
+    assert isinstance(worker.metadata.prefill.prefill_backend, prefill.AtomPrefill)
+    assert len(merges) == 3
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [{"heads": 1, "nope": 192, "v_dim": 256}, {"heads": 3, "rank": 256, "nope": 64}, {"nope": 256, "rope": 0}],
+    ids=["glm", "mistral", "no rope"],
+)
+def test_other_geometries(model, geometry):
+    worker = Worker(engine_config(model), **geometry)
+    worker.preload({0: 40, 1: 20})
+    with new_builds() as built:
+        worker.step({0: 2, 1: 129})
+    assert not built
+
+
+def test_verifying_drafts_uniform_ragged_and_padded(model):
+    worker = Worker(engine_config(model, speculative_config=NGRAM), heads=16)
+    worker.preload({0: 200, 1: 3, 2: 64})
+    with new_builds() as built:
+        worker.step({0: 4, 1: 4, 2: 4}, padding=1)
+        worker.step({0: 4, 1: 2, 2: 1})
+        worker.step({0: 1, 2: 1}, padding=2)
+    assert not built
+
+
+def test_a_non_causal_draft_block(model):
+    worker = Worker(engine_config(model), non_causal_multi_token_decode=True)
+    worker.preload({0: 70, 1: 2})
+    worker.step({0: 5, 1: 5}, causal=False, padding=1)
+
+
+def test_random_batches_build_nothing(model):
+    worker, draw = Worker(engine_config(model), heads=5), random.Random(0)
+    with new_builds() as built:
+        for _ in range(6):
+            counts = sorted(draw.choice([1, 1, 2, 3, 7, 16, 17, 129]) for _ in range(draw.randint(1, 3)))
+            worker.step(dict(zip(draw.sample(range(8), len(counts)), counts, strict=True)))
+    assert not built
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_replayed_graph_finds_its_plan_updated(model, tokens):
+    """A graph holds what the capture's metadata held, so a later `build` must refresh those same objects."""
+    worker = Worker(engine_config(model, speculative_config=NGRAM), heads=16)
+    worker.step(dict.fromkeys(range(4), tokens))
+    captured = worker.metadata.decode
+    worker.preload({5: 300})
+    worker.step({5: tokens}, padding=3)
+    replayed = worker.metadata.decode
+    assert replayed.plan is captured.plan
+    assert (replayed.longest_query, replayed.cu_seqlens_q) == (captured.longest_query, None)
+
+
+def test_decodes_beside_a_prefill_keep_the_narrowest_plan(model):
+    worker = Worker(engine_config(model), heads=16)
+    worker.step({0: 1})
+    alone = worker.metadata.decode.plan
+    worker.step({0: 1, 1: 129})
+    assert worker.metadata.decode.plan is alone
+
+
+def test_a_step_is_planned_once_and_a_draft_step_again(model, monkeypatch):
+    worker, updates, update = Worker(engine_config(model)), [], DecodePlan.update
+    monkeypatch.setattr(DecodePlan, "update", lambda *args, **kwargs: updates.append(update(*args, **kwargs)))
+    worker.step({0: 1, 1: 1})
+    assert len(updates) == 1
+    worker.builder.update_draft_decode_metadata(worker.metadata)
+    assert len(updates) == 2
+
+
+def test_batch_invariance_covers_neighbours_and_chunking(model, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    worker = Worker(engine_config(model))
+    impl, seen = worker.layer.impl, []
+    attend = impl.forward_mqa
+
+    def attend_to_fixed_queries(q, *args):
+        """Leaves out the layer's matrix products, which are vLLM's to make invariant."""
+        out, _ = attend(fixed_queries, *args)
+        seen.append(out)
+        return attend(q, *args)
+
+    monkeypatch.setattr(impl, "forward_mqa", attend_to_fixed_queries)
+    fixed_queries = queries = torch.randn(161, 2, 576, device=DEVICE).to(DTYPE)
+    worker.step({0: 161})  # the last token starts a tile: the interpreter's products depend on a row's place
+    # The same last token again, now on its own and beside a longer request.
+    worker.preload({1: 500})
+    last_row, worker.rows[0] = worker.rows[0][-1:], worker.rows[0][:-1]
+    fixed_queries = queries[[-1, 0, 1]]
+    worker.step({0: 1, 1: 2}, given_rows={0: last_row})
+    assert torch.equal(seen[1][0], seen[0][-1])
+
+
+def test_scratch_is_held_from_the_layers_construction(model, monkeypatch):
+    """vLLM sizes the cache after it builds the layers, and makes the builders after that."""
+    monkeypatch.setattr(plans, "_scratch", {})
+    reserved = []
+
+    class Watched(Worker):
+        def make_layer(self):
+            layer = super().make_layer()
+            reserved.append(plans._scratch[DEVICE])
+            return layer
+
+    worker = Watched(engine_config(model), heads=16)
+    worker.step({0: 3})
+    assert plans._scratch[DEVICE] is reserved[0]
+    assert reserved[0].numel() >= worker.metadata.decode.plan.workspace_bytes > 0

@@ -1,0 +1,185 @@
+"""`vllm serve --attention-backend atom` on a GPU, against transformers in float32 and vLLM's own backends.
+
+A start takes minutes, so all servers start together (about 35 GB of GPU memory), each is surveyed as soon as it is
+ready, and the tests judge the surveys. `pytest -s` prints the figures.
+"""
+
+import json
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from tests.vllm_plugin.servers import Model, Server, random_prompts
+
+pytestmark = pytest.mark.gpu
+
+ALLOWED_RATIO = 1.25
+PROMPTS = random_prompts([5, 17, 63, 64, 65, 129, 300, 700, 1000, 1500, 2049, 2100, 3000, 4200, 6500, 8000], seed=0)
+NEW_TOKENS = 128  # 2,048 in all
+STOCK_ATTENTION = re.compile(r"flash|fmha|merge_attn|_fwd_(grouped_)?kernel_stage|mla_combine|get_mla_meta", re.I)
+
+ATOM = ["--attention-backend", "atom"]
+FP8 = ["--kv-cache-dtype", "fp8"]
+# Full graphs for decode without torch.compile, which starts sooner and rounds differently.
+UNCOMPILED = ["--max-num-seqs", "32", "--compilation-config", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
+
+
+def speculating(**settings):
+    return [*ATOM, *UNCOMPILED, "--speculative-config", json.dumps({"num_speculative_tokens": 3, **settings})]
+
+
+def server_arguments(model_folder):
+    return {
+        "stock": [],
+        "stock-uncompiled": UNCOMPILED,
+        "stock-fp8": [*UNCOMPILED, *FP8],
+        "default": ATOM,
+        "fp8": [*ATOM, *UNCOMPILED, *FP8],
+        "own-draft": speculating(method="draft_model", model=str(model_folder)),
+        "mtp": speculating(method="mtp"),
+        "ngram": speculating(method="ngram", prompt_lookup_min=1, prompt_lookup_max=3),
+        "stock-prefill": [*ATOM, *UNCOMPILED, "--attention-config", '{"mla_prefill_backend": "FLASH_ATTN"}'],
+        "invariant": [*ATOM, *UNCOMPILED],
+    }
+
+
+# Each of our servers, and the stock server with the same cache and compile settings.
+BASELINES = {
+    "default": "stock",
+    "fp8": "stock-fp8",
+    **dict.fromkeys(["own-draft", "mtp", "ngram", "stock-prefill", "invariant"], "stock-uncompiled"),
+}
+FAULTS = {"default": ["merge", "split"], "stock-prefill": ["merge"]}
+
+
+def survey(name, server):
+    found = SimpleNamespace(errors={}, ready_seconds=server.wait_until_ready(), builds_when_ready=server.our_builds())
+    print(f"\n{name}: ready in {found.ready_seconds:.0f} s", flush=True)
+
+    def measure(case, salt):
+        found.errors[case] = server.error(PROMPTS, NEW_TOKENS, salt)
+        print(f"{name}, {case}: log-probability error {found.errors[case]:.4f}", flush=True)
+
+    measure("fresh", "first")
+    measure("prefix cached", "first")
+    found.cached_tokens = server.counter("prefix_cache_hits")
+    found.drafted = server.counter("spec_decode_num_draft_tokens")
+    found.accepted = server.counter("spec_decode_num_accepted_tokens")
+    server.probe("cut_context_into_chunks_of", 1024)
+    measure("context in chunks", "second")
+    found.chunks = server.probe("chunks_seen")["count"]
+
+    if name in BASELINES:
+        draw = random.Random(0)
+        lengths = [round(2 ** draw.uniform(0, 12.9)) for _ in range(200)]
+        server.answer(random_prompts(lengths, seed=1), 4, "random")
+    found.builds_at_end = server.our_builds()
+    if name == "invariant":
+        found.together = server.answer(PROMPTS, 16, "together")
+        found.alone = [server.answer([prompt], 16, "alone")[0] for prompt in PROMPTS]
+        found.cached = server.answer(PROMPTS, 16, "alone")
+    for fault in FAULTS.get(name, []):
+        server.probe(f"plant_{fault}_fault")
+        measure(f"broken {fault}", fault)
+        server.probe("remove_fault")
+
+    server.probe("start_kernel_trace")
+    server.answer([PROMPTS[0], PROMPTS[-3]], 8, "trace")
+    found.kernels = server.probe("stop_kernel_trace")["kernels"]
+    found.log = server.log_path.read_text()
+    server.stop()
+    print(
+        f"{name}: {found.accepted:.0f} of {found.drafted:.0f} drafts accepted, up to {found.chunks} context chunks,",
+        f"{len(found.builds_at_end) - len(found.builds_when_ready)} builds after ready, attention kernels:",
+        sorted({kernel[:40] for kernel in found.kernels if "atom_" in kernel or STOCK_ATTENTION.search(kernel)}),
+        flush=True,
+    )
+    return found
+
+
+@pytest.fixture(scope="module")
+def surveyed(tmp_path_factory, device):
+    model, servers = Model(tmp_path_factory.mktemp("model")), {}
+    with ThreadPoolExecutor(16) as pool:
+        try:
+            for name, arguments in server_arguments(model.folder).items():
+                environment = {"VLLM_BATCH_INVARIANT": "1"} if name == "invariant" else {}
+                servers[name] = Server(model, tmp_path_factory.mktemp(name, numbered=False), arguments, environment)
+            model.load_reference(device)
+            surveys = {name: pool.submit(survey, name, server) for name, server in servers.items()}
+            yield lambda name: surveys[name].result()
+        finally:
+            for server in servers.values():
+                server.stop()
+
+
+@pytest.mark.parametrize("case", ["fresh", "prefix cached", "context in chunks"])
+@pytest.mark.parametrize("name", BASELINES)
+def test_error_is_near_the_stock_backends(surveyed, name, case):
+    ours, stock = surveyed(name).errors[case], surveyed(BASELINES[name]).errors[case]
+    print(f"{name}, {case}: {ours:.4f} against {stock:.4f}, ratio {ours / stock:.2f}")
+    assert ours <= ALLOWED_RATIO * stock
+
+
+@pytest.mark.parametrize(("name", "fault"), [(name, fault) for name, faults in FAULTS.items() for fault in faults])
+def test_a_planted_fault_fails_that_check(surveyed, name, fault):
+    broken, stock = surveyed(name).errors[f"broken {fault}"], surveyed(BASELINES[name]).errors["context in chunks"]
+    print(f"{name}, broken {fault}: ratio {broken / stock:.1f}")
+    assert broken > ALLOWED_RATIO * stock
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_prefixes_were_cached_and_contexts_cut(surveyed, name):
+    assert surveyed(name).cached_tokens > sum(map(len, PROMPTS)) / 2
+    assert surveyed(name).chunks >= 3 or name == "invariant"  # which never expands a context
+
+
+def test_most_drafts_are_accepted(surveyed):
+    found = surveyed("own-draft")
+    assert found.accepted >= found.drafted / 2 > 1000
+
+
+@pytest.mark.parametrize("name", ["mtp", "ngram"])
+def test_drafts_are_verified(surveyed, name):
+    assert surveyed(name).drafted > 1000
+
+
+@pytest.mark.parametrize("name", ["default", "fp8", "own-draft", "mtp", "ngram"])
+def test_a_profile_shows_our_kernels_and_no_stock_attention(surveyed, name):
+    kernels = surveyed(name).kernels
+    assert any(re.match("atom_.*decode", kernel) for kernel in kernels)
+    assert any(re.match("atom_.*prefill", kernel) for kernel in kernels)
+    assert not list(filter(STOCK_ATTENTION.search, kernels))
+
+
+@pytest.mark.parametrize("name", ["stock", "stock-fp8"])
+def test_a_stock_server_runs_nothing_of_ours(surveyed, name):
+    found = surveyed(name)
+    assert any(map(STOCK_ATTENTION.search, found.kernels))
+    assert not [kernel for kernel in found.kernels if kernel.startswith("atom_")]
+    assert not found.builds_at_end
+
+
+def test_the_users_prefill_runs_beside_our_merge(surveyed):
+    kernels = " ".join(surveyed("stock-prefill").kernels)
+    assert "FlashAttnFwd" in kernels and not re.search(r"atom_\w*prefill", kernels)
+    assert "atom_merge" in kernels and "merge_attn_states" not in kernels
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_nothing_of_ours_compiles_after_ready(surveyed, name):
+    found = surveyed(name)
+    assert "built kernel" in found.log and any(build.endswith(".cubin") for build in found.builds_when_ready)
+    assert found.builds_at_end == found.builds_when_ready
+
+
+def test_default_settings_capture_full_graphs(surveyed):
+    assert re.search(r"Capturing.*FULL", surveyed("default").log)
+
+
+def test_invariant_answers_do_not_depend_on_neighbours_or_the_cache(surveyed):
+    found = surveyed("invariant")
+    assert found.together == found.alone == found.cached
