@@ -10,8 +10,9 @@ from atom_backend._runtime.placeholders import or_placeholder
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 from atom_backend._runtime.triton_math import merge_weights
 
-_BLOCK_ELEMENTS = 2048  # two 16-byte loads a thread from each side
 _WARPS = 4
+_NARROWEST_STRIP = 64  # one cache line of 16-bit values
+_MOST_STRIPS = 4
 
 
 @device_function
@@ -67,39 +68,45 @@ def atom_merge_states(
     tokens_with_context: params.Int,
     heads: params.Int,
     HEAD_DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
+    STRIP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     FNUZ: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    token, head = row // heads, row % heads
-    in_b, in_a = token < tokens, token < tokens_with_context
+    row = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.uint32)
+    token, head = row // heads.to(tl.uint32), row % heads.to(tl.uint32)
+    in_a, in_b = token.to(tl.int32) < tokens_with_context, token.to(tl.int32) < tokens
     token, head = token.to(tl.int64), head.to(tl.int64)
-    dim = tl.arange(0, BLOCK_DIM)[None, :].to(tl.int64)
-    in_head = tl.arange(0, BLOCK_DIM)[None, :] < HEAD_DIM
-    a += (token * a_token_stride + head * a_head_stride)[:, None] + dim * a_dim_stride
-    b += (token * b_token_stride + head * b_head_stride)[:, None] + dim * b_dim_stride
-    out += (token * out_token_stride + head * out_head_stride)[:, None] + dim * out_dim_stride
+    a += (token * a_token_stride + head * a_head_stride)[:, None]
+    b += (token * b_token_stride + head * b_head_stride)[:, None]
+    out += (token * out_token_stride + head * out_head_stride)[:, None]
     if DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
 
-    # No load waits for another, so the whole block costs one trip to memory.
-    rows_a = tl.load(a, in_a[:, None] & in_head)
-    rows_b = tl.load(b, in_b[:, None] & in_head)
+    # No load waits for another, so the whole block costs one trip to memory. Taking a row in narrow strips gives a
+    # thread several vectors of one row, and so one row's arithmetic.
     lse_a = tl.load(a_lse + token * a_lse_token_stride + head * a_lse_head_stride, in_a, float("-inf"))
     lse_b = tl.load(b_lse + token * b_lse_token_stride + head * b_lse_head_stride, in_b, float("-inf"))
-    weight_a, weight_b, lse = merge_weights(lse_a, lse_b)
-    merged = weighted(weight_a, rows_a) + weighted(weight_b, rows_b)
-
-    if out.dtype.element_ty.primitive_bitwidth == 8:
-        merged /= host_scale * tl.load(device_scale, has_device_scale != 0, 1.0)
-    if out.dtype.element_ty == tl.uint8:
-        merged = _encode_e4m3(merged, FNUZ)
+    strips = ()  # type: tuple[tl.tuple, ...]
+    for first in tl.static_range(0, HEAD_DIM, STRIP):
+        column = first + tl.arange(0, STRIP)[None, :]
+        strip_a = tl.load(a + column.to(tl.int64) * a_dim_stride, in_a[:, None] & (column < HEAD_DIM))
+        strip_b = tl.load(b + column.to(tl.int64) * b_dim_stride, in_b[:, None] & (column < HEAD_DIM))
+        strips += ((column, strip_a, strip_b),)
     tl.debug_barrier()  # several warps may read an input element that one of them overwrites
-    tl.store(out, merged.to(out.dtype.element_ty), in_b[:, None] & in_head)
-    tl.store(out_lse + token * out_lse_token_stride + head * out_lse_head_stride, lse, in_b & (writes_lse != 0))
+
+    weight_a, weight_b, lse = merge_weights(lse_a, lse_b)
+    for index in tl.static_range(len(strips)):
+        column, strip_a, strip_b = strips[index]
+        merged = weighted(weight_a, strip_a) + weighted(weight_b, strip_b)
+        if out.dtype.element_ty.primitive_bitwidth == 8:
+            merged /= host_scale * tl.load(device_scale, has_device_scale != 0, 1.0)
+        if out.dtype.element_ty == tl.uint8:
+            merged = _encode_e4m3(merged, FNUZ)
+        tl.store(out + column.to(tl.int64) * out_dim_stride, merged, in_b[:, None] & (column < HEAD_DIM))
+    if writes_lse != 0:
+        tl.store(out_lse + token * out_lse_token_stride + head * out_lse_head_stride, lse, in_b)
 
 
 def merge_portable(
@@ -117,9 +124,10 @@ def merge_portable(
     converts_to_e4m3 = processor.backend == "cuda" and int(processor.arch) >= 89
     if fnuz or (out.dtype == torch.float8_e4m3fn and not converts_to_e4m3):
         out = out.view(torch.uint8)
-    block_dim = 1 << (head_dim - 1).bit_length()
-    # The interpreter's time goes by blocks, not by elements.
-    block_rows = _BLOCK_ELEMENTS * (32 if processor.backend == "interpreter" else 1) // block_dim
+    strip = max(_NARROWEST_STRIP, (1 << (head_dim - 1).bit_length()) // _MOST_STRIPS)
+    block_rows = _WARPS * 32 * 8 // strip  # eight values a thread in each strip
+    if processor.backend == "interpreter":  # whose time goes by blocks, not by elements
+        block_rows *= 64
     atom_merge_states(
         (-(-tokens * heads // block_rows),),
         *(out, *out.stride()),
@@ -131,7 +139,7 @@ def merge_portable(
         *(or_placeholder(device_scale, torch.float32, device), host_scale, int(device_scale is not None)),
         *(int(out_lse is not None), tokens, tokens_with_context, heads),
         HEAD_DIM=head_dim,
-        BLOCK_DIM=block_dim,
+        STRIP=strip,
         BLOCK_ROWS=block_rows,
         FNUZ=fnuz,
         DEPENDENT_LAUNCH=processor.has_dependent_launch,

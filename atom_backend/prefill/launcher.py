@@ -24,6 +24,7 @@ def mla_prefill(
     sink: torch.Tensor | None = None,
     state: tuple[torch.Tensor, torch.Tensor] | None = None,
     state_tokens: int | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     out_lse: torch.Tensor | None = None,
     return_lse: bool = True,
@@ -42,6 +43,7 @@ def mla_prefill(
         sink: `[heads]` logits that join each softmax's denominator. Of calls that are merged, exactly one takes it.
         state: `(out, lse)` of the same queries over other keys, to be merged into the result.
         state_tokens: How many of the first rows have a state; all by default. Its other rows are not read.
+        batch_invariant: Make a request's bits independent of the other requests, by never splitting its keys.
         out, out_lse: Where to write. They may be the state's tensors, but must not overlap inputs in any other way.
         return_lse: False skips the LSE's write.
 

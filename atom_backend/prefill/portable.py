@@ -202,7 +202,8 @@ def atom_prefill_portable(
     column = tl.arange(0, V_BLOCK)[None, :]
     out += (row * out_token_stride + head * out_head_stride)[:, None] + column.to(tl.int64) * out_dim_stride
     tl.store(out, result.to(out.dtype.element_ty), in_rows[:, None] & (column < V_DIM))
-    tl.store(out_lse + row * out_lse_token_stride + head * out_lse_head_stride, lse, in_rows & (writes_lse != 0))
+    if writes_lse != 0:
+        tl.store(out_lse + row * out_lse_token_stride + head * out_lse_head_stride, lse, in_rows)
 
 
 def prefill_portable(call: Prefill) -> None:
