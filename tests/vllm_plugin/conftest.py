@@ -8,13 +8,6 @@ from tests.vllm_plugin import without_gpu
 without_gpu.install()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _plugins():
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-
-
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     from tests.vllm_plugin.worker import write_model
