@@ -1,4 +1,11 @@
-"""The Triton prefill kernel: one block takes one tile of queries through its keys with an online softmax."""
+"""The Triton prefill kernel: one block takes one tile of queries through its keys with an online softmax.
+
+The offsets divide the query rows into segments: segment 0 lies before the first request, segment `i + 1` is request
+`i`, and the last lies after the last request; the two outer ones have no keys. The grid has slots, each with a block
+for every head. Segment `s`, which ends at row `end`, owns the slots up to `end // TILE_ROWS + s` that no earlier one
+owns. That is enough for its tiles, and sizes the grid without a look at the lengths. Its tiles fill those slots
+backwards, so that under a causal mask the heavy ones start first.
+"""
 
 import functools
 import math
@@ -26,6 +33,7 @@ class Tiles(NamedTuple):
 # Fastest first.
 _TILES = (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1))
 _FLOAT32_TILES = Tiles(16, 16, 4, 1)  # no matrix unit takes float32 at full precision
+_WAVES_PER_PASS = 4  # so that a pass's light tiles fill the gaps between its heavy ones
 
 
 def _padded(dim: int) -> int:
@@ -54,7 +62,7 @@ def choose_tiles(processor: Processor, qk_dim: int, v_dim: int, dtype: torch.dty
 def _find_segment(
     cu_seqlens_q: tl.tensor, requests: tl.tensor, tokens: tl.tensor, slot: tl.tensor, TILE_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The segment that owns `slot`, and its rows. See `problem`."""
+    """The segment that owns `slot`, and its rows."""
     segment, start, searched = requests + 1, 0, 0
     while searched < tl.minimum(segment, requests + 1):
         index = searched + tl.arange(0, 256)
@@ -210,7 +218,9 @@ def prefill_portable(call: Prefill) -> None:
     (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim), device = call.q.shape, call.v.shape, call.q.device
     processor = processor_of(device)
     tiles = choose_tiles(processor, qk_dim, v_dim, call.q.dtype)
-    slots = call.slots(tiles.rows)
+    slots = tokens // tiles.rows + call.requests + 2 if tokens else 0
+    # Blocks go through all slots for a few heads, whose keys then stay in L2, before they turn to the next few.
+    passes = max(1, heads * slots // (_WAVES_PER_PASS * processor.sm_count))
     qk_main, qk_tail = _qk_blocks(qk_dim)
     atom_prefill_portable(
         (slots * heads,),
@@ -225,7 +235,7 @@ def prefill_portable(call: Prefill) -> None:
         call.scale * math.log2(math.e),
         *(int(call.causal), int(call.sink is not None), int(call.out_lse is not None)),
         *(call.requests, tokens, k_tokens, call.state_tokens, heads, heads // kv_heads),
-        *(slots, call.heads_per_pass(slots, processor.sm_count)),
+        *(slots, -(-heads // passes)),
         QK_DIM=qk_dim,
         V_DIM=v_dim,
         QK_MAIN=qk_main,

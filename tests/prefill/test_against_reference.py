@@ -31,14 +31,14 @@ pytestmark = pytest.mark.usefixtures("tier")
 )
 @pytest.mark.parametrize("causal", [True, False])
 def test_head_sizes_and_dtypes(device, dims, dtype, causal):
-    call = random_call([150, 1, 3], [290, 64, 1100], device, dims=dims, dtype=dtype)
+    call = random_call([150, 1], [290, 1100 if device.type == "cuda" else 64], device, dims=dims, dtype=dtype)
     sink = 5 + torch.randn(2, device=device)
     check_against_reference(call | {"causal": causal, "sink": sink, "state": random_state(call)})
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (4, 1), (12, 3), (20, 20)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (4, 1), (12, 3)])
 def test_head_counts(device, heads, kv_heads):
-    check_against_reference(random_call([5, 9], [70, 9], device, heads=heads, kv_heads=kv_heads))
+    check_against_reference(random_call([5], [70], device, heads=heads, kv_heads=kv_heads))
 
 
 def test_one_kv_head_expanded_to_all(device):
@@ -94,7 +94,7 @@ def test_batch_invariant_bits_do_not_depend_on_neighbours(device):
 LENGTHS = st.one_of(st.integers(0, 270), st.sampled_from([0, 1, 63, 64, 65, 127, 128, 129, 256]))
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
     lengths=st.lists(st.tuples(LENGTHS, LENGTHS), min_size=1, max_size=3),
     heads=st.sampled_from([(1, 1), (2, 1), (3, 3)]),

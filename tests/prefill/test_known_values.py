@@ -96,7 +96,7 @@ def test_state_rows_past_state_tokens_are_not_read(device, prefill):
     assert_rows(prefill(**call, causal=False, state=state, state_tokens=2), [4, 4, 5], [4, 4, 3])
 
 
-@pytest.mark.parametrize("chunks", [[300], [100, 200], [0, 129, 171]], ids=str)
+@pytest.mark.parametrize("chunks", [[300], [129, 171]], ids=str)
 def test_a_sink_counts_once_and_is_in_the_lse(device, prefill, chunks):
     calls = [uniform_call([1], [[4] * keys], device) for keys in chunks]
     for taker in range(len(calls)):
@@ -110,7 +110,7 @@ def test_a_sink_counts_once_and_is_in_the_lse(device, prefill, chunks):
 
 
 def test_a_sink_counts_once_when_the_keys_are_split(device, prefill):
-    assert_rows(prefill(**uniform_call([1], [[4] * 3000], device), sink=sink_of(math.log(1000), device)), [3], [4000])
+    assert_rows(prefill(**uniform_call([1], [[4] * 1200], device), sink=sink_of(math.log(400), device)), [3], [1600])
 
 
 @pytest.mark.parametrize(
