@@ -10,12 +10,15 @@ from rich.table import Table
 import atom_backend
 from atom_backend._runtime.devices import processor_of
 from atom_backend._runtime.triton_kernel import INTERPRETED
-from atom_backend.bench.compare import Verdict, compare_attention, describe_error
+from atom_backend.bench.compare import Verdict, compare_attention, compare_picks, describe_error
 from atom_backend.bench.inputs import RandomPool, offsets
+from atom_backend.bench.topk_scores import DISTRIBUTIONS
 from atom_backend.bench.versions import ENGINES, LIBRARIES, installed_versions
 from atom_backend.decode.reference import decode_reference
 from atom_backend.merge.reference import merge_reference
 from atom_backend.prefill.reference import prefill_reference
+from atom_backend.topk.launcher import topk_transform
+from atom_backend.topk.reference import topk_reference
 
 # DeepSeek-V3 on one of eight GPUs.
 HEADS, QK_DIM, V_DIM, KV_LORA_RANK, ROPE_DIM = 16, 192, 128, 512, 64
@@ -24,6 +27,7 @@ SCALE = QK_DIM**-0.5
 CONTEXT_CHUNKS, NEW_TOKENS, PAGE_SIZE = (150, 110), 37, 64
 CONTEXT_TOKENS = sum(CONTEXT_CHUNKS)
 PROMPT_TOKENS = CONTEXT_TOKENS + NEW_TOKENS
+INDEXER_SCORES, INDEX_TOPK = 9001, 512
 
 State = tuple[torch.Tensor, torch.Tensor]
 
@@ -85,11 +89,22 @@ def _decode(request: Request) -> Verdict:
     return compare_attention(got, decode_reference(q, cache, table, seq_lens, scale=SCALE))
 
 
+def _topk(request: Request) -> Verdict:
+    pool = request.pool
+    normal = pool.normal(INDEXER_SCORES, dtype=torch.float32)
+    scores = torch.stack([make(normal, INDEX_TOPK) for make in DISTRIBUTIONS.values()])
+    lengths = torch.full((len(scores),), INDEXER_SCORES, dtype=torch.int32, device=pool.device)
+    table = pool.permutation(-(-INDEXER_SCORES // PAGE_SIZE)).expand(len(scores), -1)
+    got = topk_transform(scores, lengths, INDEX_TOPK, page_table=table, page_size=PAGE_SIZE)
+    return compare_picks(got, topk_reference(scores, lengths, INDEX_TOPK, page_table=table, page_size=PAGE_SIZE))
+
+
 STEPS: dict[str, Callable[[Request], Verdict]] = {
     "prefill, new tokens": _prefill_new_tokens,
     "prefill, context chunks": _prefill_context,
     "merge": _merge,
     "decode": _decode,
+    "top-k": _topk,
 }
 
 

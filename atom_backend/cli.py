@@ -30,7 +30,7 @@ def _refuse(reason: str) -> NoReturn:
 
 @app.command()
 def check() -> None:
-    """Take one small request through chunked prefill, merge and decode, and compare with the references."""
+    """Take one small request through chunked prefill, merge, decode and top-k, and compare with references."""
     import torch
 
     if not torch.cuda.is_available():
@@ -44,7 +44,9 @@ def check() -> None:
 def bench(
     ops: Annotated[
         list[str] | None,
-        typer.Argument(metavar="OP", help="decode, decode_page1, ragged, extend, prefill or merge. Default: all."),
+        typer.Argument(
+            metavar="OP", help="decode, decode_page1, ragged, extend, prefill, merge or topk. Default: all."
+        ),
     ] = None,
     cases: Annotated[
         list[str] | None,

@@ -34,3 +34,8 @@ def compare_attention(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor],
 def describe_error(error: Exception) -> str:
     """One line: CUDA's errors go on with several of general advice."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), 'no message')}"
+
+
+def compare_picks(got: torch.Tensor, want: torch.Tensor) -> Verdict:
+    wrong = int((got != want).sum())
+    return Verdict(wrong == 0, f"{wrong} of {want.numel()} picks differ")

@@ -1,0 +1,1 @@
+"""Exact top-k selection, with the page lookup that follows it."""

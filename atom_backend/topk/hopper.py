@@ -1,0 +1,132 @@
+"""Chooses a variant of the Hopper top-k kernel (`cuda/kernel.cu`) and launches it."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from atom_backend._runtime.cuda_kernel import CudaKernel
+from atom_backend._runtime.devices import Processor, only_building
+from atom_backend._runtime.placeholders import address
+from atom_backend.topk.problem import TopkProblem, strides_of
+
+SOLO_COLUMNS = 32_768  # a row of up to this many is left to one block of its cluster
+MOST_PARTS = 16
+_SM_SHARED_BYTES = 233_472  # of which each block takes 1,024 beyond its own
+
+
+@dataclass(frozen=True)
+class Variant:
+    threads: int
+    quads: int  # a thread holds four times this many entries
+    stages: int  # tiles in flight; with none, every row must fit `capacity`
+    blocks_per_sm: int
+    ahead: int = 0
+    share: int = 16
+    run: int = 1
+    solo: int = SOLO_COLUMNS
+    profile: int = 0
+
+    @property
+    def capacity(self) -> int:
+        return 4 * self.quads * self.threads
+
+    def serves(self, k: int) -> bool:
+        """A list must have room for as many new candidates as it keeps."""
+        return self.stages == 0 or 2 * k <= self.capacity
+
+    def shared_bytes(self, score_bytes: int) -> int:
+        """At least the size of `Shared` in `cuda/layout.cuh`, which checks it."""
+        chunks = self.stages * self.threads * 32 * score_bytes
+        candidates = self.capacity * (8 if self.stages else 4)
+        return chunks + candidates + 16 * self.threads + 384 + 2 * self.threads
+
+
+SHORT = (Variant(128, 4, 0, 10), Variant(256, 4, 0, 5))
+LONG = (Variant(128, 4, 1, 6), Variant(256, 4, 2, 2))
+WIDE = Variant(512, 4, 2, 1)
+
+
+def variants_for(k: int) -> list[Variant]:
+    return [variant for variant in (*SHORT, *LONG, WIDE) if variant.serves(k)]
+
+
+def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
+    """`columns` bounds a window together with the scores between it and the 16-byte boundary before it."""
+    if rows <= sm_count:
+        return WIDE
+    if rows <= 2 * sm_count:
+        return LONG[-1] if LONG[-1].serves(k) else WIDE
+    return next(
+        each
+        for each in variants_for(k)
+        if (
+            columns <= each.capacity
+            if each.stages == 0
+            else 4 * k <= each.capacity or each is WIDE or (each is LONG[-1] and each.serves(k))
+        )
+    )
+
+
+@functools.cache
+def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, building: bool) -> CudaKernel:
+    """`building` keeps a kernel that was only compiled apart from one that was loaded."""
+    shared_bytes = variant.shared_bytes(dtype.itemsize)
+    defines = {
+        "THREADS": variant.threads,
+        "QUADS": variant.quads,
+        "STAGES": variant.stages,
+        "BLOCKS_PER_SM": variant.blocks_per_sm,
+        "SCORE_BYTES": dtype.itemsize,
+        "SHARED_BYTES": shared_bytes,
+        "SOLO_COLUMNS": variant.solo,
+        "AHEAD": variant.ahead,
+        "SAMPLE_SHARE": variant.share,
+        "SAMPLE_RUN": variant.run,
+        "PROFILE": variant.profile,
+    }
+    return CudaKernel(
+        "topk/cuda/kernel.cu",
+        "atom_topk",
+        defines,
+        fields="8P4q11i",
+        threads=variant.threads,
+        shared_bytes=shared_bytes,
+        device=device,
+    )
+
+
+@functools.cache
+def _parts_for(kernel: CudaKernel, rows: int) -> int:
+    """The largest cluster of which the device can run one for every row at once."""
+    return next((parts for parts in range(MOST_PARTS, 1, -1) if kernel.resident_clusters(parts) >= rows), 1)
+
+
+def supports(problem: TopkProblem) -> bool:
+    """Scores must be contiguous within a row, and offsets within a row of the other matrices must fit 32 bits."""
+    matrices = (matrix for matrix in (problem.page_table, problem.out, problem.raw_out) if matrix is not None)
+    return problem.scores.stride(1) == 1 and all(max(each.shape[1], 1) * each.stride(1) < 2**31 for each in matrices)
+
+
+def topk_hopper(problem: TopkProblem, processor: Processor) -> None:
+    scores, size = problem.scores, problem.scores.element_size()
+    aligned = problem.row_starts is None and (scores.data_ptr() | scores.stride(0) * size) % 16 == 0
+    columns = problem.longest + (0 if aligned else 16 // size - 1)
+    variant = choose_variant(len(scores), columns, problem.k, processor.sm_count)
+    kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
+    splits = variant is WIDE and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
+    launch(kernel, problem, _parts_for(kernel, len(scores)) if splits else 1)
+
+
+def launch(kernel: CudaKernel, problem: TopkProblem, parts: int) -> None:
+    scores = problem.scores
+    inputs = (scores, problem.lengths, problem.row_starts, problem.page_table, problem.table_rows, problem.offsets)
+    strides, steps = zip(*map(strides_of, (problem.page_table, problem.out, problem.raw_out)), strict=True)
+    kernel(
+        (len(scores) * parts, 1),
+        *map(address, (*inputs, problem.out, problem.raw_out)),
+        *(scores.stride(0), *strides, *steps),
+        *(scores.shape[1], problem.k, problem.page_size, problem.table_height, problem.longest),
+        *(problem.draft_rows, problem.compress_ratio, problem.lengths_are_ends),
+        cluster=parts,
+    )
