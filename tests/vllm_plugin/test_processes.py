@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from atom_vllm import names
 from tests.vllm_plugin.worker import engine_config
 
 PRELUDE = "from tests.vllm_plugin import without_gpu; without_gpu.install()\n"
@@ -21,7 +22,8 @@ def run(code, *arguments, **environment):
 
 
 def test_a_spawned_worker_can_unpickle_its_configuration_before_plugins_load(model, tmp_path):
-    config = engine_config(model, attention_config={"mla_prefill_backend": "atom"})
+    config = engine_config(model)
+    names.choose_prefill(config.attention_config)
     (tmp_path / "config").write_bytes(pickle.dumps(config))
     code = """
 import pickle, sys, vllm.plugins
