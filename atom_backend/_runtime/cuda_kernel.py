@@ -1,6 +1,7 @@
 """Builds CUDA C++ kernels with NVRTC, which comes with torch, and launches them on torch's current stream."""
 
 import ctypes
+import functools
 import logging
 import re
 import struct
@@ -41,16 +42,27 @@ def compile_cubin(source: str, name: str) -> bytes:
         return bytes(program.compile("cubin").code)
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def divisor_fields(value: int) -> tuple[int, int, int]:
+    """A `Divisor` of hopper.cuh, laid out as "iII"."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift
+
+
+def checked(result: tuple[Any, ...]) -> Any:
     if result[0] != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
     return result[-1]
 
 
+@functools.cache
+def primary_context(device: int) -> Any:
+    return checked(driver.cuDevicePrimaryCtxRetain(device))
+
+
 @contextmanager
-def _current(context: Any) -> Iterator[None]:
+def current(context: Any) -> Iterator[None]:
     """The calling thread may be on another device, or on none yet."""
-    _checked(driver.cuCtxPushCurrent(context))
+    checked(driver.cuCtxPushCurrent(context))
     try:
         yield
     finally:
@@ -87,18 +99,18 @@ class CudaKernel:
         cubin = compile_cubin(macros + read_source(path, set()), name)
         variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
-        self._layout = struct.Struct(f"@{fields}0P")  # padded to pointer alignment, as the compiler does
+        self._layout = struct.Struct(f"@{fields}64x")  # covers whatever padding the compiler adds
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
         self._function = None if only_building() else self._load(cubin, name)
 
     def _load(self, cubin: bytes, name: str) -> Any:
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._context = primary_context(self._device)
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         wide_clusters = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-        with _current(self._context):
-            function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
-            _checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
-            _checked(driver.cuFuncSetAttribute(function, wide_clusters, 1))
+        with current(self._context):
+            function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
+            checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
+            checked(driver.cuFuncSetAttribute(function, wide_clusters, 1))
         self._overlap = driver.CUlaunchAttribute()
         self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
@@ -117,8 +129,8 @@ class CudaKernel:
         if self._function is None:
             return 0
         config = self._config((cluster, 1), [_cluster_attribute(cluster)])
-        with _current(self._context):
-            return int(_checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))
+        with current(self._context):
+            return int(checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))
 
     def __call__(self, grid: tuple[int, int], *values: int | float, cluster: int = 1) -> None:
         """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
@@ -128,5 +140,5 @@ class CudaKernel:
         config = self._config(grid, [self._overlap] if cluster == 1 else [self._overlap, _cluster_attribute(cluster)])
         config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
         arguments = ctypes.c_void_p(ctypes.addressof(packed))
-        with _current(self._context):
-            _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(arguments), 0))
+        with current(self._context):
+            checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(arguments), 0))

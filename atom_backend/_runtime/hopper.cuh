@@ -5,6 +5,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 
@@ -15,3 +16,38 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 // Programmatic dependent launch: a kernel starts early, and waits here until the one before it has finished.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LN_2 = 0.6931471805599453f;
+constexpr float LARGEST_SINK = 1e30f;  // stands in for +inf, whose LSE a merge would read as an empty side
+
+// Divides numbers below 2^31 by multiplying. `divisor_fields` in cuda_kernel.py makes one.
+struct Divisor {
+    int value;
+    u32 multiplier, shift;
+
+    METHOD int quotient(int number) const { return u64(u32(number)) * multiplier >> shift; }
+    METHOD int remainder(int number) const { return number - quotient(number) * value; }
+};
+
+DEVICE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// Rounds two floats into one word of bfloat16 or float16.
+template <bool IS_BFLOAT16>
+DEVICE u32 pack_pair(float low, float high) {
+    u32 pair;
+    if (IS_BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+DEVICE float2 unpack_float16_pair(u32 pair) {
+    float2 both;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(both.x), "=f"(both.y) : "r"(pair));
+    return both;
+}

@@ -4,8 +4,9 @@ import torch
 
 from atom_backend._runtime import checks
 from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, processor_of
-from atom_backend.decode import hopper, portable
+from atom_backend.decode import portable
 from atom_backend.decode.call import DecodeCall
+from atom_backend.decode.hopper import launch as hopper
 from atom_backend.decode.plan import CACHE_DTYPES, LATENT_WIDTHS, DecodePlan
 
 ROPE_WIDTHS = (0, 16, 32, 64)

@@ -1,0 +1,40 @@
+// Decode on Hopper. The products are transposed: keys fill the instruction's 64 rows and query rows its narrow side,
+// so 16 heads cost a quarter of what padding them to 64 would. Four warpgroups pass each tile along:
+//
+//     loader --loaded--> scorer --WEIGHTS_READY--> two summers --empty--> loader
+//
+// Grid: (workers, row tiles of a group).
+
+#include "decode/hopper/loader.cuh"
+#include "decode/hopper/scorer.cuh"
+#include "decode/hopper/summer.cuh"
+
+extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) atom_decode_hopper(const __grid_constant__ Call call) {
+    extern __shared__ __align__(1024) char memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    if (threadIdx.x == 0) {
+        if (call.has_cache_map) prefetch_tensor_map(call.cache_map);
+        for (int stage = 0; stage < STAGES; ++stage) {
+            shared.loaded[stage].init(WARPGROUP + 1);  // each thread's copies, and the announcement
+            shared.empty[stage].init(SUMMING_WARPS);
+        }
+        shared.queries_free.init(WARPGROUP);
+        fence_async_proxy();
+    }
+    __syncthreads();
+    wait_for_previous_kernel();
+    let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own
+
+    constexpr bool SUMS_NEED_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
+    const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
+    if (role == 0) {
+        if constexpr (SUMS_NEED_REGISTERS) lower_registers<72>();
+        Loader{call, shared}.walk();
+    } else if (role == 1) {
+        if constexpr (SUMS_NEED_REGISTERS) lower_registers<120>();
+        Scorer{call, shared}.run();
+    } else {
+        if constexpr (SUMS_NEED_REGISTERS) raise_registers<160>();
+        Summer{call, shared, role - 2}.run();
+    }
+}

@@ -1,0 +1,62 @@
+// What both Hopper decode kernels are told. The macros BFLOAT16, LATENT, ROPE and TILE_ROWS choose the variant.
+
+#include "_runtime/pipeline.cuh"
+
+using Element = unsigned short;  // bfloat16 or float16
+
+// See schedule.py.
+struct alignas(32) Cut {
+    int request, group, tile, rank, count;
+};
+
+// `launch.py` fills this in, in this order. Strides count elements, and an absent tensor is null.
+struct Call {
+    TensorMap cache_map;
+    const Element *q_latent, *q_rope, *cache;
+    const int *table, *table_rows, *seq_lens, *cu_seqlens_q;
+    const float *sink, *q_scale, *kv_scale;
+    const Cut* cuts;
+    Element* out;
+    float* lse;
+    // Pieces are float16, each warp's part scaled by a power of two so that bfloat16's range fits.
+    Element* piece_out;  // [slots, row tiles, TILE_ROWS, LATENT]
+    float* piece_lse;    // [slots, row tiles, TILE_ROWS]
+    float* piece_scale;  // [slots, row tiles, SUMMING_WARPS]
+    i64 latent_token, latent_head, rope_token, rope_head, cache_page, cache_slot;
+    i64 table_row, table_step, out_token, out_head, lse_token, lse_head;
+    Divisor heads, page_size;
+    int workers, requests, tokens, seqlen_q, pages, table_height, most_keys, causal, has_cache_map;
+    float logit_scale, value_scale;
+};
+
+constexpr int SUMMING_WARPS = 8;
+
+struct QuerySpan {
+    int first_token, tokens;
+};
+
+DEVICE QuerySpan query_span(const Call& call, int request) {
+    if (call.seqlen_q >= 0) return {request * call.seqlen_q, call.seqlen_q};
+    const int start = max(call.cu_seqlens_q[request], 0), end = min(call.cu_seqlens_q[request + 1], call.tokens);
+    return {start, max(end, start) - start};
+}
+
+// blockIdx.y is the block's row tile within a group.
+DEVICE int first_row_of(int group) { return (group * gridDim.y + blockIdx.y) * TILE_ROWS; }
+DEVICE i64 piece_in(int slot) { return i64(slot) * gridDim.y + blockIdx.y; }
+
+// Where a request's query row goes. `lse` is null if the caller wants none.
+struct Destination {
+    Element* out;
+    float* lse;
+};
+
+DEVICE Destination destination_of(const Call& call, int first_token, int row) {
+    const int token = first_token + call.heads.quotient(row), head = call.heads.remainder(row);
+    return {call.out + token * call.out_token + head * call.out_head,
+            call.lse ? call.lse + token * call.lse_token + head * call.lse_head : nullptr};
+}
+
+DEVICE float sink_of(const Call& call, int row) {
+    return call.sink ? fminf(call.sink[call.heads.remainder(row)], LARGEST_SINK) : negative_infinity();
+}
