@@ -64,6 +64,12 @@ class Model:
         config.num_hidden_layers, config.dtype = 2, torch.bfloat16
         config.save_pretrained(folder)
 
+        # The same model as its own draft. vLLM would load only the MTP layer of a draft that calls itself V3.
+        self.draft_folder = folder / "draft"
+        self.draft_folder.mkdir()
+        (self.draft_folder / "model.safetensors").symlink_to(folder / "model.safetensors")
+        (self.draft_folder / "config.json").write_text(json.dumps(config.to_dict() | {"model_type": "deepseek_v2"}))
+
     def load_reference(self, device):
         from transformers import DeepseekV3ForCausalLM
 
@@ -83,9 +89,9 @@ def random_prompts(lengths, seed):
 
 
 class Server:
-    """Starts at once, with empty compile caches of its own."""
+    """Starts at once. A cold server has empty kernel caches of its own."""
 
-    def __init__(self, model, folder, arguments, environment):
+    def __init__(self, model, folder, arguments, environment, cold):
         self.model, self.caches, self.log_path = model, folder / "caches", folder / "server.log"
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -105,12 +111,12 @@ class Server:
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_USE_FLASHINFER_SAMPLER": "0",
             "HF_HUB_OFFLINE": "1",
-            "XDG_CACHE_HOME": str(self.caches),
-            "VLLM_CACHE_ROOT": str(self.caches / "vllm"),
-            "TRITON_CACHE_DIR": str(self.caches / "triton"),
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]),
             **environment,
         }
+        if cold:
+            environment.setdefault("VLLM_CACHE_ROOT", str(Path.home() / ".cache" / "vllm"))  # holds nothing of ours
+            environment |= {"XDG_CACHE_HOME": str(self.caches), "TRITON_CACHE_DIR": str(self.caches / "triton")}
         self._started = time.monotonic()
         with self.log_path.open("w") as log:
             self._process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
@@ -167,6 +173,6 @@ class Server:
         return sum(map(float, re.findall(rf"^vllm:{name}_total\S* (\S+)$", text, re.MULTILINE)))
 
     def our_builds(self):
-        """What the log says that we built, and what of ours Triton has written to its cache."""
+        """What the log says that we built, and what of ours Triton has written to a cold server's cache."""
         logged = re.findall(r"built kernel (.*)", self.log_path.read_text())
         return logged + sorted(str(path) for path in self.caches.rglob("atom_*.cubin"))

@@ -1,7 +1,7 @@
 """`vllm serve --attention-backend atom` on a GPU, against transformers in float32 and vLLM's own backends.
 
-A start takes minutes, so all servers start together (about 35 GB of GPU memory), each is surveyed as soon as it is
-ready, and the tests judge the surveys. `pytest -s` prints the figures.
+A start takes minutes, so the servers that the selected tests name start together (about 3 GB of GPU memory each), each
+is surveyed as soon as it is ready, and the tests judge the surveys. `pytest -s` prints the figures.
 """
 
 import json
@@ -23,7 +23,7 @@ STOCK_ATTENTION = re.compile(r"flash|fmha|merge_attn|_fwd_(grouped_)?kernel_stag
 
 ATOM = ["--attention-backend", "atom"]
 FP8 = ["--kv-cache-dtype", "fp8"]
-# Full graphs for decode without torch.compile, which starts sooner and rounds differently.
+# Full graphs for decode without torch.compile, which starts sooner and is a little less accurate.
 UNCOMPILED = ["--max-num-seqs", "32", "--compilation-config", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
 
 
@@ -31,14 +31,13 @@ def speculating(**settings):
     return [*ATOM, *UNCOMPILED, "--speculative-config", json.dumps({"num_speculative_tokens": 3, **settings})]
 
 
-def server_arguments(model_folder):
+def server_arguments(draft_folder):
     return {
         "stock": [],
-        "stock-uncompiled": UNCOMPILED,
         "stock-fp8": [*UNCOMPILED, *FP8],
         "default": ATOM,
         "fp8": [*ATOM, *UNCOMPILED, *FP8],
-        "own-draft": speculating(method="draft_model", model=str(model_folder)),
+        "own-draft": speculating(method="draft_model", model=str(draft_folder)),
         "mtp": speculating(method="mtp"),
         "ngram": speculating(method="ngram", prompt_lookup_min=1, prompt_lookup_max=3),
         "stock-prefill": [*ATOM, *UNCOMPILED, "--attention-config", '{"mla_prefill_backend": "FLASH_ATTN"}'],
@@ -46,12 +45,9 @@ def server_arguments(model_folder):
     }
 
 
-# Each of our servers, and the stock server with the same cache and compile settings.
-BASELINES = {
-    "default": "stock",
-    "fp8": "stock-fp8",
-    **dict.fromkeys(["own-draft", "mtp", "ngram", "stock-prefill", "invariant"], "stock-uncompiled"),
-}
+# Each of our servers, and the stock server with the same cache.
+BASELINES = dict.fromkeys(["default", "own-draft", "mtp", "ngram", "stock-prefill", "invariant"], "stock")
+BASELINES["fp8"] = "stock-fp8"
 FAULTS = {"default": ["merge", "split"], "stock-prefill": ["merge"]}
 
 
@@ -76,11 +72,11 @@ def survey(name, server):
         draw = random.Random(0)
         lengths = [round(2 ** draw.uniform(0, 12.9)) for _ in range(200)]
         server.answer(random_prompts(lengths, seed=1), 4, "random")
-    found.builds_at_end = server.our_builds()
     if name == "invariant":
         found.together = server.answer(PROMPTS, 16, "together")
         found.alone = [server.answer([prompt], 16, "alone")[0] for prompt in PROMPTS]
         found.cached = server.answer(PROMPTS, 16, "alone")
+        print(f"{name}: answers agree: {found.together == found.alone == found.cached}", flush=True)
     for fault in FAULTS.get(name, []):
         server.probe(f"plant_{fault}_fault")
         measure(f"broken {fault}", fault)
@@ -89,6 +85,7 @@ def survey(name, server):
     server.probe("start_kernel_trace")
     server.answer([PROMPTS[0], PROMPTS[-3]], 8, "trace")
     found.kernels = server.probe("stop_kernel_trace")["kernels"]
+    found.builds_at_end = server.our_builds()
     found.log = server.log_path.read_text()
     server.stop()
     print(
@@ -101,13 +98,20 @@ def survey(name, server):
 
 
 @pytest.fixture(scope="module")
-def surveyed(tmp_path_factory, device):
+def surveyed(request, tmp_path_factory, device):
+    names = {test.callspec.params["name"] for test in request.session.items if test.path == request.path}
+    names |= {BASELINES[name] for name in names & BASELINES.keys()}
     model, servers = Model(tmp_path_factory.mktemp("model")), {}
     with ThreadPoolExecutor(16) as pool:
         try:
-            for name, arguments in server_arguments(model.folder).items():
-                environment = {"VLLM_BATCH_INVARIANT": "1"} if name == "invariant" else {}
-                servers[name] = Server(model, tmp_path_factory.mktemp(name, numbered=False), arguments, environment)
+            for name in sorted(names):
+                servers[name] = Server(
+                    model,
+                    tmp_path_factory.mktemp(name, numbered=False),
+                    server_arguments(model.draft_folder)[name],
+                    environment={"VLLM_BATCH_INVARIANT": "1"} if name == "invariant" else {},
+                    cold=name == "default",
+                )
             model.load_reference(device)
             surveys = {name: pool.submit(survey, name, server) for name, server in servers.items()}
             yield lambda name: surveys[name].result()
@@ -137,8 +141,9 @@ def test_prefixes_were_cached_and_contexts_cut(surveyed, name):
     assert surveyed(name).chunks >= 3 or name == "invariant"  # which never expands a context
 
 
-def test_most_drafts_are_accepted(surveyed):
-    found = surveyed("own-draft")
+@pytest.mark.parametrize("name", ["own-draft"])
+def test_most_drafts_are_accepted(surveyed, name):
+    found = surveyed(name)
     assert found.accepted >= found.drafted / 2 > 1000
 
 
@@ -163,8 +168,9 @@ def test_a_stock_server_runs_nothing_of_ours(surveyed, name):
     assert not found.builds_at_end
 
 
-def test_the_users_prefill_runs_beside_our_merge(surveyed):
-    kernels = " ".join(surveyed("stock-prefill").kernels)
+@pytest.mark.parametrize("name", ["stock-prefill"])
+def test_the_users_prefill_runs_beside_our_merge(surveyed, name):
+    kernels = " ".join(surveyed(name).kernels)
     assert "FlashAttnFwd" in kernels and not re.search(r"atom_\w*prefill", kernels)
     assert "atom_merge" in kernels and "merge_attn_states" not in kernels
 
@@ -172,14 +178,17 @@ def test_the_users_prefill_runs_beside_our_merge(surveyed):
 @pytest.mark.parametrize("name", BASELINES)
 def test_nothing_of_ours_compiles_after_ready(surveyed, name):
     found = surveyed(name)
-    assert "built kernel" in found.log and any(build.endswith(".cubin") for build in found.builds_when_ready)
+    assert "built kernel" in found.log
+    assert any(build.endswith(".cubin") for build in found.builds_when_ready) == (name == "default")  # the cold one
     assert found.builds_at_end == found.builds_when_ready
 
 
-def test_default_settings_capture_full_graphs(surveyed):
-    assert re.search(r"Capturing.*FULL", surveyed("default").log)
+@pytest.mark.parametrize("name", ["default"])
+def test_default_settings_capture_full_graphs(surveyed, name):
+    assert re.search(r"Capturing.*FULL", surveyed(name).log)
 
 
-def test_invariant_answers_do_not_depend_on_neighbours_or_the_cache(surveyed):
-    found = surveyed("invariant")
+@pytest.mark.parametrize("name", ["invariant"])
+def test_invariant_answers_do_not_depend_on_neighbours_or_the_cache(surveyed, name):
+    found = surveyed(name)
     assert found.together == found.alone == found.cached

@@ -150,7 +150,7 @@ class Worker:
             {LAYER_NAME: self.metadata}, self.config, slot_mapping={LAYER_NAME: common.slot_mapping}
         )
         with context, torch.no_grad():
-            out = self.attend(q.to(DEVICE), rows[:, : self.rank], rows[:, None, self.rank :])
+            out = self.attend(q.to(DEVICE), rows[:, : self.rank].contiguous(), rows[:, None, self.rank :].contiguous())
         out = out.view(len(q), self.heads, self.v_dim).cpu()
         parts = zip(batch, q[:tokens].split(list(batch.values())), strict=True)
         want = torch.cat([self._plain_attention(request, part, causal) for request, part in parts])
