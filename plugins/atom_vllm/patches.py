@@ -26,7 +26,9 @@ def _check_new_configurations() -> None:
         config = create(*args, **kwargs)
         attention = config.attention_config
         if any(map(names.is_atom, [attention.backend, *attention.backend_per_kind.values()])):
-            refusals.check_server(config)
+            refusals.check_model(config, config.model_config)
+        if names.is_atom(getattr(config.speculative_config, "attention_backend", None)):
+            refusals.check_model(config, config.speculative_config.draft_model_config)
         return config
 
     # Fail here, where the plugin can still stand aside, if the fields that every server's start reads are gone.

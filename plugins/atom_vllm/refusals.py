@@ -9,15 +9,19 @@ SLIDING_WINDOW = (
 )
 
 
-def check_server(vllm_config: Any) -> None:
+def check_model(vllm_config: Any, model: Any) -> None:
     """Refuse what vLLM's own validation would not see, such as models that never ask it for a backend."""
-    model = vllm_config.model_config
     text_config = model.hf_text_config
     if any(getattr(text_config, field, None) for field in ("index_topk", "compress_ratios", "compress_rates")):
         raise ValueError(f"{model.architecture} has sparse attention layers. {SPARSE}")
     if not model.use_mla:
         raise ValueError(
             f"atom serves MLA layers, and vLLM runs {model.architecture} without any; drop --attention-backend atom"
+        )
+    if text_config.model_type == "kimi_linear" and vllm_config.cache_config.cache_dtype.startswith("fp8"):
+        raise ValueError(
+            "over an fp8 cache Kimi's layer needs an fp8 prefill, which atom lacks; "
+            "drop --kv-cache-dtype or --attention-backend atom"
         )
     if vllm_config.kernel_config.monokernel:
         raise ValueError("--monokernel runs its own attention kernels; drop it or --attention-backend atom")

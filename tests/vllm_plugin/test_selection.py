@@ -93,6 +93,32 @@ def test_a_model_without_mla_is_refused(model, monkeypatch):
         engine_config(model)
 
 
+def test_a_sparse_draft_is_refused_when_only_the_draft_names_us(tmp_path):
+    architecture = "DeepseekV32ForCausalLM"
+    model = write_model(
+        tmp_path, architectures=[architecture], num_nextn_predict_layers=1, **SPARSE_MODELS[architecture]
+    )
+    drafts = {"method": "mtp", "num_speculative_tokens": 1, "attention_backend": "atom"}
+    with pytest.raises(ValueError, match="MTPModel has sparse attention layers"):
+        engine_config(model, attention_backend=None, speculative_config=drafts, dtype="bfloat16", block_size=None)
+
+
+def test_kimi_is_served_except_over_an_fp8_cache(tmp_path):
+    layers = {"kda_layers": [1], "full_attn_layers": [2], "head_dim": 128, "num_heads": 4, "short_conv_kernel_size": 4}
+    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    kimi = {"architectures": ["KimiLinearForCausalLM"], "model_type": "kimi_linear", "linear_attn_config": layers}
+    model = write_model(tmp_path, **kimi, **sizes)
+    assert select(engine_config(model)) is AtomBackend
+    with pytest.raises(ValueError, match="Kimi's layer needs an fp8 prefill"):
+        engine_config(model, kv_cache_dtype="fp8")
+
+
+def test_adaptive_verification_is_refused(model):
+    layer = selector.AttentionSelectorConfig(576, DTYPE, "auto", None, use_mla=True, use_adaptive_verification=True)
+    with pytest.raises(ValueError, match="adaptive verification"):
+        selector._cached_get_attn_backend(engine_config(model).attention_config.backend, layer)
+
+
 def test_the_monokernel_is_refused(model):
     with pytest.raises(ValueError, match="--monokernel runs its own attention"):
         engine_config(model, kernel_config={"monokernel": True})
