@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from atom_backend.decode.plan import DecodePlan
     from atom_backend.merge.launcher import merge_states
     from atom_backend.prefill.launcher import mla_prefill
+    from atom_backend.topk.launcher import topk_transform
 
-__all__ = ["DecodePlan", "merge_states", "mla_decode", "mla_prefill"]
+__all__ = ["DecodePlan", "merge_states", "mla_decode", "mla_prefill", "topk_transform"]
 
 # Imported on first use, so that an engine can load the plugin without loading torch or Triton.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "merge_states": "merge.launcher",
     "mla_decode": "decode.launcher",
     "mla_prefill": "prefill.launcher",
+    "topk_transform": "topk.launcher",
 }
 
 

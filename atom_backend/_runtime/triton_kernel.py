@@ -65,6 +65,7 @@ class TritonKernel:
         if only_building() or 0 in grid:
             return
         if INTERPRETED.value:
+            args = tuple(int(value) if isinstance(value, bool) else value for value in args)  # flags are int32
             self._jit[grid](*args, **{name: constants[name] for name in self._constant_names})
             return
         values = [constants[name] for name in self._constant_names]

@@ -18,11 +18,13 @@ def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor
 
 
-def _tiling(processor: Processor, tile_rows: int, dtype: torch.dtype) -> dict[str, int]:
+def _tiling(processor: Processor, tile_rows: int, dtype: torch.dtype, aligned: bool) -> dict[str, int]:
     if processor.backend == "interpreter":
         return {"STEP_KEYS": 64}
     if dtype == torch.float32 or processor.shared_bytes < 96 * 1024:
         return {"STEP_KEYS": 16, "num_warps": 4, "num_stages": 1}
+    if not aligned:  # a rare layout: small steps keep its build short
+        return {"STEP_KEYS": 16, "num_warps": 8, "num_stages": 1}
     roomy = processor.shared_bytes >= 200 * 1024
     return {"STEP_KEYS": 64 if roomy else 32, "num_warps": 8 if roomy or tile_rows > 16 else 4, "num_stages": 2}
 
@@ -78,7 +80,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         ROPE=call.q_rope.shape[2],
         TILE_ROWS=layout.tile_rows,
         FNUZ=call.kv_cache.dtype == torch.float8_e4m3fnuz,
-        **_tiling(processor_of(device), layout.tile_rows, call.out.dtype),
+        **_tiling(processor_of(device), layout.tile_rows, call.out.dtype, call.is_aligned()),
     )
     shares = 1 if device.type == "cpu" else _COMBINE_SHARES
     atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, num_warps=4)

@@ -136,7 +136,7 @@ def atom_decode_portable(
                 top = new_top
 
             # Of a unit's pieces, the first takes the sink.
-            sinks = tl.load(sink + head, real & (has_sink != 0) & (tile == 0), float("-inf"))
+            sinks = tl.load(sink + head, tl.where(real, tl.where(tile == 0, has_sink, 0), 0) != 0, float("-inf"))
             factor, row_lse = finish_softmax(top, total, sinks)
             weighted *= (factor * cache_factor * value_scale)[:, None]
             if is_cut_short | (tile > 0):
@@ -147,7 +147,7 @@ def atom_decode_portable(
             else:
                 out_starts = out + token * out_token + head * out_head
                 tl.store(out_starts[:, None] + columns[None, :] * out_step, weighted, real[:, None])
-                tl.store(lse + token * lse_token + head * lse_head, row_lse, real & (has_lse != 0))
+                tl.store(lse + token * lse_token + head * lse_head, row_lse, tl.where(real, has_lse, 0) != 0)
 
         is_last_group = (group + 1) * group_rows >= new_tokens * heads
         request += is_last_group.to(tl.int32)

@@ -32,7 +32,7 @@ def query_span(
     cu_seqlens_q: tl.tensor, seqlen_q: tl.tensor, request: tl.tensor, tokens: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A request's first query token and their count. A negative `seqlen_q` says to read the offsets."""
-    ragged = seqlen_q < 0
+    ragged = seqlen_q < tl.zeros_like(request)  # some interpreters cannot broadcast a comparison
     start = tl.where(ragged, tl.load(cu_seqlens_q + request, ragged, 0), request * seqlen_q)
     end = tl.where(ragged, tl.load(cu_seqlens_q + request + 1, ragged, 0), start + seqlen_q)
     start = tl.maximum(start, 0)

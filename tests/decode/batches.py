@@ -19,7 +19,8 @@ def paged(keys_of_requests, device, *, page_size=64, dtype=torch.float16):
     counts = [math.ceil(len(keys) / page_size) for keys in keys_of_requests]
     cache = torch.full((sum(counts) + 1, page_size, keys_of_requests[0].shape[1]), math.nan)
     table = torch.zeros(len(counts), max(counts) + 1, dtype=torch.int32)
-    for row, (keys, pages) in enumerate(zip(keys_of_requests, (torch.randperm(sum(counts)) + 1).split(counts))):
+    for row, pages in enumerate((torch.randperm(sum(counts)) + 1).split(counts)):
+        keys = keys_of_requests[row]
         table[row, : len(pages)] = pages
         positions = torch.arange(len(keys))
         cache[pages[positions // page_size], positions % page_size] = keys
