@@ -30,6 +30,25 @@ struct Divisor {
     METHOD int remainder(int number) const { return number - quotient(number) * value; }
 };
 
+// Loads that the compiler may not put off until their values are used.
+DEVICE int load_now(const int* from) {
+    int value;
+    asm volatile("ld.relaxed.cta.global.s32 %0, [%1];" : "=r"(value) : "l"(from));
+    return value;
+}
+
+DEVICE int4 load_four_now(const void* from) {
+    int4 values;
+    asm volatile("ld.relaxed.cta.global.v4.s32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(values.x), "=r"(values.y), "=r"(values.z), "=r"(values.w) : "l"(from));
+    return values;
+}
+
+// For a pointer that the compiler cannot trace to global memory.
+DEVICE void store_vector(void* to, uint4 value) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 DEVICE float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -72,6 +72,8 @@ DEVICE void copy_vector(u32 to, const void* from, bool real) {
                  ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
 
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Made by `tensor_map.py`. It must lie in a __grid_constant__ kernel parameter.
 struct alignas(64) TensorMap {
     u64 opaque[16];

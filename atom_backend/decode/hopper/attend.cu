@@ -1,5 +1,5 @@
-// Decode on Hopper. The products are transposed: keys fill the instruction's 64 rows and query rows its narrow side,
-// so 16 heads cost a quarter of what padding them to 64 would. Four warpgroups pass each tile along:
+// Decode on Hopper. Below 64 query rows the products are transposed: keys fill the instruction's 64 rows, so that
+// 16 heads need no padding. Four warpgroups pass each tile along:
 //
 //     loader --loaded--> scorer --WEIGHTS_READY--> two summers --empty--> loader
 //
@@ -22,16 +22,19 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) atom_decode_hoppe
         fence_async_proxy();
     }
     __syncthreads();
+    if (WARM && threadIdx.x >= 2 * WARPGROUP) prefetch_first_tile(call, threadIdx.x % (2 * WARPGROUP));
     wait_for_previous_kernel();
     let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own
 
     constexpr bool SUMS_NEED_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
+    constexpr int LOADER_REGISTERS = FP8_CACHE ? 120 : HELD > 2 ? 56 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;
     const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
     if (role == 0) {
-        if constexpr (SUMS_NEED_REGISTERS) lower_registers<72>();
+        if constexpr (SUMS_NEED_REGISTERS) lower_registers<LOADER_REGISTERS>();
         Loader{call, shared}.walk();
     } else if (role == 1) {
-        if constexpr (SUMS_NEED_REGISTERS) lower_registers<120>();
+        if constexpr (SUMS_NEED_REGISTERS && SCORER_REGISTERS < 128) lower_registers<SCORER_REGISTERS>();
+        if constexpr (SUMS_NEED_REGISTERS && SCORER_REGISTERS > 128) raise_registers<SCORER_REGISTERS>();
         Scorer{call, shared}.run();
     } else {
         if constexpr (SUMS_NEED_REGISTERS) raise_registers<160>();

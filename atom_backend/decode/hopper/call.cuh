@@ -1,4 +1,5 @@
-// What both Hopper decode kernels are told. The macros BFLOAT16, LATENT, ROPE and TILE_ROWS choose the variant.
+// What both Hopper decode kernels are told. The macros BFLOAT16, FP8_CACHE, LATENT, ROPE and TILE_ROWS choose
+// the variant.
 
 #include "_runtime/pipeline.cuh"
 
@@ -9,27 +10,35 @@ struct alignas(32) Cut {
     int request, group, tile, rank, count;
 };
 
+// Its place on the line alone.
+DEVICE Cut load_place(const Cut* cut) {
+    const int4 fields = load_four_now(cut);
+    return {fields.x, fields.y, fields.z};
+}
+
+// Pieces are stored in float16, divided by a power of two so that bfloat16's range fits.
+struct alignas(8) PieceStats {
+    float lse, scale;
+};
+
 // `launch.py` fills this in, in this order. Strides count elements, and an absent tensor is null.
 struct Call {
     TensorMap cache_map;
-    const Element *q_latent, *q_rope, *cache;
+    const Element *q_latent, *q_rope;
+    const char* cache;  // its strides count bytes
     const int *table, *table_rows, *seq_lens, *cu_seqlens_q;
     const float *sink, *q_scale, *kv_scale;
     const Cut* cuts;
     Element* out;
     float* lse;
-    // Pieces are float16, each warp's part scaled by a power of two so that bfloat16's range fits.
-    Element* piece_out;  // [slots, row tiles, TILE_ROWS, LATENT]
-    float* piece_lse;    // [slots, row tiles, TILE_ROWS]
-    float* piece_scale;  // [slots, row tiles, SUMMING_WARPS]
+    Element* piece_out;       // float16 [row tiles, slots, TILE_ROWS, LATENT]
+    PieceStats* piece_stats;  // [row tiles, TILE_ROWS, slots]
     i64 latent_token, latent_head, rope_token, rope_head, cache_page, cache_slot;
     i64 table_row, table_step, out_token, out_head, lse_token, lse_head;
     Divisor heads, page_size;
     int workers, requests, tokens, seqlen_q, pages, table_height, most_keys, causal, has_cache_map;
     float logit_scale, value_scale;
 };
-
-constexpr int SUMMING_WARPS = 8;
 
 struct QuerySpan {
     int first_token, tokens;
@@ -43,7 +52,14 @@ DEVICE QuerySpan query_span(const Call& call, int request) {
 
 // blockIdx.y is the block's row tile within a group.
 DEVICE int first_row_of(int group) { return (group * gridDim.y + blockIdx.y) * TILE_ROWS; }
-DEVICE i64 piece_in(int slot) { return i64(slot) * gridDim.y + blockIdx.y; }
+
+DEVICE Element* piece_row(const Call& call, int slot, int row) {
+    return call.piece_out + (i64(blockIdx.y * 2 * call.workers + slot) * TILE_ROWS + row) * LATENT;
+}
+
+DEVICE PieceStats* piece_stats(const Call& call, int slot, int row) {
+    return call.piece_stats + i64(blockIdx.y * TILE_ROWS + row) * (2 * call.workers) + slot;
+}
 
 // Where a request's query row goes. `lse` is null if the caller wants none.
 struct Destination {

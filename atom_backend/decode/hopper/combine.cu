@@ -1,123 +1,145 @@
 // Combines the pieces of split units, and fills the rows that belong to no request.
-// Grid: (workers, row tiles of a group). The blocks at a unit's cuts each take an equal share of its output vectors.
+// Grid: (workers, row tiles of a group). The warps of the blocks at a unit's cuts take its outputs in turn.
+// This is all latency, so a warp asks for everything that it needs at once, and meets no other.
 
 #include "decode/hopper/call.cuh"
 
 constexpr int ROW_VECTORS = LATENT / 8;
-constexpr int BATCH = 5;       // pieces that a thread has in flight
-constexpr int MOST_TEAMS = 32;  // when a share is narrow, teams of threads divide the pieces among them
+constexpr int WARPS = THREADS / 32;
+constexpr float NO_TOP = -3e38f;  // finite, so that empty pieces make no NaN
 
-// Pieces of one output vector, weighted by exp(their LSE - top).
-struct Mix {
-    float top = negative_infinity(), total = 0.0f, sums[8] = {};
+// One row tile of a split unit, and this block's place among those that combine it.
+struct SplitUnit {
+    int first_cut, cuts, rank, first_token, first_row, rows;
 };
 
-DEVICE float weight_of(float lse, float top) { return lse == negative_infinity() ? 0.0f : __expf(lse - top); }
-DEVICE float normaliser(float total) { return total == 0.0f ? 0.0f : __fdividef(1.0f, total); }
-
-DEVICE Mix mix_pieces(const Call& call, int first_cut, int pieces, int vector, int team, int teams) {
-    const int row = vector / ROW_VECTORS, column = vector % ROW_VECTORS;
-    const int summing_warp = column / (ROW_VECTORS / 2) * 4 + column % 8 / 2;
-    Mix mix;
-    for (int first = team; first < pieces; first += BATCH * teams) {
-        float lses[BATCH], scales[BATCH] = {}, top = mix.top;
-        uint4 values[BATCH] = {};
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            const int index = first + i * teams;
-            const i64 piece = piece_in(first_cut - 1 + (index == 0 ? call.workers : index));
-            lses[i] = negative_infinity();
-            if (index < pieces) {
-                values[i] = __ldcg(reinterpret_cast<const uint4*>(call.piece_out) + piece * TILE_ROWS * ROW_VECTORS + vector);
-                lses[i] = __ldcg(call.piece_lse + piece * TILE_ROWS + row);
-                scales[i] = __ldcg(call.piece_scale + piece * SUMMING_WARPS + summing_warp);
-            }
-        }
-#pragma unroll
-        for (float lse : lses) top = fmaxf(top, lse);
-        const float decay = weight_of(mix.top, top);
-        mix.top = top;
-        mix.total *= decay;
-#pragma unroll
-        for (float& sum : mix.sums) sum *= decay;
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            const float weight = weight_of(lses[i], top);
-            const u32 pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
-            mix.total += weight;
-#pragma unroll
-            for (int j = 0; j < 4; ++j) {
-                const float2 pair = unpack_float16_pair(pairs[j]);
-                mix.sums[2 * j] += weight * scales[i] * pair.x;
-                mix.sums[2 * j + 1] += weight * scales[i] * pair.y;
-            }
-        }
-    }
-    return mix;
-}
-
-// One block's part of a split unit.
-struct Share {
-    int first_cut = 0, pieces = 0, first_token = 0, first_row = 0;
-    int begin = 0, end = 0;  // vectors of the row tile
-};
-
-DEVICE Share find_share(const Call& call) {
-    const Cut cut = call.cuts[blockIdx.x / PARTS];
+DEVICE SplitUnit find_unit(const Call& call) {
+    const Cut cut = call.cuts[blockIdx.x];
     if (cut.tile == 0 || cut.request >= call.requests) return {};
     const QuerySpan span = query_span(call, cut.request);
-    const int first_row = first_row_of(cut.group);
-    const int lines = min(max(span.tokens * call.heads.value - first_row, 0), TILE_ROWS) * ROW_VECTORS / 8;
-    const int size = 8 * ((lines + cut.count * PARTS - 1) / (cut.count * PARTS)), begin = (cut.rank * PARTS + blockIdx.x % PARTS) * size;
-    return {int(blockIdx.x / PARTS) - cut.rank, cut.count + 1, span.first_token, first_row, begin, min(begin + size, 8 * lines)};
+    const int first_row = first_row_of(cut.group), rows = min(span.tokens * call.heads.value - first_row, TILE_ROWS);
+    return {int(blockIdx.x) - cut.rank, cut.count, cut.rank, span.first_token, first_row, rows};
 }
 
-DEVICE void combine_wide_share(const Call& call, const Share& share) {
-    for (int vector = share.begin + threadIdx.x; vector < share.end; vector += THREADS) {
-        const Mix mix = mix_pieces(call, share.first_cut, share.pieces, vector, 0, 1);
-        const Destination to = destination_of(call, share.first_token, share.first_row + vector / ROW_VECTORS);
-        const float factor = normaliser(mix.total);
-        u32 pairs[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) pairs[j] = pack_pair<BFLOAT16>(mix.sums[2 * j] * factor, mix.sums[2 * j + 1] * factor);
-        reinterpret_cast<uint4*>(to.out)[vector % ROW_VECTORS] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-        if (to.lse && vector % ROW_VECTORS == 0) *to.lse = mix.top + __logf(mix.total);
-    }
+// Each gives an empty piece if there is none to read.
+DEVICE PieceStats load_if(bool real, const PieceStats* from) {
+    PieceStats stats = {negative_infinity(), 0.0f};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2]; }"
+                 : "+f"(stats.lse), "+f"(stats.scale) : "l"(from), "r"(u32(real)));
+    return stats;
 }
 
-DEVICE void combine_narrow_share(const Call& call, const Share& share) {
-    __shared__ float tops[THREADS], totals[THREADS];
-    __shared__ __align__(16) float sums[THREADS][8];
-    const int vectors = share.end - share.begin, team_size = max(vectors, THREADS / MOST_TEAMS);
-    const int teams = min(THREADS / team_size, share.pieces), team = threadIdx.x / team_size, own = threadIdx.x % team_size;
-    if (team < teams && own < vectors) {
-        const Mix mix = mix_pieces(call, share.first_cut, share.pieces, share.begin + own, team, teams);
-        tops[threadIdx.x] = mix.top;
-        totals[threadIdx.x] = mix.total;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sums[threadIdx.x][i] = mix.sums[i];
-    }
-    __syncthreads();
+DEVICE uint4 load_if(bool real, const uint4* from) {
+    uint4 vector = {};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w) : "l"(from), "r"(u32(real)));
+    return vector;
+}
 
-    // A thread now takes one pair of outputs, over all teams.
-    for (int pair = threadIdx.x; pair < 4 * vectors; pair += THREADS) {
-        const int vector = share.begin + pair / 4;
-        float top = negative_infinity(), total = 0.0f, low = 0.0f, high = 0.0f;
-#pragma unroll 8
-        for (int from = 0; from < teams; ++from) top = fmaxf(top, tops[from * team_size + pair / 4]);
-#pragma unroll 8
-        for (int from = 0; from < teams; ++from) {
-            const int mixer = from * team_size + pair / 4;
-            const float weight = weight_of(tops[mixer], top);
-            total += weight * totals[mixer];
-            low += weight * sums[mixer][pair % 4 * 2];
-            high += weight * sums[mixer][pair % 4 * 2 + 1];
+// VECTORS output vectors of one row, as sums of pieces that are weighted by exp(their LSE - top).
+template <int VECTORS>
+struct Mix {
+    float top = NO_TOP, total = 0.0f, sums[VECTORS][8] = {};
+
+    METHOD void move_top(float new_top) {
+        const float decay = fast_exp2((top - new_top) * LOG2_E);
+        top = new_top;
+        total *= decay;
+#pragma unroll
+        for (int i = 0; i < 8 * VECTORS; ++i) sums[i / 8][i % 8] *= decay;
+    }
+
+    METHOD void add(PieceStats stats, const uint4 (&values)[VECTORS]) {
+        const float weight = fast_exp2((stats.lse - top) * LOG2_E);
+        total += weight;
+#pragma unroll
+        for (int v = 0; v < VECTORS; ++v) {
+            const u32 pairs[4] = {values[v].x, values[v].y, values[v].z, values[v].w};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const float2 pair = unpack_float16_pair(pairs[i]);
+                sums[v][2 * i] += weight * stats.scale * pair.x;
+                sums[v][2 * i + 1] += weight * stats.scale * pair.y;
+            }
         }
-        const Destination to = destination_of(call, share.first_token, share.first_row + vector / ROW_VECTORS);
-        const int column = vector % ROW_VECTORS * 4 + pair % 4;
-        reinterpret_cast<u32*>(to.out)[column] = pack_pair<BFLOAT16>(low * normaliser(total), high * normaliser(total));
-        if (to.lse && column == 0) *to.lse = top + __logf(total);
     }
+
+    // Adds up the mixes of the teams, which are `team_size` lanes apart.
+    METHOD void join_teams(int team_size) {
+        move_top(from_ordered(__reduce_max_sync(ALL_LANES, to_ordered(top))));
+#pragma unroll
+        for (int distance = team_size; distance < 32; distance *= 2) {
+            total += __shfl_xor_sync(ALL_LANES, total, distance);
+#pragma unroll
+            for (int i = 0; i < 8 * VECTORS; ++i) sums[i / 8][i % 8] += __shfl_xor_sync(ALL_LANES, sums[i / 8][i % 8], distance);
+        }
+    }
+
+    static METHOD int flip(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+    static METHOD int to_ordered(float value) { return flip(__float_as_int(value)); }
+    static METHOD float from_ordered(int ordered) { return __int_as_float(flip(ordered)); }
+
+    METHOD uint4 rounded(int v) const {
+        const float factor = total == 0.0f ? 0.0f : __fdividef(1.0f, total), *sum = sums[v];
+        return {pack_pair<BFLOAT16>(sum[0] * factor, sum[1] * factor), pack_pair<BFLOAT16>(sum[2] * factor, sum[3] * factor),
+                pack_pair<BFLOAT16>(sum[4] * factor, sum[5] * factor), pack_pair<BFLOAT16>(sum[6] * factor, sum[7] * factor)};
+    }
+};
+
+// A lane has VECTORS vectors of BATCH pieces in flight, and TEAMS teams of lanes divide the pieces among them.
+template <int VECTORS, int BATCH, int TEAMS>
+DEVICE void combine(const Call& call, const SplitUnit& unit) {
+    constexpr int SPACING = ROW_VECTORS / VECTORS, TEAM_SIZE = 32 / TEAMS;  // SPACING lies between a lane's vectors
+    constexpr int SLOT_VECTORS = TILE_ROWS * ROW_VECTORS;
+    const int team = threadIdx.x % 32 / TEAM_SIZE, turn = threadIdx.x / 32 * unit.cuts + unit.rank;
+#pragma unroll 1
+    for (int place = turn * TEAM_SIZE + threadIdx.x % TEAM_SIZE; place < unit.rows * SPACING;
+         place += WARPS * unit.cuts * TEAM_SIZE) {
+        const int row = u32(place) / SPACING, vector = u32(place) % SPACING, slot = unit.first_cut - 1 + team;
+        const uint4* values_at = reinterpret_cast<const uint4*>(piece_row(call, slot, row)) + vector;
+        const PieceStats* stats_at = piece_stats(call, slot, row);
+        int first_piece_apart = team == 0 ? call.workers : 0;  // see schedule.py
+        wait_for_previous_kernel();
+
+        Mix<VECTORS> mix;
+        int left = unit.cuts + 1 - team;
+        do {
+            PieceStats stats[BATCH];
+            uint4 values[BATCH][VECTORS];
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                const i64 ahead = i == 0 ? first_piece_apart : i * TEAMS;
+                stats[i] = load_if(i * TEAMS < left, stats_at + ahead);
+#pragma unroll
+                for (int v = 0; v < VECTORS; ++v)
+                    values[i][v] = load_if(i * TEAMS < left, values_at + ahead * SLOT_VECTORS + v * SPACING);
+            }
+            float top = mix.top;
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) top = fmaxf(top, stats[i].lse);
+            mix.move_top(top);
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) mix.add(stats[i], values[i]);
+            first_piece_apart = 0;
+            stats_at += BATCH * TEAMS;
+            values_at += BATCH * TEAMS * SLOT_VECTORS;
+            left -= BATCH * TEAMS;
+        } while (TEAMS == MOST_TEAMS && left > 0);
+        if constexpr (TEAMS > 1) mix.join_teams(TEAM_SIZE);
+        if (team > 0) continue;
+        const Destination to = destination_of(call, unit.first_token, unit.first_row + row);
+#pragma unroll
+        for (int v = 0; v < VECTORS; ++v) reinterpret_cast<uint4*>(to.out)[vector + v * SPACING] = mix.rounded(v);
+        if (to.lse && vector == 0) *to.lse = mix.top + __logf(mix.total);
+    }
+}
+
+// Takes as few teams as can ask for all pieces at once.
+template <int TEAMS = 1>
+DEVICE void combine_many(const Call& call, const SplitUnit& unit) {
+    if constexpr (TEAMS < MOST_TEAMS)
+        if (unit.cuts >= MANY * TEAMS) return combine_many<2 * TEAMS>(call, unit);
+    combine<1, MANY, TEAMS>(call, unit);
 }
 
 // Tokens before the first offset, and from the highest on, are padding. A warp fills a row at a time.
@@ -129,7 +151,7 @@ DEVICE void fill_padding(const Call& call) {
         end = __reduce_max_sync(ALL_LANES, end);
     }
     const int padding_rows = (max(call.tokens - end, 0) + start) * call.heads.value, blocks = gridDim.x * gridDim.y;
-    for (i64 index = threadIdx.x / 32 * blocks + piece_in(blockIdx.x); index < padding_rows; index += THREADS / 32 * blocks) {
+    for (i64 index = threadIdx.x / 32 * blocks + blockIdx.y * gridDim.x + blockIdx.x; index < padding_rows; index += WARPS * blocks) {
         const int row = index < start * call.heads.value ? index : index + (end - start) * call.heads.value;
         const Destination to = destination_of(call, 0, row);
         for (int vector = lane; vector < ROW_VECTORS; vector += 32) reinterpret_cast<uint4*>(to.out)[vector] = {};
@@ -137,12 +159,14 @@ DEVICE void fill_padding(const Call& call) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) atom_decode_hopper_combine(const __grid_constant__ Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_decode_hopper_combine(const __grid_constant__ Call call) {
     // Only the pieces come from the kernel before this one, and it has waited for all earlier ones.
     let_next_kernel_start();
-    const Share share = find_share(call);
+    const SplitUnit unit = find_unit(call);
     if (call.seqlen_q < 0) fill_padding(call);
-    wait_for_previous_kernel();
-    if (share.end - share.begin > THREADS / 2) combine_wide_share(call, share);
-    else if (share.end > share.begin) combine_narrow_share(call, share);
+    if (unit.cuts >= 8) combine_many(call, unit);
+    else if (unit.cuts >= 4) combine<FEW / 2, 8, 1>(call, unit);
+    else if (unit.cuts >= 2) combine<FEW, 4, 1>(call, unit);
+    else if (unit.cuts == 1) combine<FEW, 2, 1>(call, unit);
+    wait_for_previous_kernel();  // what follows in the stream waits only for this kernel
 }

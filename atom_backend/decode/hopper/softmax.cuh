@@ -1,0 +1,104 @@
+// The two ways in which the scorer's threads agree on each query row's top logit and total weight.
+
+#include "decode/hopper/stages.cuh"
+
+constexpr float NO_TOP = -1e30f;  // finite, so that a row without keys makes no NaN
+// A row's top follows its logits only once one passes it by this much, in log2, so that the sums seldom decay.
+// Each row decides for itself, so its bits do not depend on the others.
+constexpr float HEADROOM = HEADROOM_LOG2;
+
+DEVICE float followed(float top, float highest) { return highest - top > HEADROOM ? highest : top; }
+
+struct RowStats {
+    float top, total;
+};
+
+// A row lies in four neighbouring lanes.
+struct WideSoftmax {
+    float tops[OWN_ROWS], totals[OWN_ROWS];  // totals cover this thread's keys only
+
+    METHOD void start() {
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) tops[i] = NO_TOP, totals[i] = 0.0f;
+    }
+
+    // Returns whether any top of this warp's rows moved. No scorer reads the stage after it.
+    METHOD bool follow(Shared&, StageNotes& notes, float (&highest)[OWN_ROWS]) {
+        bool moved = false;
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) {
+            highest[i] = fmaxf(highest[i], __shfl_xor_sync(ALL_LANES, highest[i], 1));
+            const float top = followed(tops[i], fmaxf(highest[i], __shfl_xor_sync(ALL_LANES, highest[i], 2)));
+            const float decay = fast_exp2(tops[i] - top);
+            if (threadIdx.x % 4 == 0) notes.decay[own_row(i)] = decay;
+            moved |= top != tops[i];
+            totals[i] *= decay;
+            tops[i] = top;
+        }
+        named_wait(AMONG_SCORERS, WARPGROUP);
+        return __any_sync(ALL_LANES, moved);
+    }
+
+    // The row that this thread finishes, or -1.
+    METHOD int row_to_finish() const { return threadIdx.x % 4 < 2 ? own_row(threadIdx.x % 4) : -1; }
+
+    METHOD RowStats finish(Shared&) {
+        const bool second = threadIdx.x % 2;
+        const float total = totals[0], other = totals[1];
+        const float half = (second ? other : total) + __shfl_xor_sync(ALL_LANES, second ? total : other, 1);
+        return {second ? tops[1] : tops[0], half + __shfl_xor_sync(ALL_LANES, half, 2)};
+    }
+};
+
+// A row lies in eight lanes of every warp, so the warps meet in shared memory. Thread r speaks for row r.
+struct NarrowSoftmax {
+    float tops[OWN_ROWS], totals[OWN_ROWS], spoken_top;
+
+    METHOD void start() {
+        spoken_top = NO_TOP;
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) tops[i] = NO_TOP, totals[i] = 0.0f;
+    }
+
+    METHOD int row_to_finish() const { return threadIdx.x % WARPGROUP < TILE_ROWS ? int(threadIdx.x % WARPGROUP) : -1; }
+
+    // Gives each speaker the result for its row.
+    template <class Reduce>
+    METHOD float reduce_rows(float (&mine)[OWN_ROWS], float (&by_warp)[4][TILE_ROWS], Reduce reduce) {
+#pragma unroll
+        for (int distance = 4; distance < 32; distance *= 2)
+#pragma unroll
+            for (int i = 0; i < OWN_ROWS; ++i) mine[i] = reduce(mine[i], __shfl_xor_sync(ALL_LANES, mine[i], distance));
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i)
+            if (threadIdx.x % 32 < 4) by_warp[warp_in_group()][own_row(i)] = mine[i];
+        named_wait(AMONG_SCORERS, WARPGROUP);
+        const int row = threadIdx.x % TILE_ROWS;
+        return reduce(reduce(by_warp[0][row], by_warp[1][row]), reduce(by_warp[2][row], by_warp[3][row]));
+    }
+
+    METHOD bool follow(Shared& shared, StageNotes& notes, float (&highest)[OWN_ROWS]) {
+        bool passes = false;
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) passes |= highest[i] - tops[i] > HEADROOM;
+        if (!named_wait_any(AMONG_SCORERS, WARPGROUP, passes)) return false;
+
+        const float row_highest = reduce_rows(highest, shared.warp_tops, [](float a, float b) { return fmaxf(a, b); });
+        if (const int row = row_to_finish(); row >= 0) {
+            const float top = followed(spoken_top, row_highest);
+            notes.decay[row] = fast_exp2(spoken_top - top);
+            shared.tops[row] = spoken_top = top;
+        }
+        named_wait(AMONG_SCORERS, WARPGROUP);
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) {
+            tops[i] = shared.tops[own_row(i)];
+            totals[i] *= notes.decay[own_row(i)];
+        }
+        return true;
+    }
+
+    METHOD RowStats finish(Shared& shared) {
+        return {spoken_top, reduce_rows(totals, shared.warp_totals, [](float a, float b) { return a + b; })};
+    }
+};
