@@ -27,9 +27,11 @@ def check_tensor(
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; supported: {', '.join(map(str, dtypes))}")
     sizes = value.shape
-    if len(sizes) != len(shape) or any(
-        want != size and not isinstance(want, str) for want, size in zip(shape, sizes, strict=True)
-    ):
+    matches = len(sizes) == len(shape)
+    for want, size in zip(shape, sizes, strict=False):  # a plain loop: this runs for every tensor of every layer
+        if want != size and type(want) is not str:
+            matches = False
+    if not matches:
         raise ValueError(f"{name} has shape {list(sizes)}; expected [{', '.join(map(str, shape))}]")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; expected {device}, like the other tensors")
@@ -45,6 +47,8 @@ def check_index_vector(name: str, value: object, size: int | str, device: torch.
 
 
 def check_count(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not least <= int(value) <= most:

@@ -132,7 +132,7 @@ class CudaKernel:
         with current(self._context):
             return int(checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))
 
-    def __call__(self, grid: tuple[int, int], *values: int | float, cluster: int = 1) -> None:
+    def __call__(self, grid: tuple[int, int], *values: bytes | float, cluster: int = 1) -> None:
         """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
         packed = ctypes.create_string_buffer(self._layout.pack(*values))
         if self._function is None or 0 in grid:

@@ -46,7 +46,8 @@ DEVICE int4 load_four_now(const void* from) {
 
 // For a pointer that the compiler cannot trace to global memory.
 DEVICE void store_vector(void* to, uint4 value) {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
 DEVICE float fast_exp2(float x) {

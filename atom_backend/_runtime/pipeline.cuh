@@ -10,6 +10,13 @@ DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0
 template <int COUNT>
 DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// True in one lane. Unlike a test of the lane's number, it lets the compiler start a bulk copy without a loop.
+DEVICE bool elect_one() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
 // Named barriers: `threads` counts those that wait and those that only arrive.
 DEVICE void named_wait(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int name, int threads) {
@@ -31,6 +38,14 @@ struct Barrier {
     }
     METHOD void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+    // One arrival for the whole warp.
+    METHOD void arrive_as_warp() {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) arrive();
+    }
+    METHOD void expect(u32 bytes) {
+        asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
     METHOD void arrive_expecting(u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"

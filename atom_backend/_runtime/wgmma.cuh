@@ -37,10 +37,12 @@ DEVICE void pin(u32 (&pairs)[COUNT]) {
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int COMMITS_LEFT = 0>
+DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(COMMITS_LEFT) : "memory"); }
 
 #define EIGHT_OF(d, i) \
-    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define THIRTY_TWO_OF(d, i) EIGHT_OF(d, i), EIGHT_OF(d, i + 8), EIGHT_OF(d, i + 16), EIGHT_OF(d, i + 24)
 #define FIRST_32 \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
@@ -62,7 +64,8 @@ DEVICE void product(float (&d)[HALF_N], u64 a, u64 b) {
     if constexpr (HALF_N == 8) {
         PRODUCT(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, %10, 1, 1, %11, %12;" : EIGHT_OF(d, 0) : INPUTS);
     } else if constexpr (HALF_N == 16) {
-        PRODUCT(32, "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, %18, 1, 1, %19, %20;"
+        PRODUCT(32,
+                "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, %18, 1, 1, %19, %20;"
                 : EIGHT_OF(d, 0), EIGHT_OF(d, 8) : INPUTS);
     } else if constexpr (HALF_N == 32) {
         PRODUCT(64, "{" FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;" : THIRTY_TWO_OF(d, 0) : INPUTS);
@@ -72,13 +75,6 @@ DEVICE void product(float (&d)[HALF_N], u64 a, u64 b) {
                 : THIRTY_TWO_OF(d, 0), THIRTY_TWO_OF(d, 32) : INPUTS);
     }
 #undef INPUTS
-}
-
-// d += A B^T over 16 elements, for A in registers, as `load_16x16` leaves it, and B of 64 rows.
-template <bool IS_BFLOAT16>
-DEVICE void add_product(float (&d)[32], const u32* a, u64 b) {
-    PRODUCT(64, "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-            : THIRTY_TWO_OF(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 // Move 16 x 16 elements between shared memory and a warp's registers, laid out as products have them. Each lane gives

@@ -25,6 +25,10 @@ class DecodeCall:
     lse: torch.Tensor | None
 
     @property
+    def requests(self) -> int:
+        return self.seq_lens.shape[0]
+
+    @property
     def most_keys(self) -> int:
         """What a row of the table can hold. Longer lengths are cut to it."""
         return min(self.block_table.shape[1] * self.kv_cache.shape[1], 2**30)

@@ -7,7 +7,7 @@ from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, pr
 from atom_backend.decode import portable
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.hopper import launch as hopper
-from atom_backend.decode.plan import CACHE_DTYPES, LATENT_WIDTHS, DecodePlan
+from atom_backend.decode.plan import CACHE_DTYPES, DecodePlan, check_kv_lora_rank
 
 ROPE_WIDTHS = (0, 16, 32, 64)
 
@@ -57,7 +57,7 @@ def mla_decode(
     checks.check_count("kv_cache's page size", kv_cache.shape[1], 1)
     q_latent, q_rope = _check_query(q, kv_cache, kv_lora_rank)
     tokens, heads, _ = q_latent.shape
-    requests = len(checks.check_index_vector("seq_lens", seq_lens, "requests", device))
+    requests = checks.check_index_vector("seq_lens", seq_lens, "requests", device).shape[0]
     _check_table(block_table, table_rows, requests, device)
     seqlen_q = _check_query_lengths(cu_seqlens_q, max_seqlen_q, tokens, requests, device)
     q_factor, q_scale = checks.check_scale("q_scale", q_scale, device)
@@ -95,7 +95,7 @@ def mla_decode(
 
 def _check_query(q: object, kv_cache: torch.Tensor, kv_lora_rank: int) -> tuple[torch.Tensor, torch.Tensor]:
     width, device = kv_cache.shape[2], kv_cache.device
-    latent = checks.check_choice("kv_lora_rank", kv_lora_rank, LATENT_WIDTHS)
+    latent = check_kv_lora_rank(kv_lora_rank)
     rope = checks.check_choice(f"kv_cache's width of {width} less kv_lora_rank", width - latent, ROPE_WIDTHS)
     fp8_cache = kv_cache.dtype in checks.FP8_DTYPES
     dtypes = (torch.bfloat16, torch.float16, kv_cache.dtype) if fp8_cache else (kv_cache.dtype,)
@@ -113,7 +113,7 @@ def _check_query(q: object, kv_cache: torch.Tensor, kv_lora_rank: int) -> tuple[
 
 
 def _check_table(block_table: object, table_rows: object, requests: int, device: torch.device) -> None:
-    rows = len(checks.check_tensor("block_table", block_table, ["rows", "pages"], (torch.int32,), device))
+    rows = checks.check_tensor("block_table", block_table, ["rows", "pages"], (torch.int32,), device).shape[0]
     if table_rows is not None:
         checks.check_index_vector("table_rows", table_rows, requests, device)
     elif rows < requests:
@@ -144,7 +144,7 @@ def _plan_for(call: DecodeCall, max_seqlen_q: int | None, num_splits: int | None
     tokens, heads, kv_lora_rank = call.q_latent.shape
     ragged = call.cu_seqlens_q is not None
     plan = DecodePlan(
-        max_requests=max(len(call.seq_lens), 1),
+        max_requests=max(call.requests, 1),
         heads=heads,
         device=call.out.device,
         max_seqlen_q=max(min(max_seqlen_q or tokens, tokens) if ragged else call.seqlen_q, 1),
@@ -166,7 +166,7 @@ def _check_plan(plan: object, call: DecodeCall, max_seqlen_q: int | None, num_sp
         ("kv_dtype", plan._kv_dtype, call.kv_cache.dtype),
         ("device", plan._device, call.out.device),
         ("num_splits", plan._num_splits, plan._num_splits if num_splits is None else num_splits),
-        ("max_requests", plan._max_requests, max(len(call.seq_lens), plan._max_requests)),
+        ("max_requests", plan._max_requests, max(call.requests, plan._max_requests)),
         ("max_seqlen_q", plan._max_seqlen_q, max(longest, plan._max_seqlen_q)),
     ):
         if planned != given:

@@ -31,6 +31,10 @@ class Layout:
         return self.tile_rows * self.group_tiles
 
 
+def check_kv_lora_rank(value: object) -> int:
+    return checks.check_choice("kv_lora_rank", checks.check_count("kv_lora_rank", value, 1), LATENT_WIDTHS)
+
+
 def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -79,7 +83,7 @@ class DecodePlan:
         self._max_requests = checks.check_count("max_requests", max_requests, 1)
         self._heads = checks.check_count("heads", heads, 1)
         self._max_seqlen_q = checks.check_count("max_seqlen_q", max_seqlen_q, 1, 2**30 // self._heads)
-        self._kv_lora_rank = checks.check_choice("kv_lora_rank", kv_lora_rank, LATENT_WIDTHS)
+        self._kv_lora_rank = check_kv_lora_rank(kv_lora_rank)
         self._kv_dtype = checks.check_choice("kv_dtype", kv_dtype, CACHE_DTYPES)
         self._num_splits = None if num_splits is None else checks.check_count("num_splits", num_splits, 1, _MOST_SPLITS)
         processor = processor_of(torch.device(device))

@@ -25,14 +25,13 @@ def _tiling(processor: Processor, tile_rows: int, dtype: torch.dtype, aligned: b
         return {"STEP_KEYS": 16, "num_warps": 4, "num_stages": 1}
     if not aligned:  # a rare layout: small steps keep its build short
         return {"STEP_KEYS": 16, "num_warps": 8, "num_stages": 1}
-    roomy = processor.shared_bytes >= 200 * 1024
-    return {"STEP_KEYS": 64 if roomy else 32, "num_warps": 8 if roomy or tile_rows > 16 else 4, "num_stages": 2}
+    step_keys = 64 if processor.shared_bytes >= 200 * 1024 and tile_rows < 64 else 32
+    return {"STEP_KEYS": step_keys, "num_warps": 8, "num_stages": 2}
 
 
 def launch(call: DecodeCall, plan: DecodePlan) -> None:
     layout, device = plan._layout, call.out.device
     tokens, heads, latent = call.q_latent.shape
-    requests = len(call.seq_lens)
     shared = (
         call.out,
         *call.out.stride(),
@@ -46,7 +45,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         plan._cuts,
         or_placeholder(call.cu_seqlens_q, torch.int32, device),
         call.seqlen_q,
-        requests,
+        call.requests,
         tokens,
         heads,
         layout.group_rows,
@@ -64,7 +63,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         *call.kv_cache.shape[:2],
         call.block_table,
         *call.block_table.stride(),
-        len(call.block_table),
+        call.block_table.shape[0],
         or_placeholder(call.table_rows, torch.int32, device),
         call.table_rows is not None,
         call.seq_lens,

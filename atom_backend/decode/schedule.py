@@ -94,7 +94,8 @@ def atom_decode_schedule(
     quota = tl.where(splits > 1, 1, 0)
     if (splits <= 1) & (all_units <= workers):
         even = tl.maximum(tl.cdiv(all_tiles.to(tl.int32), workers), least_tiles)
-        quotas = even + (tl.arange(0, _QUOTAS) * (even * slack / (_QUOTAS - 1)) + 0.5).to(tl.int32)
+        allowance = even * slack + start_cost  # streaming would make a worker start on one more unit
+        quotas = even + (tl.arange(0, _QUOTAS) * (allowance / (_QUOTAS - 1)) + 0.5).to(tl.int32)
         quotas = tl.where(splits == 1, 2**30, quotas)
         needed = tl.zeros([_QUOTAS], tl.int32)
         for first in range(0, requests, _BLOCK):

@@ -1,7 +1,7 @@
 // Decode on Hopper. Below 64 query rows the products are transposed: keys fill the instruction's 64 rows, so that
 // 16 heads need no padding. Four warpgroups pass each tile along:
 //
-//     loader --loaded--> scorer --WEIGHTS_READY--> two summers --empty--> loader
+//     loader --loaded--> scorer --weights_ready--> two summers --empty--> loader
 //
 // Grid: (workers, row tiles of a group).
 
@@ -13,28 +13,33 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) atom_decode_hoppe
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     if (threadIdx.x == 0) {
-        if (call.has_cache_map) prefetch_tensor_map(call.cache_map);
         for (int stage = 0; stage < STAGES; ++stage) {
-            shared.loaded[stage].init(WARPGROUP + 1);  // each thread's copies, and the announcement
-            shared.empty[stage].init(SUMMING_WARPS);
+            shared.loaded[stage][FRONT].init(WARPGROUP + 1);  // each thread's copies, and the description
+            shared.loaded[stage][BACK].init(WARPGROUP);
+            shared.weights_ready[stage].init(SCORING_WARPS);
+            shared.factors_ready[stage].init(SCORING_WARPS);
+            shared.empty[stage][FRONT].init(SUMMING_WARPS);
+            shared.empty[stage][BACK].init(SUMMING_WARPS);
         }
-        shared.queries_free.init(WARPGROUP);
+        shared.queries_free.init(SCORING_WARPS);
         fence_async_proxy();
+    } else if (threadIdx.x == 32 && call.has_cache_maps) {
+        prefetch_tensor_map(call.cache_maps[FRONT]);
+        prefetch_tensor_map(call.cache_maps[BACK]);
     }
     __syncthreads();
-    if (WARM && threadIdx.x >= 2 * WARPGROUP) prefetch_first_tile(call, threadIdx.x % (2 * WARPGROUP));
     wait_for_previous_kernel();
     let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own
 
+    // The four roles start with 128 registers a thread. A wide tile's sums take that many alone.
     constexpr bool SUMS_NEED_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
-    constexpr int LOADER_REGISTERS = FP8_CACHE ? 120 : HELD > 2 ? 56 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;
+    constexpr int LOADER_REGISTERS = FP8_CACHE ? 120 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;
     const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
     if (role == 0) {
         if constexpr (SUMS_NEED_REGISTERS) lower_registers<LOADER_REGISTERS>();
         Loader{call, shared}.walk();
     } else if (role == 1) {
-        if constexpr (SUMS_NEED_REGISTERS && SCORER_REGISTERS < 128) lower_registers<SCORER_REGISTERS>();
-        if constexpr (SUMS_NEED_REGISTERS && SCORER_REGISTERS > 128) raise_registers<SCORER_REGISTERS>();
+        if constexpr (SUMS_NEED_REGISTERS) lower_registers<SCORER_REGISTERS>();
         Scorer{call, shared}.run();
     } else {
         if constexpr (SUMS_NEED_REGISTERS) raise_registers<160>();

@@ -6,6 +6,10 @@
 
 constexpr int ROW_VECTORS = LATENT / 8;
 constexpr int WARPS = THREADS / 32;
+// What a lane has in flight: MANY pieces of one vector or, with few pieces, up to MOST_VECTORS vectors of each.
+// A narrow tile has fewer outputs, and spreads them more thinly.
+constexpr int MANY = TILE_ROWS == 16 ? 9 : 17, MOST_VECTORS = TILE_ROWS == 16 ? 2 : 4;
+constexpr int MOST_TEAMS = TILE_ROWS == 16 ? 16 : 8;
 constexpr float NO_TOP = -3e38f;  // finite, so that empty pieces make no NaN
 
 // One row tile of a split unit, and this block's place among those that combine it.
@@ -71,7 +75,8 @@ struct Mix {
         for (int distance = team_size; distance < 32; distance *= 2) {
             total += __shfl_xor_sync(ALL_LANES, total, distance);
 #pragma unroll
-            for (int i = 0; i < 8 * VECTORS; ++i) sums[i / 8][i % 8] += __shfl_xor_sync(ALL_LANES, sums[i / 8][i % 8], distance);
+            for (int i = 0; i < 8 * VECTORS; ++i)
+                sums[i / 8][i % 8] += __shfl_xor_sync(ALL_LANES, sums[i / 8][i % 8], distance);
         }
     }
 
@@ -81,8 +86,10 @@ struct Mix {
 
     METHOD uint4 rounded(int v) const {
         const float factor = total == 0.0f ? 0.0f : __fdividef(1.0f, total), *sum = sums[v];
-        return {pack_pair<BFLOAT16>(sum[0] * factor, sum[1] * factor), pack_pair<BFLOAT16>(sum[2] * factor, sum[3] * factor),
-                pack_pair<BFLOAT16>(sum[4] * factor, sum[5] * factor), pack_pair<BFLOAT16>(sum[6] * factor, sum[7] * factor)};
+        return {pack_pair<BFLOAT16>(sum[0] * factor, sum[1] * factor),
+                pack_pair<BFLOAT16>(sum[2] * factor, sum[3] * factor),
+                pack_pair<BFLOAT16>(sum[4] * factor, sum[5] * factor),
+                pack_pair<BFLOAT16>(sum[6] * factor, sum[7] * factor)};
     }
 };
 
@@ -151,7 +158,8 @@ DEVICE void fill_padding(const Call& call) {
         end = __reduce_max_sync(ALL_LANES, end);
     }
     const int padding_rows = (max(call.tokens - end, 0) + start) * call.heads.value, blocks = gridDim.x * gridDim.y;
-    for (i64 index = threadIdx.x / 32 * blocks + blockIdx.y * gridDim.x + blockIdx.x; index < padding_rows; index += WARPS * blocks) {
+    for (i64 index = threadIdx.x / 32 * blocks + blockIdx.y * gridDim.x + blockIdx.x; index < padding_rows;
+         index += WARPS * blocks) {
         const int row = index < start * call.heads.value ? index : index + (end - start) * call.heads.value;
         const Destination to = destination_of(call, 0, row);
         for (int vector = lane; vector < ROW_VECTORS; vector += 32) reinterpret_cast<uint4*>(to.out)[vector] = {};
@@ -165,8 +173,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_decode_hopper_comb
     const SplitUnit unit = find_unit(call);
     if (call.seqlen_q < 0) fill_padding(call);
     if (unit.cuts >= 8) combine_many(call, unit);
-    else if (unit.cuts >= 4) combine<FEW / 2, 8, 1>(call, unit);
-    else if (unit.cuts >= 2) combine<FEW, 4, 1>(call, unit);
-    else if (unit.cuts == 1) combine<FEW, 2, 1>(call, unit);
+    else if (unit.cuts >= 4) combine<MOST_VECTORS / 2, 8, 1>(call, unit);
+    else if (unit.cuts >= 2) combine<MOST_VECTORS, 4, 1>(call, unit);
+    else if (unit.cuts == 1) combine<MOST_VECTORS, 2, 1>(call, unit);
     wait_for_previous_kernel();  // what follows in the stream waits only for this kernel
 }

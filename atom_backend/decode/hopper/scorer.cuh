@@ -3,8 +3,6 @@
 #include "decode/hopper/softmax.cuh"
 
 constexpr int LOGITS = TILE_ROWS / 2;  // that one thread holds
-// Queries that wait in registers spare shared memory, whose bandwidth limits a wide tile.
-constexpr int HELD_CHUNKS = WIDE && !FP8_CACHE ? HELD : 0;
 
 struct Scorer {
     const Call& call;
@@ -15,34 +13,22 @@ struct Scorer {
     NarrowSoftmax softmax;
 #endif
     float logits[LOGITS];
-    u32 held_queries[16 * HELD_CHUNKS + 1];
 
-    METHOD void hold_queries() {
-#pragma unroll
-        for (int k = 0; k < 4 * HELD_CHUNKS; ++k)
-            load_16x16(held_queries + 4 * k,
-                       shared_address(shared.queries) + k / 4 * BLOCK_BYTES + offset_of_16x16(k % 4, GROUP_BYTES));
-    }
-
-    METHOD void multiply(int stage) {
-        const u64 keys = operand(shared_address(shared.keys[stage]), GROUP_BYTES);
-        const u64 queries = operand(shared_address(shared.queries), GROUP_BYTES);
+    template <int PART>
+    METHOD void multiply(const Tile& tile, int stage) {
+        const u64 keys = operand(shared_address(shared.keys[stage]) + part_offset(PART, TILE_KEYS), group_bytes(PART));
+        const u64 queries = operand(shared_address(shared.queries) + part_offset(PART, TILE_ROWS), group_bytes(PART));
         const u64 first = WIDE ? queries : keys, second = WIDE ? keys : queries;
-        fence_async_proxy();
-        pin(logits);
+        const bool threads_wrote = (tile.flags & (IN_BULK | STARTS_RUN)) != IN_BULK;  // and not just the copy engine
+        if (threads_wrote) fence_async_proxy();
         begin_products();
+        product<BFLOAT16, NEITHER, PART != FRONT>(logits, first, second);
 #pragma unroll
-        for (int k = 4 * CHUNKS - 1; k >= 0; --k) {
+        for (int k = 1; k < 4 * (end_chunk(PART) - first_chunk(PART)); ++k) {
             const int offset = (k / 4 * BLOCK_BYTES + k % 4 * 32) / 16;
-            if (k == 4 * CHUNKS - 1) product<BFLOAT16, NEITHER, false>(logits, first + offset, second + offset);
-            else if (k >= 4 * HELD_CHUNKS) product<BFLOAT16, NEITHER, true>(logits, first + offset, second + offset);
-#if TILE_ROWS == 64
-            else add_product<BFLOAT16>(logits, held_queries + 4 * k, keys + offset);
-#endif
+            product<BFLOAT16, NEITHER, true>(logits, first + offset, second + offset);
         }
         commit_products();
-        wait_for_products();
-        pin(logits);
     }
 
     METHOD void hide_unseen_keys(const Tile& tile) {
@@ -68,10 +54,10 @@ struct Scorer {
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.tops[row_index(i)]);
         const u32 weights = shared_address(shared.keys[stage]) + WEIGHTS_OFFSET;
-        if constexpr (WIDE) store_64_columns<BFLOAT16>(weights, GROUP_BYTES, logits);
-        else store_transposed<BFLOAT16, TILE_ROWS>(weights, GROUP_BYTES, logits);
+        if constexpr (WIDE) store_64_columns<BFLOAT16>(weights, group_bytes(BACK), logits);
+        else store_transposed<BFLOAT16, TILE_ROWS>(weights, group_bytes(BACK), logits);
         fence_async_proxy();
-        named_arrive(WEIGHTS_READY + stage, SCORER_AND_SUMMERS);
+        shared.weights_ready[stage].arrive_as_warp();
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) softmax.totals[row_index(i)] += logits[i];
     }
@@ -93,9 +79,9 @@ struct Scorer {
             notes.factor[own] = value_factor * __fdividef(keys_mass, mass * stats.total);
             lse = top + __logf(mass);
         }
-        const Destination to = tile.slot < 0
-                                   ? destination_of(call, tile.span.first_token, row)
-                                   : Destination{piece_row(call, tile.slot, own), &piece_stats(call, tile.slot, own)->lse};
+        const Destination to =
+            tile.slot < 0 ? destination_of(call, tile.span.first_token, row)
+                          : Destination{piece_row(call, tile.slot, own), &piece_stats(call, tile.slot, own)->lse};
         notes.out[own] = to.out;
         if (to.lse) *to.lse = lse;
     }
@@ -104,22 +90,26 @@ struct Scorer {
         const float cache_factor = call.kv_scale ? *call.kv_scale : 1.0f;
         const float logit_factor = (call.q_scale ? *call.q_scale : 1.0f) * cache_factor * call.logit_scale * LOG2_E;
         softmax.start();
-        for (int step = 0;; ++step) {
+        for (u32 step = 0, runs = 0;; ++step) {
             const int stage = step % STAGES;
-            shared.loaded[stage].wait(step / STAGES);
+            shared.loaded[stage][FRONT].wait(step / STAGES);
             const Tile tile = shared.notes[stage].tile;
-            if (tile.flags & NO_MORE_TILES) return named_arrive(WEIGHTS_READY + stage, SCORER_AND_SUMMERS);
+            if (tile.flags & NO_MORE_TILES) return shared.weights_ready[stage].arrive_as_warp();
 
-            if (tile.flags & STARTS_RUN) hold_queries();
-            multiply(stage);
-            if (tile.flags & ENDS_RUN) shared.queries_free.arrive();
+            pin(logits);
+            multiply<FRONT>(tile, stage);
+            shared.loaded[stage][BACK].wait(step / STAGES);
+            multiply<BACK>(tile, stage);
+            wait_for_products();
+            pin(logits);
+            if (tile.flags & ENDS_RUN) shared.queries_free.arrive_as_warp();
 #pragma unroll
             for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], logit_factor);
             hide_unseen_keys(tile);
             weigh(tile, stage);
             if (tile.flags & ENDS_RUN) {
                 end_run(tile, shared.notes[stage], cache_factor * call.value_scale);
-                named_arrive(FACTORS_READY + stage, SCORER_AND_SUMMERS);
+                shared.factors_ready[runs++ % STAGES].arrive_as_warp();
                 softmax.start();
             }
         }

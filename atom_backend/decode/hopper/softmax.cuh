@@ -5,7 +5,7 @@
 constexpr float NO_TOP = -1e30f;  // finite, so that a row without keys makes no NaN
 // A row's top follows its logits only once one passes it by this much, in log2, so that the sums seldom decay.
 // Each row decides for itself, so its bits do not depend on the others.
-constexpr float HEADROOM = HEADROOM_LOG2;
+constexpr float HEADROOM = 6.0f;
 
 DEVICE float followed(float top, float highest) { return highest - top > HEADROOM ? highest : top; }
 
