@@ -148,6 +148,7 @@ def _plan_for(call: DecodeCall, max_seqlen_q: int | None, num_splits: int | None
         heads=heads,
         device=call.out.device,
         max_seqlen_q=max(min(max_seqlen_q or tokens, tokens) if ragged else call.seqlen_q, 1),
+        max_tokens=tokens,
         kv_lora_rank=kv_lora_rank,
         kv_dtype=call.kv_cache.dtype,
         num_splits=num_splits,

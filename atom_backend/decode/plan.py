@@ -40,7 +40,13 @@ def _ceil_div(count: int, size: int) -> int:
 
 
 def choose_layout(
-    processor: Processor, requests: int, heads: int, seqlen_q: int, kv_dtype: torch.dtype, num_splits: int | None
+    processor: Processor,
+    requests: int,
+    heads: int,
+    seqlen_q: int,
+    tokens: int,
+    kv_dtype: torch.dtype,
+    num_splits: int | None,
 ) -> Layout:
     rows = heads * seqlen_q
     widest = 64 if processor.shared_bytes >= 160 * 1024 and kv_dtype != torch.float32 else 16
@@ -50,7 +56,8 @@ def choose_layout(
         group_tiles = min(_ceil_div(heads, tile_rows), _MOST_GROUP_TILES)
     workers = max(processor.sm_count // group_tiles, 1)
     if num_splits is not None and num_splits > 1:
-        workers = requests * _ceil_div(rows, tile_rows * group_tiles) * num_splits
+        group_rows = tile_rows * group_tiles
+        workers = num_splits * min(requests * _ceil_div(rows, group_rows), requests + tokens * heads // group_rows)
     return Layout(tile_rows, group_tiles, workers, slots=0 if num_splits == 1 else 2 * workers)
 
 
@@ -61,6 +68,7 @@ class DecodePlan:
 
     Args:
         max_requests, max_seqlen_q: the most requests in a step, and the most query tokens of one request.
+        max_tokens: the most query tokens in a step, if known. It shrinks the scratch that `num_splits` needs.
         heads, kv_lora_rank, kv_dtype, device: as in the calls that it will serve.
         num_splits: forces each request's keys into this many pieces. With 1, a request's result does not depend on
             the rest of the batch. By default the splits are chosen on the device, from the lengths.
@@ -75,6 +83,7 @@ class DecodePlan:
         heads: int,
         device: torch.device | str,
         max_seqlen_q: int = 1,
+        max_tokens: int | None = None,
         kv_lora_rank: int = 512,
         kv_dtype: torch.dtype = torch.bfloat16,
         num_splits: int | None = None,
@@ -87,7 +96,10 @@ class DecodePlan:
         self._kv_dtype = checks.check_choice("kv_dtype", kv_dtype, CACHE_DTYPES)
         self._num_splits = None if num_splits is None else checks.check_count("num_splits", num_splits, 1, _MOST_SPLITS)
         processor = processor_of(torch.device(device))
-        self._layout = layout = choose_layout(processor, max_requests, heads, max_seqlen_q, kv_dtype, num_splits)
+        tokens = max_requests * max_seqlen_q if max_tokens is None else checks.check_count("max_tokens", max_tokens, 0)
+        self._layout = layout = choose_layout(
+            processor, max_requests, heads, max_seqlen_q, tokens, kv_dtype, num_splits
+        )
         self._policy = split_policy(processor, layout.tile_rows)
         self._cuts = torch.empty(layout.workers + 1, CUT_INTS.value, dtype=torch.int32, device=device)
         self._device = self._cuts.device

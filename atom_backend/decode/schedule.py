@@ -141,7 +141,9 @@ def atom_decode_schedule(
             tile = tl.zeros([], tl.int64)
     request += (group == request_units).to(tl.int32)
 
+    # The outer cuts take in the requests that have no work now, in case a call gives them some.
     is_last = cut == workers
+    request = tl.where(cut == 0, 0, request)
     cuts += cut.to(tl.int64) * CUT_INTS
     tl.store(cuts, tl.where(is_last, PAST_ALL_REQUESTS, request))
     tl.store(cuts + 1, tl.where(group == request_units, 0, group))

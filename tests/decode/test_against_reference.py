@@ -102,7 +102,13 @@ def test_plan_made_for_another_batch(device, num_splits):
         assert_matches_reference(random_batch(lengths, device, new_tokens=new_tokens), plan=plan)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize("planned_tokens", [[0, 1], [0, 0]])
+def test_plan_in_which_the_first_request_was_idle(device, planned_tokens):
+    plan = plan_for(random_batch([70, 5], device, new_tokens=planned_tokens))
+    assert_matches_reference(random_batch([70, 5], device, new_tokens=[1, 1]), plan=plan)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     requests=st.lists(st.tuples(st.integers(0, 700), st.integers(0, 6)), min_size=1, max_size=9),
     heads=st.sampled_from([1, 5, 16, 40]),

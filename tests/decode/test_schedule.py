@@ -77,6 +77,12 @@ def test_scratch_does_not_grow_with_the_queries(device):
     assert DecodePlan(max_requests=8, heads=64, device=device, num_splits=1).workspace_bytes == 0
 
 
+def test_scratch_for_forced_splits_follows_the_tokens(device):
+    plan = DecodePlan(max_requests=64, heads=16, max_seqlen_q=64, max_tokens=64, num_splits=2, device=device)
+    units = 64 + 64 * 16 // 64  # one for each request, and one for each full tile of rows
+    assert plan.workspace_bytes == 2 * (2 * units) * 64 * 513 * 4
+
+
 def test_every_gpu_gets_a_policy():
     unknown = devices.Processor("an unknown GPU", "cuda", 100, sm_count=148, shared_bytes=232_448)
     for tile_rows in (16, 32, 64):
