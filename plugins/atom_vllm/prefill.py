@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from atom_backend import merge_states, mla_prefill
@@ -52,6 +53,7 @@ class AtomPrefill(MLAPrefillBackend):
             offsets,
             scale=self.scale,
             max_seqlen_q=self._prefill_metadata.max_query_len,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
             out=out,
             out_lse=None if lse is None else lse.T,
             return_lse=return_softmax_lse,
@@ -71,6 +73,7 @@ class AtomPrefill(MLAPrefillBackend):
             scale=self.scale,
             causal=False,
             max_seqlen_q=chunk.max_query_len,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
             out=out,
             out_lse=lse.T,
         )
