@@ -8,11 +8,10 @@ import torch
 from atom_backend._runtime.cuda_kernel import CudaKernel
 from atom_backend._runtime.devices import Processor, only_building
 from atom_backend._runtime.placeholders import address
-from atom_backend.topk.problem import TopkProblem, strides_of
+from atom_backend.topk.problem import MAX_K, TopkProblem, strides_of
 
 SOLO_COLUMNS = 32_768  # a row of up to this many is left to one block of its cluster
 MOST_PARTS = 16
-_SM_SHARED_BYTES = 233_472  # of which each block takes 1,024 beyond its own
 
 
 @dataclass(frozen=True)
@@ -21,51 +20,56 @@ class Variant:
     quads: int  # a thread holds four times this many entries
     stages: int  # tiles in flight; with none, every row must fit `capacity`
     blocks_per_sm: int
-    ahead: int = 0
+    order: int = 0
+    two: int = 1
     share: int = 16
-    run: int = 1
-    solo: int = SOLO_COLUMNS
-    profile: int = 0
+    run: int = 2
+    solo: int = 0
 
     @property
     def capacity(self) -> int:
         return 4 * self.quads * self.threads
 
-    def serves(self, k: int) -> bool:
-        """A list must have room for as many new candidates as it keeps."""
-        return self.stages == 0 or 2 * k <= self.capacity
-
     def shared_bytes(self, score_bytes: int) -> int:
         """At least the size of `Shared` in `cuda/layout.cuh`, which checks it."""
         chunks = self.stages * self.threads * 32 * score_bytes
         candidates = self.capacity * (8 if self.stages else 4)
-        return chunks + candidates + 16 * self.threads + 384 + 2 * self.threads
+        return chunks + candidates + 16 * self.threads + 448 + 2 * self.threads
 
 
-SHORT = (Variant(128, 4, 0, 10), Variant(256, 4, 0, 5))
-LONG = (Variant(128, 4, 1, 6), Variant(256, 4, 2, 2))
-WIDE = Variant(512, 4, 2, 1)
+# These hold a whole row in registers.
+HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(512, 4, 0, 2))
+# These filter rows of any length, for a k up to the key. Small blocks overlap best; large ones finish a row soonest.
+FILTERING = {
+    512: Variant(128, 3, 1, 7),
+    1024: Variant(128, 4, 1, 5),
+    2048: Variant(256, 4, 2, 2),
+    MAX_K: Variant(512, 4, 2, 1, solo=SOLO_COLUMNS),
+}
+
+
+def _holding(k: int) -> tuple[Variant, ...]:
+    """Filtering 8,192 scores is faster than holding them, unless most would pass."""
+    return HOLDING if k > 1024 else HOLDING[:2]
+
+
+def _filtering(k: int) -> list[Variant]:
+    """The smallest variant that serves k, and those for batches of one or two rows an SM."""
+    serving = [variant for most_k, variant in FILTERING.items() if k <= most_k]
+    return [variant for variant in serving if variant is serving[0] or variant.blocks_per_sm <= 2]
 
 
 def variants_for(k: int) -> list[Variant]:
-    return [variant for variant in (*SHORT, *LONG, WIDE) if variant.serves(k)]
+    return [*_holding(k), *_filtering(k)]
 
 
 def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
     """`columns` bounds a window together with the scores between it and the 16-byte boundary before it."""
-    if rows <= sm_count:
-        return WIDE
-    if rows <= 2 * sm_count:
-        return LONG[-1] if LONG[-1].serves(k) else WIDE
-    return next(
-        each
-        for each in variants_for(k)
-        if (
-            columns <= each.capacity
-            if each.stages == 0
-            else 4 * k <= each.capacity or each is WIDE or (each is LONG[-1] and each.serves(k))
-        )
-    )
+    for variant in _holding(k):
+        if columns <= variant.capacity:
+            return variant
+    filtering = _filtering(k)
+    return next((each for each in reversed(filtering) if rows <= each.blocks_per_sm * sm_count), filtering[0])
 
 
 @functools.cache
@@ -80,10 +84,10 @@ def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, build
         "SCORE_BYTES": dtype.itemsize,
         "SHARED_BYTES": shared_bytes,
         "SOLO_COLUMNS": variant.solo,
-        "AHEAD": variant.ahead,
+        "ORDER": variant.order,
+        "TWO_STEP": variant.two,
         "SAMPLE_SHARE": variant.share,
         "SAMPLE_RUN": variant.run,
-        "PROFILE": variant.profile,
     }
     return CudaKernel(
         "topk/cuda/kernel.cu",
@@ -114,7 +118,7 @@ def topk_hopper(problem: TopkProblem, processor: Processor) -> None:
     columns = problem.longest + (0 if aligned else 16 // size - 1)
     variant = choose_variant(len(scores), columns, problem.k, processor.sm_count)
     kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
-    splits = variant is WIDE and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
+    splits = variant.solo and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
     launch(kernel, problem, _parts_for(kernel, len(scores)) if splits else 1)
 
 

@@ -8,7 +8,8 @@ from tests.topk.cases import assert_matches_reference, hard_rows, ints
 
 pytestmark = pytest.mark.hopper
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-VARIANTS = hopper.variants_for(1)
+VARIANTS = [*hopper.HOLDING, *hopper.FILTERING.values()]
+CLUSTERED = VARIANTS[-1]
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_filtered_rows(force, device, variant, dtype):
 @both_dtypes
 @pytest.mark.parametrize("parts", [2, 3, 8, 13, 16])
 def test_rows_split_over_a_cluster(force, device, parts, dtype):
-    force(hopper.WIDE, parts)
+    force(CLUSTERED, parts)
     for length in (hopper.SOLO_COLUMNS, parts * 17 * 1024):
         for k in (1, 1024, 4096):
             check_round(length, k, dtype, device)
@@ -60,15 +61,15 @@ def test_rows_split_over_a_cluster(force, device, parts, dtype):
 
 def sampled_columns(variant, length, parts):
     """Where `Sample` in cuda/filter.cuh looks in an aligned row."""
-    share = length if parts == 1 else -(-length // (parts * 1024)) * 1024
-    count = variant.threads * max(1, min(variant.quads, share // (4 * variant.threads * 16)))
+    quads = max(1, min(variant.quads, length // parts // (4 * variant.threads * 16)))
+    count = variant.threads // 2 << (quads.bit_length() - 1)
     stretch = (2**32 - 1) // count
     fractions = (index * stretch + (index * 0x9E3779B9 % 2**32 * stretch >> 32) for index in range(count))
-    return [4 * (fraction * (length // 4) >> 32) + i for fraction in fractions for i in range(4)]
+    return [8 * (fraction * (length // 8) >> 32) + i for fraction in fractions for i in range(8)]
 
 
 @pytest.mark.parametrize(
-    ("variant", "parts"), [*((each, 1) for each in VARIANTS if each.stages), (hopper.WIDE, 4)], ids=str
+    ("variant", "parts"), [*((each, 1) for each in VARIANTS if each.stages), (CLUSTERED, 4)], ids=str
 )
 def test_a_misleading_sample_is_noticed(force, device, variant, parts):
     """In the first row too few scores exceed the sample's bound, and in the second far too many."""

@@ -4,93 +4,121 @@
 
 constexpr int MOST_PARTS = 16;
 
-// Every block's list size, in every warp: lane i has the number of entries in the blocks before block i.
+// The sizes of the cluster's lists. Each warp has them all, block i's in lane i.
 struct Census {
-  Prefix sizes;
-  int turn;
+    int size, total, turn;
 
-  __device__ __forceinline__ void take(int size, int parts) {
-    u32* published = &shared().list_sizes[turn ^= 1];
-    if (threadIdx.x == 0) *published = size;
-    cluster_arrive();
-    cluster_wait();
-    const u32 theirs = lane() < parts ? load_from_block(published, lane()) : 0;
-    sizes = {running_sum<MOST_PARTS>(theirs) - theirs, __reduce_add_sync(ALL_LANES, theirs)};
-  }
-
-  __device__ int before(int part) const { return __shfl_sync(ALL_LANES, sizes.before, part); }
+    METHOD void take(int own_size, int parts) {
+        u32* published = &shared().list_sizes[turn ^= 1];
+        if (threadIdx.x == 0) *published = own_size;
+        if (threadIdx.x < (-own_size & 3)) shared().keys[own_size + threadIdx.x] = NO_KEY;  // lists travel in 16 bytes
+        fence_async_proxy();
+        cluster_arrive();
+        cluster_wait();
+        size = lane() < parts ? load_from_block(published, lane()) : 0;
+        total = __reduce_add_sync(ALL_LANES, size);
+    }
 };
 
-static __device__ __noinline__ int drop_up_to(u32 key, int size) { return keep<true>(hand_from_list(size), {key + 1, 0, false}); }
+// Lays items end to end, `count` of them for the block of this lane's number.
+struct Ranges {
+    int first;
 
-// The first block appends the other blocks' lists to its own. Returns its new size.
-DEVICE int gather_lists(const Census& census, int size, int k) {
-  Shared& memory = shared();
-  constexpr int BATCH = 4;  // remote reads in flight
-  const int total = census.sizes.total;
-  for (int taken = size; taken < total;) {
-    if (size == CAPACITY) {
-      shrink_list(k);
-      size = k;
-    }
-    const int count = min(CAPACITY - size, total - taken);
-    for (int first = 0; first + 32 * warp() < count; first += BATCH * THREADS) {
-      u32 keys[BATCH], positions[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int entry = taken + first + i * THREADS + threadIdx.x;
+    METHOD explicit Ranges(int count) : first(running_sum<MOST_PARTS>(count) - count) {}
+    METHOD int first_of(int part) const { return __shfl_sync(ALL_LANES, first, part); }
+
+    // An item beyond the last gets the last part.
+    METHOD int part_of(int item) const {
         int part = 0;
 #pragma unroll
         for (int step = MOST_PARTS / 2; step > 0; step /= 2) {
-          if (census.before(part + step) <= entry) part += step;
+            if (first_of(part + step) <= item) part += step;
         }
-        const int slot = entry - census.before(part);
-        if (entry < taken + count) {
-          keys[i] = load_from_block(memory.keys + slot, part);
-          positions[i] = load_from_block(memory.positions + slot, part);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int place = first + i * THREADS + threadIdx.x;
-        if (place < count) {
-          memory.keys[size + place] = keys[i];
-          memory.positions[size + place] = positions[i];
-        }
-      }
+        return part;
     }
-    size += count;
-    taken += count;
-    __syncthreads();
-  }
-  return size;
+};
+
+// The most entries that `join_lists` can take.
+constexpr int CLUSTER_CAPACITY = CAPACITY - 4 * MOST_PARTS;
+
+// Every other block sends its list to the end of the first block's. Returns, there, the joined list's size.
+DEVICE int join_lists(const Census& census, int part) {
+    Shared& memory = shared();
+    const int padded = (census.size + 3) & ~3, own = __shfl_sync(ALL_LANES, padded, part);
+    if (part > 0) {
+        const int first = __reduce_add_sync(ALL_LANES, lane() < part ? padded : 0);
+        if (threadIdx.x == 0 && own > 0) {
+            send_to_first_block(memory.keys + first, memory.keys, 4 * own, memory.lists_ready);
+            send_to_first_block(memory.positions + first, memory.positions, 4 * own, memory.lists_ready);
+        }
+        return 0;
+    }
+    const int total = __reduce_add_sync(ALL_LANES, padded);
+    if (threadIdx.x == 0) memory.lists_ready.arrive_expecting(8 * (total - own));
+    memory.lists_ready.wait(0);
+    return total;
 }
 
-// Leaves, in the list of part 0, at least k candidates that include the best k. Returns that list's size.
+// Removes the entries up to `key` from the list, and returns its new size.
+static __device__ __noinline__ int drop_up_to(u32 key, int size) {
+    return keep<true>(hand_from_list(size), {key + 1, 0, false});
+}
+
+// The first block appends the other blocks' lists to its own, shrinking it as it fills. Returns its new size.
+static __device__ __noinline__ int gather_lists(Census census, int size, int k) {
+    Shared& memory = shared();
+    const Ranges entries(census.size);
+    for (int taken = size; taken < census.total;) {
+        if (size == CAPACITY) {
+            shrink_list(k);
+            size = k;
+        }
+        const int count = min(CAPACITY - size, census.total - taken);
+        for (int place = threadIdx.x; place - lane() < count; place += THREADS) {
+            const int part = entries.part_of(taken + place), slot = taken + place - entries.first_of(part);
+            if (place >= count) continue;
+            const u32 key = load_from_block(memory.keys + slot, part);
+            memory.positions[size + place] = load_from_block(memory.positions + slot, part);
+            memory.keys[size + place] = key;
+        }
+        size += count;
+        taken += count;
+        __syncthreads();
+    }
+    return size;
+}
+
+// The columns that one of `parts` blocks filters. Any rounding serves, since neighbours round alike.
+DEVICE Stream stream_of(const Row& row, int part, int parts) {
+    const float chunks_each = __fdividef((row.end + CHUNK - 1) / CHUNK, parts);
+    const int end = part + 1 == parts ? row.end : CHUNK * int(chunks_each * (part + 1));
+    return {row.columns, CHUNK * int(chunks_each * part), end, 0};
+}
+
+// Leaves at least k candidates, the best k among them, in the list of part 0, and returns that list's size there.
 DEVICE int list_candidates(const Row& row, int k, int part, int parts) {
-  const int share = parts == 1 ? row.end : ((row.end - 1) / (parts * CHUNK) + 1) * CHUNK;
-  Stream stream = {row.columns, part * share, min((part + 1) * share, row.end), 0};
-  Census census = {};
-  u32 bound;
-  int size;
-  for (float caution = 1;; caution *= 4) {  // a sample can mislead, and leave fewer than k
-    const Sample sample(row, share);
-    stream.start();
-    MARK(1);
-    bound = sample.bound(row.length(), k, caution);
-    MARK(2);
-    size = filter(stream, row.head, bound, k);
-    MARK(3);
-    if (parts > 1) census.take(size, parts);
-    if ((parts > 1 ? census.sizes.total : size) >= k) break;
-  }
-  if (parts == 1) return size;
-  MARK(4);
-  if (census.sizes.total > CAPACITY) {  // mostly ties with the least listed key, which lose to any k entries before them
-    if (census.before(part) >= k) size = drop_up_to(bound + 1, size);
-    census.take(size, parts);
-  }
-  if (part == 0) size = gather_lists(census, size, k);
-  cluster_arrive_relaxed();  // the caller waits, so that no block leaves while another reads its memory
-  return size;
+    Stream stream = stream_of(row, part, parts);
+    Census census = {};
+    u32 bound;
+    int size;
+    for (float caution = 1;; caution *= 4) {  // a sample can mislead, and leave fewer than k
+        const Sample sample(row, row.end >> highest_bit(parts));  // the same in every part, and so is the bound
+        if (ORDER >= 2) sample.wait();
+        if (ORDER == 1 || ORDER == 2) __syncthreads();
+        stream.start();
+        if (ORDER < 2) sample.wait();
+        bound = sample.bound(row.length(), k, caution);
+        size = filter(stream, row.head, bound, k);
+        if (parts > 1) census.take(size, parts);
+        if ((parts > 1 ? census.total : size) >= k) break;
+    }
+    if (parts > 1) {
+        if (census.total > CLUSTER_CAPACITY) {  // a plateau, as in `filter`
+            if (Ranges(census.size).first_of(part) >= k) size = drop_up_to(bound + 1, size);
+            census.take(size, parts);
+        }
+        if (census.total <= CLUSTER_CAPACITY) return join_lists(census, part);
+        if (part == 0) return gather_lists(census, size, k);
+    }
+    return size;
 }
