@@ -9,6 +9,7 @@ from atom_backend._runtime.devices import processor_of
 from atom_backend._runtime.placeholders import or_placeholder
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 from atom_backend._runtime.triton_math import merge_weights
+from atom_backend.merge.layouts import lse_strides
 
 _WARPS = 4
 _NARROWEST_STRIP = 64  # one cache line of 16-bit values
@@ -133,7 +134,7 @@ def merge_portable(
         *(out, *out.stride()),
         *(a[0], *a[0].stride()),
         *(b[0], *b[0].stride()),
-        *(or_placeholder(out_lse, torch.float32, device), *((0, 0) if out_lse is None else out_lse.stride())),
+        *(or_placeholder(out_lse, torch.float32, device), *lse_strides(out_lse)),
         *(a[1], *a[1].stride()),
         *(b[1], *b[1].stride()),
         *(or_placeholder(device_scale, torch.float32, device), host_scale, int(device_scale is not None)),

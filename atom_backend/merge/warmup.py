@@ -4,15 +4,7 @@ import torch
 
 from atom_backend._runtime.devices import processor_of
 from atom_backend.merge.launcher import merge_states
-
-
-def rows_in_both_layouts(dim: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-    """Two `[0, 1, dim]` tensors: one that selects a kernel's aligned variant, and one its general variant."""
-    aligned_stride = 16 * dim
-    return [
-        torch.empty_strided((0, 1, dim), (aligned_stride, aligned_stride, dim_stride), dtype=dtype, device=device)
-        for dim_stride in (1, 2)
-    ]
+from atom_backend.merge.layouts import rows_in_both_layouts
 
 
 def warm_up_merge(*, head_dim: int, dtype: torch.dtype, device: torch.device, fp8_out: bool = False) -> None:

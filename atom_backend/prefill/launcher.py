@@ -3,8 +3,9 @@
 import torch
 
 from atom_backend._runtime import checks
-from atom_backend._runtime.devices import announce_tier, processor_of
-from atom_backend.merge.aliasing import check_in_place
+from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.merge.layouts import check_in_place
+from atom_backend.prefill.hopper.launch import hopper_serves, prefill_hopper
 from atom_backend.prefill.portable import prefill_portable
 from atom_backend.prefill.problem import Prefill
 
@@ -66,8 +67,14 @@ def mla_prefill(
     lse = checks.check_lse_output(out_lse, return_lse, tokens, heads, device)
     earlier = _check_state(state, state_tokens, out, lse)
 
-    announce_tier("mla_prefill", "portable", processor_of(device).name)
-    prefill_portable(Prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), sink, *earlier))
+    call = Prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), sink, *earlier)
+    processor = processor_of(device)
+    if hopper_tier_allowed(processor) and hopper_serves(call):
+        announce_tier("mla_prefill", "hopper", processor.name)
+        prefill_hopper(call, processor, may_split=not batch_invariant)
+    else:
+        announce_tier("mla_prefill", "portable", processor.name)
+        prefill_portable(call)
     return out, lse
 
 

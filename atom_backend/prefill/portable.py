@@ -19,8 +19,9 @@ from atom_backend._runtime.devices import Processor, processor_of
 from atom_backend._runtime.placeholders import or_placeholder
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 from atom_backend._runtime.triton_math import dot, finish_softmax, merge_weights
+from atom_backend.merge.layouts import lse_strides
 from atom_backend.merge.portable import weighted
-from atom_backend.prefill.problem import Prefill, lse_strides
+from atom_backend.prefill.problem import Prefill
 
 
 class Tiles(NamedTuple):
@@ -31,7 +32,13 @@ class Tiles(NamedTuple):
 
 
 # Fastest first.
-_TILES = (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1))
+_TILES = (
+    Tiles(128, 64, 8, 3),
+    Tiles(128, 64, 8, 2),
+    Tiles(64, 64, 4, 2),
+    Tiles(64, 32, 4, 2),
+    Tiles(32, 32, 4, 1),
+)
 _FLOAT32_TILES = Tiles(16, 16, 4, 1)  # no matrix unit takes float32 at full precision
 _WAVES_PER_PASS = 4  # so that a pass's light tiles fill the gaps between its heavy ones
 
@@ -171,8 +178,9 @@ def atom_prefill_portable(
     q_main = _load_columns(q_rows, in_rows, q_dim_stride, 0, QK_MAIN, QK_DIM)
     if QK_TAIL > 0:
         q_tail = _load_columns(q_rows, in_rows, q_dim_stride, QK_MAIN, QK_TAIL, QK_DIM)
-    k += head // heads_per_kv_head * k_head_stride + k_start.to(tl.int64) * k_token_stride
-    v += head // heads_per_kv_head * v_head_stride + k_start.to(tl.int64) * v_token_stride
+    first_tokens = (k_start + tl.arange(0, TILE_KEYS)).to(tl.int64)
+    k += head // heads_per_kv_head * k_head_stride + first_tokens * k_token_stride
+    v += head // heads_per_kv_head * v_head_stride + first_tokens * v_token_stride
 
     top = tl.full([TILE_ROWS], float("-inf"), tl.float32)  # the largest logit so far, in base 2
     total = tl.zeros([TILE_ROWS], tl.float32)
@@ -181,7 +189,8 @@ def atom_prefill_portable(
         for first_key in range(unmasked if MASKED else 0, most if MASKED else unmasked, TILE_KEYS):
             key = first_key + tl.arange(0, TILE_KEYS)
             in_keys = key < most if MASKED else None
-            k_rows = k + key.to(tl.int64) * k_token_stride
+            k_rows = k + tl.cast(first_key, tl.int64) * k_token_stride
+            v_rows = v + tl.cast(first_key, tl.int64) * v_token_stride
             k_main = _load_columns(k_rows, in_keys, k_dim_stride, 0, QK_MAIN, QK_DIM)
             scores = dot(q_main, tl.trans(k_main), tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32))
             if QK_TAIL > 0:
@@ -193,7 +202,7 @@ def atom_prefill_portable(
             base = tl.where(new_top == float("-inf"), 0.0, new_top)
             weights, decay = tl.exp2(scores * scale_log2 - base[:, None]), tl.exp2(top - base)
             top, total = new_top, total * decay + tl.sum(weights, 1)
-            values = _load_columns(v + key.to(tl.int64) * v_token_stride, in_keys, v_dim_stride, 0, V_BLOCK, V_DIM)
+            values = _load_columns(v_rows, in_keys, v_dim_stride, 0, V_BLOCK, V_DIM)
             accumulator = dot(weights.to(values.dtype), values, accumulator * decay[:, None])
 
     factor, lse = finish_softmax(top, total, tl.load(sink + head, has_sink != 0, float("-inf")))

@@ -24,7 +24,3 @@ class Prefill:
     @property
     def requests(self) -> int:
         return self.cu_seqlens_q.shape[0] - 1
-
-
-def lse_strides(lse: torch.Tensor | None) -> tuple[int, ...]:
-    return (0, 0) if lse is None else lse.stride()

@@ -2,7 +2,7 @@
 
 import torch
 
-from atom_backend.merge.warmup import rows_in_both_layouts
+from atom_backend.merge.layouts import rows_in_both_layouts
 from atom_backend.prefill.launcher import mla_prefill
 
 

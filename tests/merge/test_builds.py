@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 
 from atom_backend import merge_states
@@ -35,16 +36,32 @@ def test_nothing_is_built_after_warm_up(device):
     assert built == []
 
 
-def test_builds_for_hopper_and_for_ampere_which_has_no_e4m3():
-    printed = run_without_interpreter("""
-import torch
+@pytest.mark.parametrize(
+    ("target", "kernels"),
+    [
+        pytest.param("H100", "atom_merge_hopper fp8e4nv bf16 fp8e4nv", id="H100"),
+        pytest.param("Processor('A100', 'cuda', 80, 108, 166_912)", "bf16 u8 bf16 u8", id="A100, which has no e4m3"),
+    ],
+)
+def test_warm_up_compiles_all_that_a_gpu_needs(target, kernels):
+    printed = run_without_interpreter(f"""
+import os, torch
+from atom_backend import merge_states
 from atom_backend._runtime import builds
 from atom_backend._runtime.devices import H100, Processor, building_for
 from atom_backend.merge.warmup import warm_up_merge
+from tests.merge.layouts import LAYOUTS, laid_out
 
-for target in (H100, Processor("A100", "cuda", 80, 108, 166_912)):
-    with building_for(target):
-        warm_up_merge(head_dim=192, dtype=torch.bfloat16, device=torch.device("cpu"), fp8_out=True)
-print(*(build.variant.split("/")[0] for build in builds.history if build.binary))
+os.environ.pop("ATOM_KERNELS", None)
+with building_for({target}):
+    warm_up_merge(head_dim=192, dtype=torch.bfloat16, device=torch.device("cpu"), fp8_out=True)
+    print(*(b.variant.split("/")[0] if "/" in b.variant else b.kernel for b in builds.history if b.binary))
+    builds.history.clear()
+    for tokens in range(1, 61):
+        layout = LAYOUTS[tokens % len(LAYOUTS)]
+        side = laid_out(torch.ones(tokens, 3, 192, dtype=torch.bfloat16), layout), torch.ones(tokens, 3)
+        merge_states(*side, *side, tokens_with_context=tokens // 2, return_lse=tokens % 2 == 0)
+        merge_states(*side, *side, out_scale=0.5)
+    print(len(builds.history))
 """)
-    assert printed.split() == ["bf16", "fp8e4nv"] * 2 + ["bf16", "u8"] * 2
+    assert printed.splitlines() == [kernels, "0"]

@@ -13,6 +13,7 @@ from tests.merge.layouts import LAYOUTS, laid_out
 from tests.support import assert_attention_close, nans
 
 INF, NAN = math.inf, math.nan
+pytestmark = pytest.mark.usefixtures("tier")
 
 
 def side(value, lse, device):
@@ -76,7 +77,7 @@ def test_rows_without_context_are_copies_of_side_b(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("head_dim", [128, 192, 512, 20])
+@pytest.mark.parametrize("head_dim", [128, 192, 256, 512, 20])
 def test_head_sizes_and_dtypes(device, head_dim, dtype):
     sides = random_sides(37, 5, head_dim, dtype, device)
     assert_attention_close(*merge_states(*sides), *merge_reference(*sides))

@@ -1,0 +1,104 @@
+"""Launches the Hopper prefill kernel, `kernel.cu`."""
+
+import functools
+import math
+
+import torch
+
+from atom_backend._runtime.cuda_kernel import CudaKernel
+from atom_backend._runtime.devices import Processor, only_building
+from atom_backend._runtime.placeholders import address
+from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
+from atom_backend.merge.layouts import are_aligned, lse_strides
+from atom_backend.prefill.problem import Prefill
+
+_TILE_ROWS = 128
+_CONSUMER_WARPS = 8
+_PANEL_COLUMNS = 64
+# Keys a step for each (qk_dim, v_dim): two stages must fit in shared memory.
+_TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
+# Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
+_SPLIT_WAVES = 3
+_FEWEST_KEYS_TO_SPLIT = 1024
+_FIELDS = "128s" * 3 + "Pqq" * 4 + "5Pf8i"  # `Arguments` in layout.cuh
+
+
+def hopper_serves(call: Prefill) -> bool:
+    """Whether the kernel is built for these head sizes and this dtype, and TMA can follow these strides."""
+    is_built = call.q.element_size() == 2 and (call.q.shape[2], call.v.shape[2]) in _TILE_KEYS
+    return is_built and are_aligned(call.q, call.k, call.v, call.out, call.state_out)
+
+
+@functools.cache
+def _kernel(qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device, _only_building: bool) -> CudaKernel:
+    tile_keys = _TILE_KEYS[qk_dim, v_dim]
+    elements = _TILE_ROWS * (qk_dim + _PANEL_COLUMNS) + 2 * tile_keys * (qk_dim + v_dim)
+    shared_bytes = 2 * elements + 1024  # and the barriers
+    defines = {
+        "QK_DIM": qk_dim,
+        "V_DIM": v_dim,
+        "BFLOAT16": dtype == torch.bfloat16,
+        "TILE_ROWS": _TILE_ROWS,
+        "TILE_KEYS": tile_keys,
+        "Q_IN_REGISTERS": v_dim == 128,
+        "SPLIT_WAVES": _SPLIT_WAVES,
+        "SHARED_BYTES": shared_bytes,
+    }
+    return CudaKernel(
+        "prefill/hopper/kernel.cu",
+        "atom_prefill_hopper",
+        defines,
+        fields=_FIELDS,
+        threads=384,
+        shared_bytes=shared_bytes,
+        device=device,
+    )
+
+
+def _tensor_map(tensor: torch.Tensor, box_rows: int) -> bytes:
+    """A TMA map through which a copy can stop at any token, and get zeros from there on.
+
+    Its axes are (column, row, head, end), and both `row` and `end` step by one token from `box_rows` tokens before the
+    tensor. The box at row `box_rows - n` and end `t + n` is tokens `t` to `t + n`; its other rows are out of bounds.
+    """
+    (tokens, heads, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
+    if tokens == 0:
+        return NO_TENSOR_MAP
+    return swizzled_tensor_map(
+        tensor.device.index,
+        tensor.data_ptr() - box_rows * 2 * token_stride,
+        (dim, box_rows, heads, 2**31),
+        (2 * token_stride, 2 * head_stride, 2 * token_stride),
+        (_PANEL_COLUMNS, box_rows, 1, 1),
+    )
+
+
+def prefill_hopper(call: Prefill, processor: Processor, *, may_split: bool) -> None:
+    (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim), device = call.q.shape, call.v.shape, call.q.device
+    kernel = _kernel(qk_dim, v_dim, call.q.dtype, device, only_building())
+    if tokens == 0:
+        return
+    counters = partials = None
+    if may_split and k_tokens >= _FEWEST_KEYS_TO_SPLIT:
+        count = _SPLIT_WAVES * processor.sm_count
+        # A row of a partial result has its sums, and a top and a total from each of its four threads.
+        partials = torch.empty(count, _TILE_ROWS, v_dim + 8, dtype=torch.float32, device=device)
+        counters = torch.zeros(1 + count * _CONSUMER_WARPS, dtype=torch.int32, device=device)
+    elif (tokens // _TILE_ROWS + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
+        counters = torch.zeros(1, dtype=torch.int32, device=device)
+    tile_keys = _TILE_KEYS[qk_dim, v_dim]
+    kernel(
+        (processor.sm_count, 1),
+        _tensor_map(call.q, _TILE_ROWS),
+        _tensor_map(call.k, tile_keys),
+        _tensor_map(call.v, tile_keys),
+        *(call.out.data_ptr(), *call.out.stride()[:2]),
+        *(call.state_out.data_ptr(), *call.state_out.stride()[:2]),
+        *(address(call.out_lse), *lse_strides(call.out_lse)),
+        *(address(call.state_lse), *lse_strides(call.state_lse)),
+        *(call.cu_seqlens_q.data_ptr(), call.cu_seqlens_k.data_ptr(), address(call.sink)),
+        *(address(counters), address(partials)),
+        call.scale * math.log2(math.e),
+        *(call.causal, call.requests, tokens, k_tokens, call.state_tokens, heads, heads // kv_heads),
+        processor.sm_count,
+    )
