@@ -8,7 +8,7 @@ import torch
 def _mostly_zeros(normal: torch.Tensor, k: int) -> torch.Tensor:
     """About k / 4 positive scores in a row, so that the cut falls among the zeros, as it does in real indexers."""
     share = min(k / (4 * max(normal.shape[-1], 1)), 0.25)
-    return (normal + torch.special.ndtri(torch.tensor(share)).item()).relu_()
+    return (normal + float(torch.special.ndtri(torch.tensor(share)))).relu_()
 
 
 def _ascending(normal: torch.Tensor, k: int) -> torch.Tensor:
