@@ -6,12 +6,15 @@ import torch
 import vllm._custom_ops as vllm_ops
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl, _get_kv_b_proj_input_dtype
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonImpl,
+    MLACommonMetadataBuilder,
+    _get_kv_b_proj_input_dtype,
+)
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import max_decode_query_len
 
 from atom_backend import mla_decode, mla_prefill
-from atom_backend.merge.warmup import warm_up_merge
 from atom_vllm import device, names, patches, plans, refusals
 from atom_vllm.prefill import AtomPrefill
 
@@ -19,6 +22,9 @@ from atom_vllm.prefill import AtomPrefill
 # spares expanding the whole context, which costs as much as some hundreds of query tokens do on the fastest kernel.
 _LONGEST_ABSORBED = 128
 _LONGEST_ABSORBED_FP8 = 32
+
+# Covers the partial results of a prefill that splits its keys, at any head size.
+_PREFILL_SCRATCH_BYTES = 64 << 20
 
 
 class AtomAttention(MLACommonImpl):
@@ -49,6 +55,7 @@ class AtomAttention(MLACommonImpl):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             device=device.worker_device(config),
         )
+        self._unprofiled_bytes = self._bytes_beyond_profile(config)
         device.announce(self.decode_shape.device)
         patches.use_our_merge()
         plans.reserve_scratch(self.decode_shape)  # not in `reserve_workspace`, which Kimi's layer never calls
@@ -62,10 +69,17 @@ class AtomAttention(MLACommonImpl):
             longest = config.scheduler_config.max_num_batched_tokens + config.scheduler_config.max_num_seqs
         return max(longest, int(max_decode_query_len(config)))
 
-    def warm_up_merge(self) -> None:
-        # Another prefill backend may pad its output to the width of the keys.
-        for head_dim in {self.v_head_dim} if self._our_prefill else {self.v_head_dim, self.qk_head_dim}:
-            warm_up_merge(head_dim=head_dim, dtype=self.decode_shape.dtype, device=self.decode_shape.device)
+    def reserve_workspace(self) -> None:
+        """In vLLM's memory profile, take for a moment what our temporaries can need beyond those that it allows for."""
+        torch.empty(self._unprofiled_bytes, dtype=torch.uint8, device=self.decode_shape.device)
+
+    def _bytes_beyond_profile(self, config: Any) -> int:
+        shape = self.decode_shape
+        tokens = min(config.scheduler_config.max_num_batched_tokens, shape.max_requests * shape.max_query_len)
+        absorbed = 2 * tokens * shape.heads * shape.kv_lora_rank  # queries and outputs
+        context_tokens = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
+        profiled = context_tokens * self.num_heads * (self.qk_nope_head_dim + self.v_head_dim)
+        return max(int(absorbed - profiled) * shape.dtype.itemsize, _PREFILL_SCRATCH_BYTES)
 
     def forward_mqa(
         self,

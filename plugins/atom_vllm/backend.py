@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import MultipleOf
 
@@ -60,4 +61,8 @@ class AtomBackend(MLACommonBackend):
                 f"latent plus rope is {layer['head_size']} wide; atom supports {cls.get_supported_head_sizes()}"
             ),
         }
-        return [clearer.get(reason, reason) for reason in super().validate_configuration(**layer)]
+        reasons = [clearer.get(reason, reason) for reason in super().validate_configuration(**layer)]
+        cache_dtype = layer["kv_cache_dtype"]
+        if cache_dtype in ("float16", "bfloat16") and layer["dtype"] != getattr(torch, cache_dtype):
+            reasons.append(f"the cache dtype is {cache_dtype}; a 16-bit cache must have the model's, {layer['dtype']}")
+        return reasons

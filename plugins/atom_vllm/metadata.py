@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 from atom_backend import DecodePlan
 from atom_vllm.plans import DecodePlans
+from atom_vllm.prefill import warm_up_merges
 
 
 @dataclass
@@ -41,7 +42,7 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._plans = DecodePlans(impl.decode_shape)
         self._plans.warm_up()
-        impl.warm_up_merge()
+        warm_up_merges(vllm_config, impl.decode_shape.device)
 
     def _build_decode(
         self,

@@ -7,6 +7,7 @@ from vllm import envs
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from atom_backend import merge_states, mla_prefill
+from atom_backend.merge.warmup import warm_up_merge
 from atom_backend.prefill.warmup import warm_up_prefill
 from atom_vllm.device import worker_device
 from atom_vllm.names import NAME
@@ -82,6 +83,18 @@ class AtomPrefill(MLAPrefillBackend):
 
 def _new_lse(q: torch.Tensor) -> torch.Tensor:
     return q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+
+
+def warm_up_merges(vllm_config: Any, device: torch.device) -> None:
+    """For every MLA layer of this process, since those of other backends, in a draft model say, get our merge too."""
+    head_dims = set()
+    for layer in vllm_config.compilation_config.static_forward_context.values():
+        if prefill := getattr(layer, "prefill_backend", None):
+            head_dims.add(prefill.v_head_dim)
+            if not prefill.supports_out():  # it may pad its output to the width of the keys
+                head_dims.add(prefill.qk_nope_head_dim + prefill.qk_rope_head_dim)
+    for head_dim in sorted(head_dims):
+        warm_up_merge(head_dim=head_dim, dtype=vllm_config.model_config.dtype, device=device)
 
 
 def merge_attn_states(

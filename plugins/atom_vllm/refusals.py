@@ -2,6 +2,10 @@
 
 from typing import Any
 
+import torch
+
+from atom_vllm.names import is_atom
+
 SPARSE = "atom does not serve sparse attention (DeepSeek V3.2, V4 and V4.1, GLM-5); drop --attention-backend atom"
 SLIDING_WINDOW = (
     "atom does not serve sliding-window MLA layers; give them another backend with "
@@ -9,20 +13,30 @@ SLIDING_WINDOW = (
 )
 
 
+def _is_sparse(text_config: Any) -> bool:
+    if text_config.model_type.startswith("hy_v4"):  # has an index_topk even when no layer uses it
+        return any("sparse" in kind or "indexed" in kind for kind in getattr(text_config, "layer_types", None) or ())
+    return any(getattr(text_config, field, None) for field in ("index_topk", "compress_ratios", "compress_rates"))
+
+
 def check_model(vllm_config: Any, model: Any) -> None:
     """Refuse what vLLM's own validation would not see, such as models that never ask it for a backend."""
     text_config = model.hf_text_config
-    if any(getattr(text_config, field, None) for field in ("index_topk", "compress_ratios", "compress_rates")):
+    if _is_sparse(text_config):
         raise ValueError(f"{model.architecture} has sparse attention layers. {SPARSE}")
     if not model.use_mla:
         raise ValueError(
             f"atom serves MLA layers, and vLLM runs {model.architecture} without any; drop --attention-backend atom"
         )
     if text_config.model_type == "kimi_linear" and vllm_config.cache_config.cache_dtype.startswith("fp8"):
-        raise ValueError(
-            "over an fp8 cache Kimi's layer needs an fp8 prefill, which atom lacks; "
-            "drop --kv-cache-dtype or --attention-backend atom"
-        )
+        prefill = vllm_config.attention_config.mla_prefill_backend
+        if torch.version.hip:
+            raise ValueError("on ROCm, Kimi's layer takes an fp8 cache past atom's interface; drop --kv-cache-dtype")
+        if prefill is None or is_atom(prefill):
+            raise ValueError(
+                "over an fp8 cache Kimi's layer needs an fp8 prefill, which atom lacks; "
+                "drop --kv-cache-dtype, or name one as mla_prefill_backend"
+            )
     if vllm_config.kernel_config.monokernel:
         raise ValueError("--monokernel runs its own attention kernels; drop it or --attention-backend atom")
 

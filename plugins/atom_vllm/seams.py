@@ -20,6 +20,7 @@ _MERGE = "output prefix_output prefix_lse suffix_output suffix_lse output_lse pr
 # What we override or replace, with its exact parameters: one that we do not know may change the meaning.
 _REPLACED = {
     f"{_MLA}:MLACommonImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
+    f"{_MLA}:MLACommonImpl.reserve_workspace": "self",
     f"{_MLA}:MLACommonImpl.forward_mha": (
         "self q kv_c_normed k_pe kv_c_and_k_pe_cache attn_metadata k_scale output output_scale"
     ),
@@ -38,6 +39,7 @@ _USED = {
     f"{_MLA}:merge_attn_states": _MERGE,
     f"{_MLA}:_get_kv_b_proj_input_dtype": "kv_b_proj use_fp8_prefill",
     f"{_MLA}:MLACommonImpl._concat_k_nope_k_pe": "k_nope k_pe",
+    f"{_MLA}:MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size": "vllm_config",
     f"{_MLA}:MLACommonMetadata": "causal decode prefill",
     f"{_MLA}:MLACommonDecodeMetadata": "block_table seq_lens dcp_tot_seq_lens",
     f"{_MLA}:MLACommonPrefillMetadata": "block_table query_start_loc max_query_len chunked_context prefill_backend",

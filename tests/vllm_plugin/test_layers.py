@@ -1,14 +1,17 @@
 """vLLM's real layers and metadata builders over our kernels. `Worker.step` checks every row that it computes."""
 
+import copy
 import random
 
 import pytest
 import torch
+from vllm.forward_context import set_forward_context
 from vllm.models.kimi_k3.nvidia.mla import MultiHeadLatentAttention
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
+from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
 
 from atom_backend import DecodePlan
-from atom_vllm import plans, prefill
+from atom_vllm import attention, plans, prefill
 from tests.support import new_builds
 from tests.vllm_plugin.worker import DEVICE, DTYPE, LAYER_NAME, STOCK_PREFILL, Worker, engine_config
 
@@ -169,6 +172,56 @@ def test_batch_invariance_covers_neighbours_and_chunking(model, monkeypatch):
     fixed_queries = queries[[-1, 0, 1]]
     worker.step({0: 1, 1: 2}, given_rows={0: last_row})
     assert torch.equal(seen[1][0], seen[0][-1])
+
+
+@pytest.mark.parametrize("worker_class", [Worker, KimiWorker])
+def test_batch_invariance_reaches_prefill(model, monkeypatch, worker_class):
+    """Context parallelism sends prompts there even in this mode."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    worker, flags, attend = worker_class(engine_config(model)), [], prefill.mla_prefill
+    worker.builder.reorder_batch_threshold = 1
+
+    def watched(*args, **kwargs):
+        flags.append(kwargs.get("batch_invariant"))
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(prefill, "mla_prefill", watched)
+    monkeypatch.setattr(attention, "mla_prefill", watched)
+    worker.preload({0: 20})
+    worker.step({0: 5})
+    assert flags == [True, True]
+
+
+def test_the_merge_is_built_for_the_layers_of_other_backends_too(model):
+    class WithStockDraft(Worker):
+        def make_layer(self):
+            draft = copy.copy(self)
+            draft.v_dim = 80  # no other test builds this width
+            Worker.make_layer(draft, prefix="draft.layers.0.self_attn", attn_backend=TritonMLABackend)
+            return super().make_layer()
+
+    WithStockDraft(engine_config(model))
+    out, lse = torch.ones(3, 2, 80, dtype=DTYPE, device=DEVICE), torch.zeros(2, 3, device=DEVICE)
+    with new_builds() as built:
+        prefill.merge_attn_states(torch.empty_like(out), out, lse, out, lse)
+    assert not built
+
+
+def test_the_memory_profile_covers_whole_prompts_in_the_absorbed_form(model, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    tokens, heads, sizes, empty = 32_768, 4, [], torch.empty
+    worker = Worker(engine_config(model, max_num_batched_tokens=tokens), heads=heads)
+    q, latent, rope = (torch.zeros(1, *row, dtype=DTYPE, device=DEVICE) for row in [(heads, 192), (512,), (1, 64)])
+
+    def watched(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    with set_forward_context(None, worker.config, slot_mapping={}), monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", watched)
+        worker.attend(q, latent, rope)
+    assert sum(sizes) >= tokens * heads * 512 * 2 * DTYPE.itemsize
 
 
 def test_scratch_is_held_from_the_layers_construction(model, monkeypatch):

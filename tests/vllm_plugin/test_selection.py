@@ -111,6 +111,20 @@ def test_kimi_is_served_except_over_an_fp8_cache(tmp_path):
     assert select(engine_config(model)) is AtomBackend
     with pytest.raises(ValueError, match="Kimi's layer needs an fp8 prefill"):
         engine_config(model, kv_cache_dtype="fp8")
+    config = engine_config(model, kv_cache_dtype="fp8", attention_config={"mla_prefill_backend": "TRTLLM_RAGGED"})
+    assert select(config, kv_cache_dtype="fp8") is AtomBackend
+
+
+def test_hy_v4_is_refused_only_if_a_layer_is_sparse(tmp_path):
+    def hy_v4(kind):
+        config = {"architectures": ["HYV4ForCausalLM"], "model_type": "hy_v4", "layer_types": ["full_attention", kind]}
+        return write_model(tmp_path / kind, **config)
+
+    dense = engine_config(hy_v4("full_attention"))
+    assert dense.model_config.hf_text_config.index_topk
+    assert select(dense).supports_sink()
+    with pytest.raises(ValueError, match="has sparse attention layers"):
+        engine_config(hy_v4("sparse_attention"))
 
 
 def test_adaptive_verification_is_refused(model):
@@ -131,6 +145,7 @@ def test_the_monokernel_is_refused(model):
         ({"has_sliding_window": True}, "atom does not serve sliding-window MLA"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "the cache dtype is fp8_e5m2; atom supports auto"),
         ({"kv_cache_dtype": "fp8_ds_mla"}, "the cache dtype is fp8_ds_mla"),
+        ({"dtype": torch.bfloat16, "kv_cache_dtype": "float16"}, "a 16-bit cache must have the model's"),
         ({"dtype": torch.float32}, "dtype is torch.float32"),
         ({"head_size": 192}, "is 192 wide"),
     ],

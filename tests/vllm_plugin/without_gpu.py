@@ -106,3 +106,4 @@ def _define_operators():
     torch.ops._C.fused_kimi_k3_mla_decode_q_concat_kv_cache_insert = _kimi_decode
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda capability: False
     torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda capability: False
+    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = lambda device: 232_448

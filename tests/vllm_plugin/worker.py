@@ -75,7 +75,7 @@ class Worker:
         self.layer.bind_kv_cache(cache.view(torch.uint8) if kv_scale else cache)
         self.rows = [torch.empty(0, rank + rope, dtype=DTYPE) for _ in range(MAX_REQUESTS)]
 
-    def make_layer(self, **arguments):
+    def make_layer(self, prefix=LAYER_NAME, **arguments):
         up = ColumnParallelLinear(self.rank, self.heads * (self.nope + self.v_dim), bias=False, disable_tp=True)
         dims = {"qk_nope_head_dim": self.nope, "qk_rope_head_dim": self.rope, "v_head_dim": self.v_dim}
         return MLAAttention(
@@ -86,7 +86,7 @@ class Worker:
             kv_lora_rank=self.rank,
             kv_b_proj=up,
             cache_config=self.config.cache_config,
-            prefix=LAYER_NAME,
+            prefix=prefix,
             **arguments,
         )
 
