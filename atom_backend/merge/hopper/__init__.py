@@ -1,1 +1,0 @@
-"""The merge kernel for H100 and H200, in CUDA C++."""
