@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from atom_backend._runtime.strides import are_aligned
+
 
 @dataclass(slots=True)
 class DecodeCall:
@@ -34,13 +36,4 @@ class DecodeCall:
         return min(self.block_table.shape[1] * self.kv_cache.shape[1], 2**30)
 
     def is_aligned(self) -> bool:
-        """Whether every row of the queries, the cache and the output is a run of whole 16-byte vectors."""
-        for tensor in (self.q_latent, self.q_rope, self.kv_cache, self.out):
-            outer, inner, step = tensor.stride()
-            if step != 1 or (tensor.data_ptr() | (outer | inner) * tensor.element_size()) % 16:
-                return False
-        return True
-
-    @property
-    def lse_strides(self) -> tuple[int, ...]:
-        return (0, 0) if self.lse is None else self.lse.stride()
+        return are_aligned(self.q_latent, self.q_rope, self.kv_cache, self.out)

@@ -5,6 +5,7 @@ import torch
 from atom_backend._runtime.checks import FP8_DTYPES
 from atom_backend._runtime.devices import Processor, processor_of
 from atom_backend._runtime.placeholders import or_placeholder
+from atom_backend._runtime.strides import lse_strides
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.plan import DecodePlan
 from atom_backend.decode.portable_attend import atom_decode_portable
@@ -36,7 +37,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         call.out,
         *call.out.stride(),
         or_placeholder(call.lse, torch.float32, device),
-        *call.lse_strides,
+        *lse_strides(call.lse),
         call.lse is not None,
         or_placeholder(call.sink, torch.float32, device),
         call.sink is not None,

@@ -3,19 +3,6 @@
 import torch
 
 
-def lse_strides(lse: torch.Tensor | None) -> tuple[int, ...]:
-    return (0, 0) if lse is None else lse.stride()
-
-
-def are_aligned(*tensors: torch.Tensor) -> bool:
-    """Whether every row of these 16-bit `[tokens, heads, dim]` tensors is contiguous and starts on 16 bytes."""
-    for tensor in tensors:
-        token_stride, head_stride, dim_stride = tensor.stride()
-        if dim_stride != 1 or (tensor.data_ptr() | 2 * token_stride | 2 * head_stride) % 16:
-            return False
-    return True
-
-
 def rows_in_both_layouts(dim: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     """Two `[0, 1, dim]` tensors, for warm-up: one that is aligned, and one that needs a general kernel."""
     return [torch.empty_strided((0, 1, dim), (16 * dim, 16 * dim, step), dtype=dtype, device=device) for step in (1, 2)]

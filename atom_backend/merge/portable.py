@@ -7,9 +7,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from atom_backend._runtime import params
 from atom_backend._runtime.devices import processor_of
 from atom_backend._runtime.placeholders import or_placeholder
+from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 from atom_backend._runtime.triton_math import merge_weights
-from atom_backend.merge.layouts import lse_strides
 
 _WARPS = 4
 _NARROWEST_STRIP = 64  # one cache line of 16-bit values

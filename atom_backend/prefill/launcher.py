@@ -70,7 +70,7 @@ def mla_prefill(
     call = Prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), sink, *earlier)
     processor = processor_of(device)
     if hopper_tier_allowed(processor) and hopper_serves(call):
-        announce_tier("mla_prefill", "hopper", processor.name)
+        announce_tier("mla_prefill", "Hopper", processor.name)
         prefill_hopper(call, processor, may_split=not batch_invariant)
     else:
         announce_tier("mla_prefill", "portable", processor.name)

@@ -17,9 +17,9 @@ import triton.language as tl
 from atom_backend._runtime import params
 from atom_backend._runtime.devices import Processor, processor_of
 from atom_backend._runtime.placeholders import or_placeholder
+from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 from atom_backend._runtime.triton_math import dot, finish_softmax, merge_weights
-from atom_backend.merge.layouts import lse_strides
 from atom_backend.merge.portable import weighted
 from atom_backend.prefill.problem import Prefill
 

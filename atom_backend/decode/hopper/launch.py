@@ -7,6 +7,7 @@ import torch
 from atom_backend._runtime.cuda_kernel import CudaKernel, divisor_fields
 from atom_backend._runtime.devices import only_building
 from atom_backend._runtime.placeholders import address
+from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.plan import DecodePlan
@@ -86,7 +87,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         *(stride * cache.element_size() for stride in cache.stride()[:2]),
         *call.block_table.stride(),
         *call.out.stride()[:2],
-        *call.lse_strides,
+        *lse_strides(call.lse),
         *divisor_fields(heads),
         *divisor_fields(cache.shape[1]),
         *(layout.workers, call.requests, tokens, call.seqlen_q, cache.shape[0]),

@@ -8,8 +8,8 @@ import torch
 from atom_backend._runtime.cuda_kernel import CudaKernel
 from atom_backend._runtime.devices import Processor, only_building
 from atom_backend._runtime.placeholders import address
+from atom_backend._runtime.strides import are_aligned, lse_strides
 from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
-from atom_backend.merge.layouts import are_aligned, lse_strides
 from atom_backend.prefill.problem import Prefill
 
 _TILE_ROWS = 128
