@@ -1,9 +1,10 @@
-"""`merge_states`: checks its arguments and launches the kernel."""
+"""`merge_states`: checks its arguments and launches a kernel."""
 
 import torch
 
 from atom_backend._runtime import checks
-from atom_backend._runtime.devices import announce_tier, processor_of
+from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.merge.hopper.launch import hopper_serves, merge_hopper
 from atom_backend.merge.layouts import check_in_place
 from atom_backend.merge.portable import merge_portable
 
@@ -60,6 +61,11 @@ def merge_states(
     check_in_place("out", out, out_a=out_a, out_b=out_b)
     check_in_place("out_lse", lse, lse_a=lse_a, lse_b=lse_b)
 
-    announce_tier("merge_states", "portable", processor_of(device).name)
-    merge_portable(out, lse, (out_a, lse_a), (out_b, lse_b), tokens_with_context, host_scale, device_scale)
+    processor, a, b = processor_of(device), (out_a, lse_a), (out_b, lse_b)
+    if hopper_tier_allowed(processor) and hopper_serves(out, out_a, out_b):
+        announce_tier("merge_states", "hopper", processor.name)
+        merge_hopper(out, lse, a, b, tokens_with_context)
+    else:
+        announce_tier("merge_states", "portable", processor.name)
+        merge_portable(out, lse, a, b, tokens_with_context, host_scale, device_scale)
     return out, lse

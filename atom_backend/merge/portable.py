@@ -129,9 +129,6 @@ def merge_portable(
     block_rows = _WARPS * 32 * 8 // strip  # eight values a thread in each strip
     if processor.backend == "interpreter":  # whose time goes by blocks, not by elements
         block_rows *= 64
-    options: dict[str, int] = {"launch_pdl": True} if processor.has_dependent_launch else {}
-    if processor.is_hopper and head_dim == 128 and out.element_size() == 2:
-        options["maxnreg"] = 48  # left to itself, the assembler saves registers by putting off a load
     atom_merge_states(
         (-(-tokens * heads // block_rows),),
         *(out, *out.stride()),
@@ -148,5 +145,5 @@ def merge_portable(
         FNUZ=fnuz,
         DEPENDENT_LAUNCH=processor.has_dependent_launch,
         num_warps=_WARPS,
-        **options,
+        **({"launch_pdl": True} if processor.has_dependent_launch else {}),
     )

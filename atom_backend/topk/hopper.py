@@ -20,7 +20,11 @@ class Variant:
     quads: int  # a thread holds four times this many entries
     stages: int  # tiles in flight; with none, every row must fit `capacity`
     blocks_per_sm: int
-    clusters: bool = False  # whether several blocks can share a row
+    order: int = 0
+    two: int = 1
+    share: int = 16
+    run: int = 2
+    solo: int = 0
 
     @property
     def capacity(self) -> int:
@@ -34,13 +38,19 @@ class Variant:
 
 
 # These hold a whole row in registers.
-HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5))
+HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(512, 4, 0, 2))
 # These filter rows of any length, for a k up to the key. Small blocks overlap best; large ones finish a row soonest.
 FILTERING = {
+    512: Variant(128, 3, 1, 7),
     1024: Variant(128, 4, 1, 5),
     2048: Variant(256, 4, 2, 2),
-    MAX_K: Variant(512, 4, 2, 1, clusters=True),
+    MAX_K: Variant(512, 4, 2, 1, solo=SOLO_COLUMNS),
 }
+
+
+def _holding(k: int) -> tuple[Variant, ...]:
+    """Filtering 8,192 scores is faster than holding them, unless most would pass."""
+    return HOLDING if k > 1024 else HOLDING[:2]
 
 
 def _filtering(k: int) -> list[Variant]:
@@ -50,12 +60,12 @@ def _filtering(k: int) -> list[Variant]:
 
 
 def variants_for(k: int) -> list[Variant]:
-    return [*HOLDING, *_filtering(k)]
+    return [*_holding(k), *_filtering(k)]
 
 
 def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
     """`columns` bounds a window together with the scores between it and the 16-byte boundary before it."""
-    for variant in HOLDING:
+    for variant in _holding(k):
         if columns <= variant.capacity:
             return variant
     filtering = _filtering(k)
@@ -73,7 +83,11 @@ def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, build
         "BLOCKS_PER_SM": variant.blocks_per_sm,
         "SCORE_BYTES": dtype.itemsize,
         "SHARED_BYTES": shared_bytes,
-        "SOLO_COLUMNS": SOLO_COLUMNS if variant.clusters else 0,
+        "SOLO_COLUMNS": variant.solo,
+        "ORDER": variant.order,
+        "TWO_STEP": variant.two,
+        "SAMPLE_SHARE": variant.share,
+        "SAMPLE_RUN": variant.run,
     }
     return CudaKernel(
         "topk/cuda/kernel.cu",
@@ -104,7 +118,7 @@ def topk_hopper(problem: TopkProblem, processor: Processor) -> None:
     columns = problem.longest + (0 if aligned else 16 // size - 1)
     variant = choose_variant(len(scores), columns, problem.k, processor.sm_count)
     kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
-    splits = variant.clusters and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
+    splits = variant.solo and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
     launch(kernel, problem, _parts_for(kernel, len(scores)) if splits else 1)
 
 

@@ -39,22 +39,23 @@ def test_nothing_is_built_after_warm_up(device):
 @pytest.mark.parametrize(
     ("target", "kernels"),
     [
-        pytest.param("H100", "bf16 fp8e4nv bf16 fp8e4nv", id="H100"),
+        pytest.param("H100", "atom_merge_hopper fp8e4nv bf16 fp8e4nv", id="H100"),
         pytest.param("Processor('A100', 'cuda', 80, 108, 166_912)", "bf16 u8 bf16 u8", id="A100, which has no e4m3"),
     ],
 )
 def test_warm_up_compiles_all_that_a_gpu_needs(target, kernels):
     printed = run_without_interpreter(f"""
-import torch
+import os, torch
 from atom_backend import merge_states
 from atom_backend._runtime import builds
 from atom_backend._runtime.devices import H100, Processor, building_for
 from atom_backend.merge.warmup import warm_up_merge
 from tests.merge.layouts import LAYOUTS, laid_out
 
+os.environ.pop("ATOM_KERNELS", None)
 with building_for({target}):
     warm_up_merge(head_dim=192, dtype=torch.bfloat16, device=torch.device("cpu"), fp8_out=True)
-    print(*(b.variant.split("/")[0] for b in builds.history if b.binary))
+    print(*(b.variant.split("/")[0] if "/" in b.variant else b.kernel for b in builds.history if b.binary))
     builds.history.clear()
     for tokens in range(1, 61):
         layout = LAYOUTS[tokens % len(LAYOUTS)]

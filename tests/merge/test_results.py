@@ -13,6 +13,7 @@ from tests.merge.layouts import LAYOUTS, laid_out
 from tests.support import assert_attention_close, nans
 
 INF, NAN = math.inf, math.nan
+pytestmark = pytest.mark.usefixtures("tier")
 
 
 def side(value, lse, device):

@@ -1,7 +1,7 @@
 // Decode on Hopper. Below 64 query rows the products are transposed: keys fill the instruction's 64 rows, so that
 // 16 heads need no padding. Four warpgroups pass each tile along:
 //
-//     loader --loaded--> scorer --WEIGHTS_READY--> two summers --empty--> loader
+//     loader --loaded--> scorer --weights_ready--> two summers --empty--> loader
 //
 // Grid: (workers, row tiles of a group).
 
@@ -13,13 +13,19 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) atom_decode_hoppe
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     if (threadIdx.x == 0) {
-        if (call.has_cache_map) prefetch_tensor_map(call.cache_map);
         for (int stage = 0; stage < STAGES; ++stage) {
-            shared.loaded[stage].init(WARPGROUP + 1);  // each thread's copies, and the announcement
-            shared.empty[stage].init(SUMMING_WARPS);
+            shared.loaded[stage][FRONT].init(WARPGROUP + 1);  // each thread's copies, and the description
+            shared.loaded[stage][BACK].init(WARPGROUP);
+            shared.weights_ready[stage].init(SCORING_WARPS);
+            shared.factors_ready[stage].init(SCORING_WARPS);
+            shared.empty[stage][FRONT].init(SUMMING_WARPS);
+            shared.empty[stage][BACK].init(SUMMING_WARPS);
         }
-        shared.queries_free.init(WARPGROUP);
+        shared.queries_free.init(SCORING_WARPS);
         fence_async_proxy();
+    } else if (threadIdx.x == 32 && call.has_cache_maps) {
+        prefetch_tensor_map(call.cache_maps[FRONT]);
+        prefetch_tensor_map(call.cache_maps[BACK]);
     }
     __syncthreads();
     wait_for_previous_kernel();

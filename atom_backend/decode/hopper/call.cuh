@@ -1,5 +1,4 @@
-// What both Hopper decode kernels are told. The macros BFLOAT16, FP8_CACHE, LATENT, ROPE and TILE_ROWS choose
-// the variant.
+// What both Hopper decode kernels are told. Macros from `launch.py` choose the variant.
 
 #include "_runtime/pipeline.cuh"
 
@@ -23,7 +22,7 @@ struct alignas(8) PieceStats {
 
 // `launch.py` fills this in, in this order. Strides count elements, and an absent tensor is null.
 struct Call {
-    TensorMap cache_map;
+    TensorMap cache_maps[2];  // for the front and the back of a tile; see stages.cuh
     const Element *q_latent, *q_rope;
     const char* cache;  // its strides count bytes
     const int *table, *table_rows, *seq_lens, *cu_seqlens_q;
@@ -36,7 +35,7 @@ struct Call {
     i64 latent_token, latent_head, rope_token, rope_head, cache_page, cache_slot;
     i64 table_row, table_step, out_token, out_head, lse_token, lse_head;
     Divisor heads, page_size;
-    int workers, requests, tokens, seqlen_q, pages, table_height, most_keys, causal, has_cache_map;
+    int workers, requests, tokens, seqlen_q, pages, table_height, most_keys, causal, has_cache_maps;
     float logit_scale, value_scale;
 };
 

@@ -8,16 +8,18 @@ constexpr int KEY_PASSES = TILE_KEYS / PASS_ROWS;
 
 DEVICE int row_of_pass(int pass) { return pass * PASS_ROWS + threadIdx.x / 8; }
 
-DEVICE char* vector_of_pass(char* buffer, int pass) {
-    return buffer + (2 * pass + threadIdx.x / 64) * GROUP_BYTES + swizzled_offset(threadIdx.x / 8 % 8, threadIdx.x % 8);
+// Where this thread's vector of a part's first chunk goes, in a buffer of `rows` rows.
+DEVICE char* vector_of_pass(char* buffer, int rows, int part, int pass) {
+    const int group = 2 * pass + threadIdx.x / 64;
+    return buffer + part_offset(part, rows) + group * group_bytes(part) +
+           swizzled_offset(threadIdx.x / 8 % 8, threadIdx.x % 8);
 }
 
-DEVICE void copy_row(char* buffer, int pass, const Element* latent, const Element* rope, bool real) {
-    const u32 to = shared_address(vector_of_pass(buffer, pass));
+DEVICE void copy_row_part(char* to, int part, const Element* latent, const Element* rope, bool real) {
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    for (int chunk = first_chunk(part); chunk < end_chunk(part); ++chunk) {
         const Element* from = chunk < LATENT_CHUNKS ? latent + 64 * chunk : rope;
-        copy_vector(to + chunk * BLOCK_BYTES, from + threadIdx.x % 8 * 8, real);
+        copy_vector(shared_address(to) + (chunk - first_chunk(part)) * BLOCK_BYTES, from + threadIdx.x % 8 * 8, real);
     }
 }
 
@@ -26,9 +28,12 @@ DEVICE void copy_queries(const Call& call, char* queries, const Tile& tile) {
     for (int pass = 0; pass < TILE_ROWS / PASS_ROWS; ++pass) {
         const int row = tile.first_row + row_of_pass(pass);
         const int token = tile.span.first_token + call.heads.quotient(row), head = call.heads.remainder(row);
-        copy_row(queries, pass, call.q_latent + token * call.latent_token + head * call.latent_head,
-                 call.q_rope + token * call.rope_token + head * call.rope_head,
-                 row < tile.span.tokens * call.heads.value);
+        const Element* latent = call.q_latent + token * call.latent_token + head * call.latent_head;
+        const Element* rope = call.q_rope + token * call.rope_token + head * call.rope_head;
+        const bool real = row < tile.span.tokens * call.heads.value;
+#pragma unroll
+        for (int part = FRONT; part <= BACK; ++part)
+            copy_row_part(vector_of_pass(queries, TILE_ROWS, part, pass), part, latent, rope, real);
     }
 }
 
@@ -49,63 +54,80 @@ DEVICE Pages look_up_pages(const Call& call, int table_row, int first_key) {
     return pages;
 }
 
-// Slots past the length may hold NaN, so keys that are not `real` arrive as zeros.
-struct KeyRow {
-    const char* start;
-    bool real;
+// This thread's keys in one tile. Slots past the length may hold NaN, so keys that are not `real` arrive as zeros.
+struct KeyRows {
+    const char* start[KEY_PASSES];
+    bool real[KEY_PASSES];
 };
 
-DEVICE KeyRow key_row(const Call& call, const Pages& pages, int pass, int first_key, int length) {
-    const int key = first_key + row_of_pass(pass), page = pages.of_pass[pass];
-    return {call.cache + page * call.cache_page + call.page_size.remainder(key) * call.cache_slot,
-            key < length && u32(page) < call.pages};
+DEVICE KeyRows key_rows(const Call& call, const Pages& pages, int first_key, int length) {
+    KeyRows rows;
+#pragma unroll
+    for (int pass = 0; pass < KEY_PASSES; ++pass) {
+        const int key = first_key + row_of_pass(pass), page = pages.of_pass[pass];
+        rows.start[pass] = call.cache + page * call.cache_page + call.page_size.remainder(key) * call.cache_slot;
+        rows.real[pass] = key < length && u32(page) < call.pages;
+    }
+    return rows;
 }
 
 // Row tiles that walk the same keys need them to stay in L2. Otherwise they would only push other data out.
 DEVICE u64 key_policy() { return gridDim.y == 1 ? evict_first_policy() : evict_normal_policy(); }
 
 // For any page size.
-DEVICE void gather_keys(const Call& call, char* keys, const Tile& tile, const Pages& pages) {
+DEVICE void gather_keys(char* keys, int part, const KeyRows& rows) {
 #pragma unroll
     for (int pass = 0; pass < KEY_PASSES; ++pass) {
-        const KeyRow row = key_row(call, pages, pass, tile.first_key, tile.length);
-        const Element* latent = reinterpret_cast<const Element*>(row.start);
-        copy_row(keys, pass, latent, latent + LATENT, row.real);
+        const Element* latent = reinterpret_cast<const Element*>(rows.start[pass]);
+        copy_row_part(vector_of_pass(keys, TILE_KEYS, part, pass), part, latent, latent + LATENT, rows.real[pass]);
     }
 }
 
-// For full tiles, in pages of a multiple of 16 keys. Thread 0, whose keys each start a pass, calls it.
-DEVICE void copy_keys_in_bulk(const Call& call, char* keys, const Tile& tile, const Pages& pages, Barrier& loaded) {
-#pragma unroll
-    for (int pass = 0; pass < KEY_PASSES; ++pass) {
-        const int group_in_page = u32(call.page_size.remainder(tile.first_key + pass * PASS_ROWS)) / 8;
-        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;"
-                     ::"r"(shared_address(keys) + 2 * pass * GROUP_BYTES), "l"(&call.cache_map), "r"(group_in_page),
-                     "r"(pages.of_pass[pass]), "r"(shared_address(&loaded)), "l"(key_policy()) : "memory");
+// For full tiles, in pages of a multiple of 16 keys: the copy engine moves a pass for each warp.
+struct BulkKeys {
+    int pass, page, group_in_page;
+
+    METHOD BulkKeys(const Call& call, const Pages& pages, int first_key) {
+        pass = __shfl_sync(ALL_LANES, warp_in_group(), 0);
+        const int* of_pass = pages.of_pass;
+        page = __shfl_sync(ALL_LANES,
+                           pass < 2    ? (pass == 0 ? of_pass[0] : of_pass[1])
+                           : pass == 2 ? of_pass[2]
+                                       : of_pass[3],
+                           0);
+        group_in_page = u32(call.page_size.remainder(first_key + pass * PASS_ROWS)) / 8;
     }
-}
+
+    METHOD void copy(const Call& call, char* keys, int part, Barrier& loaded) const {
+        if (!elect_one()) return;
+        const u32 to = shared_address(keys) + part_offset(part, TILE_KEYS) + 2 * pass * group_bytes(part);
+        loaded.expect(2 * group_bytes(part));
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6;"
+                     ::"r"(to), "l"(&call.cache_maps[part]), "r"(first_chunk(part)), "r"(group_in_page), "r"(page),
+                     "r"(shared_address(&loaded)), "l"(key_policy()) : "memory");
+    }
+};
 
 // A tile of an fp8 cache waits in registers, and is widened on its way into the stage.
 struct Fp8Keys {
     uint2 bytes[KEY_PASSES][CHUNKS];
 
-    METHOD void read(const Call& call, const Pages& pages, int first_key, int length) {
+    METHOD void read(int part, const KeyRows& rows) {
 #pragma unroll
-        for (int pass = 0; pass < KEY_PASSES; ++pass) {
-            const KeyRow row = key_row(call, pages, pass, first_key, length);
+        for (int pass = 0; pass < KEY_PASSES; ++pass)
 #pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+            for (int chunk = first_chunk(part); chunk < end_chunk(part); ++chunk) {
                 uint2& to = bytes[pass][chunk] = {};
-                if (row.real)
-                    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
-                                 : "=r"(to.x), "=r"(to.y)
-                                 : "l"(row.start + threadIdx.x % 8 * 8 + 64 * chunk), "l"(key_policy()));
+                asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0;"
+                             "@p ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3; }"
+                             : "+r"(to.x), "+r"(to.y)
+                             : "l"(rows.start[pass] + threadIdx.x % 8 * 8 + 64 * chunk), "l"(key_policy()),
+                               "r"(u32(rows.real[pass])));
             }
-        }
     }
 
-    // Every e4m3 value is exact in both types.
+    // Every e4m3 value is exact in both types, so bfloat16 is the upper half of the float.
     static METHOD u32 widen(unsigned short two_bytes) {
         u32 pair;
         asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two_bytes));
@@ -113,14 +135,15 @@ struct Fp8Keys {
         return BFLOAT16 ? __byte_perm(__float_as_uint(both.x), __float_as_uint(both.y), 0x7632) : pair;
     }
 
-    METHOD void write(char* keys) const {
+    METHOD void write(char* keys, int part) const {
 #pragma unroll
         for (int pass = 0; pass < KEY_PASSES; ++pass)
 #pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+            for (int chunk = first_chunk(part); chunk < end_chunk(part); ++chunk) {
                 const uint2 from = bytes[pass][chunk];
-                *reinterpret_cast<uint4*>(vector_of_pass(keys, pass) + chunk * BLOCK_BYTES) =
-                    uint4{widen(from.x), widen(from.x >> 16), widen(from.y), widen(from.y >> 16)};
+                char* to = vector_of_pass(keys, TILE_KEYS, part, pass) + (chunk - first_chunk(part)) * BLOCK_BYTES;
+                *reinterpret_cast<uint4*>(to) = {widen(from.x), widen(from.x >> 16), widen(from.y),
+                                                 widen(from.y >> 16)};
             }
     }
 };

@@ -12,7 +12,7 @@ from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.plan import DecodePlan
 
-_CALL_FIELDS = "128s15P12qiIIiII9i2f"  # `Call` in call.cuh
+_CALL_FIELDS = "128s128s15P12qiIIiII9i2f"  # `Call` in call.cuh
 _NOTES_BYTES = 5 * 1024  # what `Shared` in stages.cuh holds beside keys and queries
 
 
@@ -55,15 +55,16 @@ def _kernels(
     return attend, combine
 
 
-def _cache_map(cache: torch.Tensor, latent: int) -> bytes | None:
-    """Lets the copy engine move 16 keys at a time, as [group of 8 keys][chunk][key][64 columns], if pages allow it."""
+def _cache_maps(cache: torch.Tensor, latent: int) -> tuple[bytes, bytes] | None:
+    """Let the copy engine move the front or the back of 16 keys, as [group of 8 keys][chunk][key][64 columns]."""
     (pages, page_size, width), (page_stride, slot_stride, _) = cache.shape, cache.stride()
     if cache.element_size() == 1 or page_size % 16 or 0 in (pages, page_stride, slot_stride):
         return None
     sizes = (64, 8, width // 64, page_size // 8, pages)
     byte_strides = (2 * slot_stride, 128, 16 * slot_stride, 2 * page_stride)
-    box = (64, 8, latent // 64 + 1, 2, 1)  # without a rope, the last chunk is filled with zeros
-    return swizzled_tensor_map(cache.device.index, cache.data_ptr(), sizes, byte_strides, box)
+    map_for = functools.partial(swizzled_tensor_map, cache.device.index, cache.data_ptr(), sizes, byte_strides)
+    # Without a rope, the back's last chunk is filled with zeros.
+    return map_for((64, 8, latent // 128, 2, 1)), map_for((64, 8, latent // 128 + 1, 2, 1))
 
 
 def launch(call: DecodeCall, plan: DecodePlan) -> None:
@@ -71,7 +72,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
     tokens, heads, latent = call.q_latent.shape
     rope, is_fp8 = call.q_rope.shape[2], cache.element_size() == 1
     attend, combine = _kernels(cache.device, call.out.dtype, is_fp8, latent, rope, layout.tile_rows, only_building())
-    cache_map = _cache_map(cache, latent)
+    cache_maps = _cache_maps(cache, latent)
     tensors = (
         *(call.q_latent, call.q_rope, cache),
         *(call.block_table, call.table_rows, call.seq_lens, call.cu_seqlens_q),
@@ -79,7 +80,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         *(plan._cuts, call.out, call.lse, pieces),
     )
     fields: tuple[bytes | float, ...] = (
-        cache_map or NO_TENSOR_MAP,
+        *(cache_maps or (NO_TENSOR_MAP, NO_TENSOR_MAP)),
         *map(address, tensors),
         pieces.data_ptr() + pieces.nbytes // 2,  # float16 pieces leave this half free for their statistics
         *call.q_latent.stride()[:2],
@@ -91,7 +92,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         *divisor_fields(heads),
         *divisor_fields(cache.shape[1]),
         *(layout.workers, call.requests, tokens, call.seqlen_q, cache.shape[0]),
-        *(call.block_table.shape[0], call.most_keys, call.causal, cache_map is not None),
+        *(call.block_table.shape[0], call.most_keys, call.causal, cache_maps is not None),
         *(call.logit_scale, call.value_scale),
     )
     grid = (layout.workers if tokens else 0, layout.group_tiles)

@@ -7,15 +7,15 @@ struct Loader {
     Shared& shared;
     int steps = 0, runs = 0;
 
-    // Waits for the next stage to be empty, and describes the tile that will fill it.
-    METHOD int claim_stage(const Tile& tile, u32 bulk_bytes = 0) {
-        const int stage = steps % STAGES;
-        shared.empty[stage].wait(steps++ / STAGES - 1);
+    METHOD int stage() const { return u32(steps) % STAGES; }
+    METHOD void wait_until_empty(int part) { shared.empty[stage()][part].wait(u32(steps) / STAGES - 1); }
+
+    // The description travels with the front.
+    METHOD void describe(const Tile& tile) {
         if (threadIdx.x == 0) {
-            shared.notes[stage].tile = tile;
-            shared.loaded[stage].arrive_expecting(bulk_bytes);
+            shared.notes[stage()].tile = tile;
+            shared.loaded[stage()][FRONT].arrive();
         }
-        return stage;
     }
 
     METHOD void load_queries(const Tile& tile) {
@@ -23,40 +23,66 @@ struct Loader {
         copy_queries(call, shared.queries, tile);
     }
 
-    METHOD void load_tile(const Tile& tile, const Pages& pages) {
-        const bool in_bulk = call.has_cache_map && tile.first_key + TILE_KEYS <= tile.length;
-        const int stage = claim_stage(tile, in_bulk ? STAGE_BYTES : 0);
-        if (!in_bulk) gather_keys(call, shared.keys[stage], tile, pages);
-        else if (threadIdx.x == 0) copy_keys_in_bulk(call, shared.keys[stage], tile, pages, shared.loaded[stage]);
-        if (tile.flags & STARTS_RUN) load_queries(tile);
-        shared.loaded[stage].arrive_after_copies();
+    // Calls start_copy(part) as each part falls empty. A run's queries come last, since their buffer frees last.
+    template <class StartCopy>
+    METHOD void load_tile(const Tile& tile, StartCopy start_copy) {
+        Barrier* loaded = shared.loaded[stage()];
+        wait_until_empty(FRONT);
+        start_copy(FRONT);
+        describe(tile);
+        if (!(tile.flags & STARTS_RUN)) loaded[FRONT].arrive_after_copies();
+        wait_until_empty(BACK);
+        start_copy(BACK);
+        loaded[BACK].arrive_after_copies();
     }
 
-    METHOD void load_fp8_tile(const Tile& tile, const Pages& pages) {
-        Fp8Keys keys;
-        keys.read(call, pages, tile.first_key, tile.length);
-        if (tile.flags & STARTS_RUN) load_queries(tile);
-        const int stage = claim_stage(tile);
-        keys.write(shared.keys[stage]);
-        if (tile.flags & STARTS_RUN) wait_for_copies();
-        fence_async_proxy();
-        shared.loaded[stage].arrive();
+    static METHOD void advance(Tile& tile) {
+        tile.flags &= ~(STARTS_RUN | IN_BULK);
+        tile.first_key += TILE_KEYS;
     }
 
     // A run has at least one tile, if only a masked one, so that its rows are always written.
     METHOD void load_run(Tile tile, int table_row, Pages pages, int end_key) {
-        while (!(tile.flags & ENDS_RUN)) {
+        for (; !(tile.flags & ENDS_RUN); advance(tile), ++steps) {
             if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_RUN;
-            if constexpr (FP8_CACHE) {
-                const Pages next_pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
-                load_fp8_tile(tile, pages);
-                pages = next_pages;
+            char* keys = shared.keys[stage()];
+            if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length) {
+                tile.flags |= IN_BULK;
+                const BulkKeys bulk(call, pages, tile.first_key);
+                load_tile(tile, [&](int part) { bulk.copy(call, keys, part, shared.loaded[stage()][part]); });
             } else {
-                load_tile(tile, pages);
-                pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
+                const KeyRows rows = key_rows(call, pages, tile.first_key, tile.length);
+                load_tile(tile, [&](int part) { gather_keys(keys, part, rows); });
             }
-            tile.flags &= ~STARTS_RUN;
-            tile.first_key += TILE_KEYS;
+            pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
+            if (tile.flags & STARTS_RUN) {
+                load_queries(tile);
+                shared.loaded[stage()][FRONT].arrive_after_copies();
+            }
+        }
+    }
+
+    // As soon as a part has left the registers, the next tile's is asked for.
+    METHOD void load_fp8_run(Tile tile, int table_row, Pages pages, int end_key) {
+        Fp8Keys keys;
+        KeyRows rows = key_rows(call, pages, tile.first_key, tile.length);
+        keys.read(FRONT, rows);
+        keys.read(BACK, rows);
+        pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
+        load_queries(tile);
+        wait_for_copies();
+        for (; !(tile.flags & ENDS_RUN); advance(tile), ++steps) {
+            if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_RUN;
+            rows = key_rows(call, pages, tile.first_key + TILE_KEYS, tile.flags & ENDS_RUN ? 0 : tile.length);
+            pages = look_up_pages(call, table_row, tile.first_key + 2 * TILE_KEYS);
+#pragma unroll
+            for (int part = FRONT; part <= BACK; ++part) {
+                wait_until_empty(part);
+                if (part == FRONT) describe(tile);
+                keys.write(shared.keys[stage()], part);
+                shared.loaded[stage()][part].arrive();
+                keys.read(part, rows);
+            }
         }
     }
 
@@ -82,11 +108,15 @@ struct Loader {
                 tile.slot = first_key > 0 ? worker : is_cut_short ? call.workers + worker : -1;
                 const int later_tokens = call.heads.quotient(max(rows - tile.first_row - TILE_ROWS, 0));
                 const int visible = call.causal ? tile.length - later_tokens : tile.length;
-                load_run(tile, table_row, pages, is_cut_short ? min(end.tile * TILE_KEYS, visible) : visible);
+                const int end_key = is_cut_short ? min(end.tile * TILE_KEYS, visible) : visible;
+                if constexpr (FP8_CACHE) load_fp8_run(tile, table_row, pages, end_key);
+                else load_run(tile, table_row, pages, end_key);
             }
             first_key = 0;
             if (++group * gridDim.y * TILE_ROWS >= rows) ++request, group = 0;
         }
-        shared.loaded[claim_stage({NO_MORE_TILES})].arrive();
+        wait_until_empty(BACK);
+        describe({NO_MORE_TILES});
+        shared.loaded[stage()][FRONT].arrive();
     }
 };

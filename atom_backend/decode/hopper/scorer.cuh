@@ -14,22 +14,21 @@ struct Scorer {
 #endif
     float logits[LOGITS];
 
-    METHOD void multiply(int stage) {
-        const u64 keys = operand(shared_address(shared.keys[stage]), GROUP_BYTES);
-        const u64 queries = operand(shared_address(shared.queries), GROUP_BYTES);
+    template <int PART>
+    METHOD void multiply(const Tile& tile, int stage) {
+        const u64 keys = operand(shared_address(shared.keys[stage]) + part_offset(PART, TILE_KEYS), group_bytes(PART));
+        const u64 queries = operand(shared_address(shared.queries) + part_offset(PART, TILE_ROWS), group_bytes(PART));
         const u64 first = WIDE ? queries : keys, second = WIDE ? keys : queries;
-        fence_async_proxy();
-        pin(logits);
+        const bool threads_wrote = (tile.flags & (IN_BULK | STARTS_RUN)) != IN_BULK;  // and not just the copy engine
+        if (threads_wrote) fence_async_proxy();
         begin_products();
+        product<BFLOAT16, NEITHER, PART != FRONT>(logits, first, second);
 #pragma unroll
-        for (int k = 4 * CHUNKS - 1; k >= 0; --k) {
+        for (int k = 1; k < 4 * (end_chunk(PART) - first_chunk(PART)); ++k) {
             const int offset = (k / 4 * BLOCK_BYTES + k % 4 * 32) / 16;
-            if (k == 4 * CHUNKS - 1) product<BFLOAT16, NEITHER, false>(logits, first + offset, second + offset);
-            else product<BFLOAT16, NEITHER, true>(logits, first + offset, second + offset);
+            product<BFLOAT16, NEITHER, true>(logits, first + offset, second + offset);
         }
         commit_products();
-        wait_for_products();
-        pin(logits);
     }
 
     METHOD void hide_unseen_keys(const Tile& tile) {
@@ -55,10 +54,10 @@ struct Scorer {
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.tops[row_index(i)]);
         const u32 weights = shared_address(shared.keys[stage]) + WEIGHTS_OFFSET;
-        if constexpr (WIDE) store_64_columns<BFLOAT16>(weights, GROUP_BYTES, logits);
-        else store_transposed<BFLOAT16, TILE_ROWS>(weights, GROUP_BYTES, logits);
+        if constexpr (WIDE) store_64_columns<BFLOAT16>(weights, group_bytes(BACK), logits);
+        else store_transposed<BFLOAT16, TILE_ROWS>(weights, group_bytes(BACK), logits);
         fence_async_proxy();
-        named_arrive(WEIGHTS_READY + stage, SCORER_AND_SUMMERS);
+        shared.weights_ready[stage].arrive_as_warp();
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) softmax.totals[row_index(i)] += logits[i];
     }
@@ -91,21 +90,26 @@ struct Scorer {
         const float cache_factor = call.kv_scale ? *call.kv_scale : 1.0f;
         const float logit_factor = (call.q_scale ? *call.q_scale : 1.0f) * cache_factor * call.logit_scale * LOG2_E;
         softmax.start();
-        for (int step = 0;; ++step) {
+        for (u32 step = 0, runs = 0;; ++step) {
             const int stage = step % STAGES;
-            shared.loaded[stage].wait(step / STAGES);
+            shared.loaded[stage][FRONT].wait(step / STAGES);
             const Tile tile = shared.notes[stage].tile;
-            if (tile.flags & NO_MORE_TILES) return named_arrive(WEIGHTS_READY + stage, SCORER_AND_SUMMERS);
+            if (tile.flags & NO_MORE_TILES) return shared.weights_ready[stage].arrive_as_warp();
 
-            multiply(stage);
-            if (tile.flags & ENDS_RUN) shared.queries_free.arrive();
+            pin(logits);
+            multiply<FRONT>(tile, stage);
+            shared.loaded[stage][BACK].wait(step / STAGES);
+            multiply<BACK>(tile, stage);
+            wait_for_products();
+            pin(logits);
+            if (tile.flags & ENDS_RUN) shared.queries_free.arrive_as_warp();
 #pragma unroll
             for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], logit_factor);
             hide_unseen_keys(tile);
             weigh(tile, stage);
             if (tile.flags & ENDS_RUN) {
                 end_run(tile, shared.notes[stage], cache_factor * call.value_scale);
-                named_arrive(FACTORS_READY + stage, SCORER_AND_SUMMERS);
+                shared.factors_ready[runs++ % STAGES].arrive_as_warp();
                 softmax.start();
             }
         }

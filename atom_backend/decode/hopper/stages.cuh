@@ -5,21 +5,28 @@
 
 constexpr int STAGES = 2;
 constexpr int TILE_KEYS = 64;
-constexpr int SUMMING_WARPS = 8;
+constexpr int SCORING_WARPS = 4, SUMMING_WARPS = 8;
 
-// Keys and queries lie as [group of 8 rows][chunk of 64 columns][swizzled block]. The chunk after the latent ones
-// holds the rope and, once the logits are taken, the softmax weights.
-constexpr int LATENT_CHUNKS = LATENT / 64;
+// A tile's columns come in chunks of 64, and are handed over in two parts, so that the next tile's front arrives while
+// this one's back is in use. The front is the first half of the latent. The back is the second half, and one more chunk
+// that holds the rope and, once the logits are taken, the softmax weights.
+// Each part lies as [group of 8 rows][chunk][swizzled block], and queries lie as keys do.
+enum Part { FRONT, BACK };
+constexpr int LATENT_CHUNKS = LATENT / 64, HALF_CHUNKS = LATENT_CHUNKS / 2;
 constexpr int CHUNKS = (LATENT + ROPE) / 64;
-constexpr int GROUP_BYTES = (LATENT_CHUNKS + 1) * BLOCK_BYTES;
-constexpr int WEIGHTS_OFFSET = LATENT_CHUNKS * BLOCK_BYTES;
-constexpr int STAGE_BYTES = TILE_KEYS / 8 * GROUP_BYTES;
+constexpr int ROW_BYTES = (LATENT_CHUNKS + 1) * 128;
+
+DEVICE constexpr int first_chunk(int part) { return part * HALF_CHUNKS; }
+DEVICE constexpr int end_chunk(int part) { return part == FRONT ? HALF_CHUNKS : CHUNKS; }
+DEVICE constexpr int group_bytes(int part) { return (HALF_CHUNKS + part) * BLOCK_BYTES; }
+DEVICE constexpr int part_offset(int part, int rows) { return part * rows / 8 * group_bytes(FRONT); }
+constexpr int WEIGHTS_OFFSET = part_offset(BACK, TILE_KEYS) + HALF_CHUNKS * BLOCK_BYTES;
 
 // A product's first operand has 64 rows. With fewer query rows than that, keys and values take this place instead.
 constexpr bool WIDE = TILE_ROWS == 64;
 
 // A run is the tiles of one unit that this block takes.
-enum TileFlag { STARTS_RUN = 1, ENDS_RUN = 2, TAKES_SINK = 4, NO_MORE_TILES = 8 };
+enum TileFlag { STARTS_RUN = 1, ENDS_RUN = 2, TAKES_SINK = 4, NO_MORE_TILES = 8, IN_BULK = 16 };
 
 struct alignas(16) Tile {
     int flags, first_key, length, first_row;
@@ -32,28 +39,25 @@ struct alignas(16) StageNotes {
     float decay[TILE_ROWS];   // from the scorer: what the sums so far shrink by, if `has_decay`
     float factor[TILE_ROWS];  // from the scorer, when a run ends: what normalises each row,
     Element* out[TILE_ROWS];  // and where it goes; null for padding
-    int has_decay[4];         // by warp
+    int has_decay[SCORING_WARPS];  // by warp
 };
 
 struct Shared {
-    char keys[STAGES][STAGE_BYTES];
-    char queries[TILE_ROWS / 8 * GROUP_BYTES];
+    char keys[STAGES][TILE_KEYS * ROW_BYTES];
+    char queries[TILE_ROWS * ROW_BYTES];
     StageNotes notes[STAGES];
-    float warp_tops[4][TILE_ROWS], warp_totals[4][TILE_ROWS], tops[TILE_ROWS];  // the narrow softmax's own
-    alignas(16) u32 warp_largest[SUMMING_WARPS];                                // the summers' own
-    Barrier loaded[STAGES];  // loader to scorer
-    Barrier empty[STAGES];   // summers to loader
-    Barrier queries_free;    // scorer to loader, once a run
+    // Where the narrow softmax's warps meet, and where the summers' do.
+    float warp_tops[SCORING_WARPS][TILE_ROWS], warp_totals[SCORING_WARPS][TILE_ROWS], tops[TILE_ROWS];
+    u32 warp_largest[STAGES][SUMMING_WARPS];
+    Barrier loaded[STAGES][2];      // loader to scorer, for each part
+    Barrier weights_ready[STAGES];  // scorer to summers
+    Barrier empty[STAGES][2];       // summers to loader, for each part
+    Barrier queries_free;           // scorer to loader, once a run
+    Barrier factors_ready[STAGES];  // scorer to summers, for even and odd runs
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-enum NamedBarrier {
-    AMONG_SCORERS = 1,
-    AMONG_SUMMERS = 2,
-    WEIGHTS_READY = 3,                       // scorer to summers, one for each stage
-    FACTORS_READY = WEIGHTS_READY + STAGES,  // likewise, when a run ends
-};
-constexpr int SCORER_AND_SUMMERS = 3 * WARPGROUP;
+enum NamedBarrier { AMONG_SCORERS = 1, AMONG_SUMMERS };
 
 // The query rows of which a thread holds a part, in the logits and in the sums.
 constexpr int OWN_ROWS = WIDE ? 2 : TILE_ROWS / 4;

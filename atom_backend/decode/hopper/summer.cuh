@@ -2,8 +2,8 @@
 
 #include "decode/hopper/stages.cuh"
 
-constexpr int OWN_CHUNKS = LATENT_CHUNKS / 2;
-constexpr int PRODUCT_CHUNKS = WIDE ? 2 : 1;  // four would need more registers than a block of this size starts with
+constexpr int OWN_CHUNKS = LATENT_CHUNKS / 2, PART_CHUNKS = OWN_CHUNKS / 2;  // half of each part
+constexpr int PRODUCT_CHUNKS = WIDE ? PART_CHUNKS : 1;
 constexpr int PRODUCTS = OWN_CHUNKS / PRODUCT_CHUNKS;
 constexpr int SUMS = PRODUCT_CHUNKS * TILE_ROWS / 2;  // that one thread holds of each
 
@@ -13,7 +13,12 @@ struct Summer {
     const int half;
     float sums[PRODUCTS][SUMS];
 
-    METHOD char* own_values(int stage) { return shared.keys[stage] + half * OWN_CHUNKS * BLOCK_BYTES; }
+    // Here `chunk` counts this summer's own.
+    static METHOD constexpr int part_of(int chunk) { return chunk / PART_CHUNKS; }
+    METHOD int place_in_part(int chunk) const { return half * PART_CHUNKS + chunk % PART_CHUNKS; }
+    METHOD char* values_of(int stage, int chunk) const {
+        return shared.keys[stage] + part_offset(part_of(chunk), TILE_KEYS) + place_in_part(chunk) * BLOCK_BYTES;
+    }
 
     // Calls visit(sum, index of its row).
     template <class Visit>
@@ -27,42 +32,53 @@ struct Summer {
         for (int i = 0; i < OWN_ROWS; ++i) mine[i] = by_row[own_row(i)];
     }
 
-    METHOD void add_tile(int stage) {
+    METHOD void multiply(int stage, int part) {
+        const u64 weights = operand(shared_address(shared.keys[stage]) + WEIGHTS_OFFSET, group_bytes(BACK));
+        const u64 values =
+            transposed_operand(shared_address(values_of(stage, part * PART_CHUNKS)), BLOCK_BYTES, group_bytes(part));
+#pragma unroll
+        for (int k = 0; k < TILE_KEYS / 16; ++k)
+#pragma unroll
+            for (int i = 0; i < PRODUCTS / 2; ++i) {
+                const u64 of_values = values + (2 * k * group_bytes(part) + i * BLOCK_BYTES) / 16;
+                const u64 of_weights = weights + 2 * k;
+                auto& into = sums[part * PRODUCTS / 2 + i];
+                if constexpr (WIDE) product<BFLOAT16, TRANSPOSED_SECOND, true>(into, of_weights, of_values);
+                else product<BFLOAT16, TRANSPOSED_FIRST, true>(into, of_values, of_weights);
+            }
+        commit_products();
+    }
+
+    // A run's last tile keeps its stage for `end_run`.
+    METHOD void add_tile(int stage, bool is_last) {
         if (shared.notes[stage].has_decay[warp_in_group()]) {
             float decays[OWN_ROWS];
             read_own_rows(decays, shared.notes[stage].decay);
             for_each_sum([&](float& sum, int row) { sum *= decays[row]; });
         }
-        const u64 values = transposed_operand(shared_address(own_values(stage)), BLOCK_BYTES, GROUP_BYTES);
-        const u64 weights = operand(shared_address(shared.keys[stage]) + WEIGHTS_OFFSET, GROUP_BYTES);
 #pragma unroll
         for (int i = 0; i < PRODUCTS; ++i) pin(sums[i]);
         begin_products();
-#pragma unroll
-        for (int k = 0; k < TILE_KEYS / 16; ++k)
-#pragma unroll
-            for (int i = 0; i < PRODUCTS; ++i) {
-                const u64 of_values = values + (2 * k * GROUP_BYTES + i * PRODUCT_CHUNKS * BLOCK_BYTES) / 16;
-                const u64 of_weights = weights + 2 * k;
-                if constexpr (WIDE) product<BFLOAT16, TRANSPOSED_SECOND, true>(sums[i], of_weights, of_values);
-                else product<BFLOAT16, TRANSPOSED_FIRST, true>(sums[i], of_values, of_weights);
-            }
-        commit_products();
+        multiply(stage, FRONT);
+        multiply(stage, BACK);
+        wait_for_products<1>();
+        if (!is_last) shared.empty[stage][FRONT].arrive_as_warp();
         wait_for_products();
+        if (!is_last) shared.empty[stage][BACK].arrive_as_warp();
 #pragma unroll
         for (int i = 0; i < PRODUCTS; ++i) pin(sums[i]);
     }
 
     // Adjusts the factors so that the piece's largest output lies in [2^14, 2^15), and records how to undo that.
-    METHOD void fit_to_float16(float (&factors)[OWN_ROWS], int slot) {
+    METHOD void fit_to_float16(float (&factors)[OWN_ROWS], int slot, u32* by_warp) {
         float row_largest[OWN_ROWS] = {}, largest = 0.0f;
         for_each_sum([&](float sum, int row) { row_largest[row] = fmaxf(row_largest[row], fabsf(sum)); });
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) largest = fmaxf(largest, fabsf(row_largest[i] * factors[i]));
         const u32 warp_largest = __reduce_max_sync(ALL_LANES, __float_as_uint(largest));
-        if (threadIdx.x % 32 == 0) shared.warp_largest[4 * half + warp_in_group()] = warp_largest;
+        if (threadIdx.x % 32 == 0) by_warp[4 * half + warp_in_group()] = warp_largest;
         named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
-        const u32 bits = __reduce_max_sync(ALL_LANES, shared.warp_largest[threadIdx.x % SUMMING_WARPS]);
+        const u32 bits = __reduce_max_sync(ALL_LANES, by_warp[threadIdx.x % SUMMING_WARPS]);
         const u32 exponent = max(bits >> 23, 15u) - 14;
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) factors[i] *= __uint_as_float((254 - exponent) << 23);
@@ -71,24 +87,25 @@ struct Summer {
     }
 
     template <bool AS_BFLOAT16>
-    METHOD void stage_chunk(char* spent_values, int chunk, const float (&factors)[OWN_ROWS]) {
+    METHOD void stage_chunk(int stage, int chunk, const float (&factors)[OWN_ROWS]) {
         float* own = sums[chunk / PRODUCT_CHUNKS] + chunk % PRODUCT_CHUNKS * (TILE_ROWS / 2);
 #pragma unroll
         for (int i = 0; i < TILE_ROWS / 2; ++i) own[i] *= factors[row_index(i)];
-        const u32 to = shared_address(spent_values) + chunk * BLOCK_BYTES;
-        if constexpr (WIDE) store_64_columns<AS_BFLOAT16>(to, GROUP_BYTES, own);
-        else store_transposed<AS_BFLOAT16, TILE_ROWS>(to, GROUP_BYTES, own);
+        const u32 to = shared_address(values_of(stage, chunk));
+        if constexpr (WIDE) store_64_columns<AS_BFLOAT16>(to, group_bytes(part_of(chunk)), own);
+        else store_transposed<AS_BFLOAT16, TILE_ROWS>(to, group_bytes(part_of(chunk)), own);
     }
 
     // Each warp takes a quarter of the rows, four at a time.
-    METHOD void write_chunk(const char* spent_values, int chunk, Element* const* outs) {
+    METHOD void write_chunk(int stage, int chunk) {
         const int vector = threadIdx.x % 8;
+        const int column = 64 * (first_chunk(part_of(chunk)) + place_in_part(chunk)) + 8 * vector;
 #pragma unroll
         for (int pass = 0; pass < TILE_ROWS / 16; ++pass) {
             const int row = TILE_ROWS / 4 * warp_in_group() + 4 * pass + threadIdx.x / 8 % 4;
-            const char* block = spent_values + row / 8 * GROUP_BYTES + chunk * BLOCK_BYTES;
+            const char* block = values_of(stage, chunk) + row / 8 * group_bytes(part_of(chunk));
             const uint4 value = *reinterpret_cast<const uint4*>(block + swizzled_offset(row % 8, vector));
-            if (outs[row]) store_vector(outs[row] + 64 * (half * OWN_CHUNKS + chunk) + 8 * vector, value);
+            if (Element* out = shared.notes[stage].out[row]) store_vector(out + column, value);
         }
     }
 
@@ -97,51 +114,47 @@ struct Summer {
     METHOD void write_rows(int stage, const float (&factors)[OWN_ROWS]) {
 #pragma unroll
         for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
-            stage_chunk<AS_BFLOAT16>(own_values(stage), chunk, factors);
+            stage_chunk<AS_BFLOAT16>(stage, chunk, factors);
             if constexpr (WIDE) {  // a warp writes the rows that it holds, and can start at once
                 __syncwarp();
-                write_chunk(own_values(stage), chunk, shared.notes[stage].out);
+                write_chunk(stage, chunk);
             }
         }
         if constexpr (!WIDE) {
             named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
 #pragma unroll
-            for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk)
-                write_chunk(own_values(stage), chunk, shared.notes[stage].out);
+            for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) write_chunk(stage, chunk);
         }
     }
 
-    METHOD void end_run(int stage) {
-        named_wait(FACTORS_READY + stage, SCORER_AND_SUMMERS);
+    METHOD void end_run(int stage, u32 run) {
+        shared.factors_ready[run % STAGES].wait(run / STAGES);
         float factors[OWN_ROWS];
         read_own_rows(factors, shared.notes[stage].factor);
+        // Either way the summers meet first, so that no warp still reads the values that another overwrites.
         if (const int slot = shared.notes[stage].tile.slot; slot < 0) {
+            named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
             write_rows<BFLOAT16>(stage, factors);
         } else {
-            fit_to_float16(factors, slot);
+            fit_to_float16(factors, slot, shared.warp_largest[run % STAGES]);
             write_rows<false>(stage, factors);
         }
         fence_async_proxy();
+        shared.empty[stage][FRONT].arrive_as_warp();
+        shared.empty[stage][BACK].arrive_as_warp();
     }
 
     METHOD void run() {
-        for (int step = 0;;) {
+        for (u32 step = 0, runs = 0;; ++runs) {
             for_each_sum([](float& sum, int) { sum = 0.0f; });
             for (int flags = 0; !(flags & ENDS_RUN); ++step) {
                 const int stage = step % STAGES;
-                named_wait(WEIGHTS_READY + stage, SCORER_AND_SUMMERS);
+                shared.weights_ready[stage].wait(step / STAGES);
                 flags = shared.notes[stage].tile.flags;
                 if (flags & NO_MORE_TILES) return;
-                add_tile(stage);
-                if (!(flags & ENDS_RUN)) release(stage);
+                add_tile(stage, flags & ENDS_RUN);
             }
-            end_run((step - 1) % STAGES);
-            release((step - 1) % STAGES);
+            end_run((step - 1) % STAGES, runs);
         }
-    }
-
-    METHOD void release(int stage) {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
     }
 };

@@ -128,11 +128,10 @@ class Consumer {
         Running running;
         Weights weights;
         running.clear();
-        if (keys) {
-            go_through_keys(work, keys, running, weights);
-            add_last_values(running, weights);
-        }
-        finish_tile(args, shared, work, warp, running);
+        if (keys) go_through_keys(work, keys, running, weights);
+        const OtherSides others(args, work, warp);  // their loads overlap the last product
+        if (keys) add_last_values(running, weights);
+        finish_tile(args, shared, work, warp, running, others);
     }
 
   public:

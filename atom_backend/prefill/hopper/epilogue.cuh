@@ -45,40 +45,44 @@ DEVICE bool join_splits(const Arguments& args, const Work& work, int warp, Runni
     return true;
 }
 
-DEVICE float2 unpack_pair(u32 pair) {
-    if (BFLOAT16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
-    return unpack_float16_pair(pair);
-}
+// The sink and the state of a thread's two rows. Where either is absent, it is empty.
+struct OtherSides {
+    float sink = negative_infinity();
+    bool has_state;  // in any row of the tile
+    float state_lse[2] = {negative_infinity(), negative_infinity()};
+    u32 state_pairs[2][V_DIM / 8];
 
-// Adds a side of this LSE to `lse`, and gives the shares of the two. An infinite LSE marks an empty side.
-DEVICE float2 add_side(float& lse, float other) {
-    if (other == -negative_infinity()) other = negative_infinity();
-    const float base = base_of(fmaxf(lse, other)), own_mass = __expf(lse - base), other_mass = __expf(other - base);
-    const float total = own_mass + other_mass, inverse = total == 0 ? 0 : __fdividef(1, total);
-    lse = base + __logf(total);
-    return {own_mass * inverse, other_mass * inverse};
-}
+    METHOD OtherSides(const Arguments& args, const Work& work, int warp) {
+        if (args.sink) sink = args.sink[work.head];
+        const int state_rows = min(work.rows, args.state_tokens - work.first_row);
+        has_state = state_rows > 0;
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+            const int token = work.first_row + tile_row(warp, row);
+            const bool is_real = tile_row(warp, row) < state_rows;
+            const u32* pairs = reinterpret_cast<const u32*>(args.state.at(token, work.head)) + threadIdx.x % 4;
+            if (is_real) state_lse[row] = *args.state_lse.at(token, work.head);
+#pragma unroll
+            for (int i = 0; i < V_DIM / 8; ++i) state_pairs[row][i] = is_real ? pairs[4 * i] : 0;
+        }
+    }
+};
 
 // Turns one of the thread's two rows into its result, and gives its LSE.
-DEVICE float finish_row(const Arguments& args, const Work& work, int in_tile, int row, Running& running) {
-    const int token = work.first_row + in_tile;
+DEVICE float finish_row(Running& running, const OtherSides& others, int row) {
     float total = running.total[row];
     total += __shfl_xor_sync(ALL_LANES, total, 1);
     total += __shfl_xor_sync(ALL_LANES, total, 2);
     float lse = (running.top[row] + __log2f(total)) * LN_2;
     float factor = total == 0 ? 0 : __fdividef(1, total);
-    if (args.sink) factor *= add_side(lse, fminf(args.sink[work.head], LARGEST_SINK)).x;
+    if (others.sink != negative_infinity()) factor *= add_side(lse, fminf(others.sink, LARGEST_SINK)).x;
     float* sums = running.sums + 2 * row;
-    if (in_tile < work.rows && token < args.state_tokens) {
-        const u32* state = reinterpret_cast<const u32*>(args.state.at(token, work.head)) + threadIdx.x % 4;
-        u32 pairs[V_DIM / 8];
-#pragma unroll
-        for (int i = 0; i < V_DIM / 8; ++i) pairs[i] = state[4 * i];
-        const float2 shares = add_side(lse, *args.state_lse.at(token, work.head));
+    if (others.has_state) {
+        const float2 shares = add_side(lse, lse_of_side(others.state_lse[row]));
         factor *= shares.x;
 #pragma unroll
         for (int i = 0; i < V_DIM / 8; ++i) {
-            const float2 earlier = unpack_pair(shares.y == 0 ? 0 : pairs[i]);  // an empty state may hold NaN
+            const float2 earlier = unpack_pair(shares.y == 0 ? 0 : others.state_pairs[row][i]);  // it may be NaN
             sums[4 * i] = sums[4 * i] * factor + earlier.x * shares.y;
             sums[4 * i + 1] = sums[4 * i + 1] * factor + earlier.y * shares.y;
         }
@@ -89,12 +93,12 @@ DEVICE float finish_row(const Arguments& args, const Work& work, int in_tile, in
     return lse;
 }
 
-DEVICE void finish_tile(const Arguments& args, Shared& shared, const Work& work, int warp, Running& running) {
+DEVICE void finish_tile(const Arguments& args, Shared& shared, const Work& work, int warp, Running& running,
+                        const OtherSides& others) {
     const int lane = threadIdx.x % 32, warp_row = warp * WARP_ROWS;
     if (warp_row >= work.rows) return;
     if (work.splits > 1 && !join_splits(args, work, warp, running)) return;
-    const float upper_lse = finish_row(args, work, warp_row + lane / 4, 0, running);
-    const float lower_lse = finish_row(args, work, warp_row + lane / 4 + 8, 1, running);
+    const float upper_lse = finish_row(running, others, 0), lower_lse = finish_row(running, others, 1);
     __syncwarp();  // the state has been read, so the output may overwrite it
 
     const int first_token = work.first_row + warp_row, rows = work.rows - warp_row, head = work.head;

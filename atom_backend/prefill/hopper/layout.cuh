@@ -1,6 +1,7 @@
 // What the roles of the Hopper prefill kernel share: its arguments, its tiles and its shared memory.
 // `launch.py` defines the macros.
 
+#include "merge/hopper/sides.cuh"
 #include "prefill/hopper/instructions.cuh"
 
 constexpr int CONSUMER_WARPS = 8;
@@ -17,17 +18,6 @@ constexpr int QK_PANELS = QK_DIM / PANEL_COLUMNS;
 constexpr int V_PANELS = V_DIM / PANEL_COLUMNS;
 
 DEVICE u32 swizzled(u32 panel, int row, int piece) { return panel + row * ROW_BYTES + (piece ^ row % 8) * 16; }
-
-// A [tokens, heads, ...] tensor whose last dimension, if it has a third, is contiguous.
-template <typename T>
-struct Strided {
-    T* first;  // null for an absent tensor
-    i64 token_stride, head_stride;
-
-    METHOD T* at(int token, int head) const { return first + token * token_stride + head * head_stride; }
-};
-
-using Element = unsigned short;
 
 struct Arguments {
     TensorMap q, k, v;

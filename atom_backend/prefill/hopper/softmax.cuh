@@ -9,9 +9,6 @@ using Weights = u32[TILE_KEYS / 4];
 // Which of the tile's rows this is.
 DEVICE int tile_row(int warp, int row) { return warp * WARP_ROWS + threadIdx.x % 32 / 4 + 8 * row; }
 
-// What to subtract from a row's logits. A row that has seen no key must not compute inf - inf.
-DEVICE float base_of(float top) { return top == negative_infinity() ? 0 : top; }
-
 struct Running {
     float sums[V_DIM / 2];
     float top[2];  // the largest logit so far, in base 2

@@ -2,30 +2,20 @@
 
 #include "topk/cuda/row.cuh"
 
-// Takes a run of 4 * `quads` entries, of which `count` exist, from slot `first` of a list. `load` reads four words.
-template <class Load>
-DEVICE Hand hand_from_run(int quads, int first, int count, Load load) {
-    Hand hand = {};
-    hand.quads = quads;
-    uint4 keys[QUADS] = {}, positions[QUADS] = {};
+DEVICE Hand hand_from_list(int size) {
+    Hand hand;
+    hand.quads = quads_for(size);
+    const int first = 4 * hand.quads * threadIdx.x;
+    hand.for_each_quad([&](int quad) {
+        const uint4 keys = *reinterpret_cast<const uint4*>(shared().keys + first + 4 * quad);
+        const uint4 positions = *reinterpret_cast<const uint4*>(shared().positions + first + 4 * quad);
 #pragma unroll
-    for (int quad = 0; quad < QUADS; ++quad) {
-        if (quad < quads && 4 * quad < count) keys[quad] = load(shared().keys + first + 4 * quad);
-    }
-#pragma unroll
-    for (int quad = 0; quad < QUADS; ++quad) {
-        if (quad < quads && 4 * quad < count) positions[quad] = load(shared().positions + first + 4 * quad);
-    }
-    hand.for_each([&](int i) {
-        hand.keys[i] = i < count ? word_of(keys[i / 4], i % 4) : NO_KEY;
-        hand.positions[i] = word_of(positions[i / 4], i % 4);
+        for (int i = 0; i < 4; ++i) {
+            hand.keys[4 * quad + i] = 4 * quad + i < size - first ? word_of(keys, i) : NO_KEY;
+            hand.positions[4 * quad + i] = word_of(positions, i);
+        }
     });
     return hand;
-}
-
-DEVICE Hand hand_from_list(int size) {
-    const int quads = quads_for(size), first = 4 * quads * threadIdx.x;
-    return hand_from_run(quads, first, size - first, [](const void* from) { return *static_cast<const uint4*>(from); });
 }
 
 // Makes room in a full list by keeping its best k. Returns the worst key kept, which later scores must exceed.
@@ -36,34 +26,34 @@ static __device__ __noinline__ u32 shrink_list(int k) {
     return cut.key;
 }
 
-constexpr int SAMPLE_SHARE = 16;  // about one score in this many is sampled
-constexpr int SAMPLE_RUN = 2;     // quads side by side, which fill a memory sector
-
-// Runs of scores, one from a scattered place in each of many equal stretches of the row.
+// Runs of scores, one from a scattered place in each of many equal stretches of the row. They are copied to where the
+// list will be: loads into registers would wait for lines of L1, of which shared memory leaves few.
 struct Sample {
-    Quad scores[QUADS];
-    int quads;  // a power of two
+    int quads;  // for each thread; a power of two
 
-    METHOD explicit Sample(int scores_to_filter) : scores{} {
-        quads = 1 << highest_bit(max(1, min(QUADS, scores_to_filter / (4 * THREADS * SAMPLE_SHARE))));
+    DEVICE Quad* my_quad(int quad) {
+        return reinterpret_cast<Quad*>(shared().keys) + quad * THREADS + threadIdx.x;
     }
 
-    METHOD const Score* place(const Row& row, int quad) const {
+    METHOD Sample(const Row& row, int scores_to_filter) {
         constexpr int RUN = 4 * SAMPLE_RUN;
-        const int first_run = (row.head + RUN - 1) / RUN;
-        const u32 index = (quad * THREADS + threadIdx.x) / SAMPLE_RUN;
-        const u32 stretch = ~0u / (THREADS / SAMPLE_RUN) >> highest_bit(quads);  // as a fraction of 2^32
-        const u32 fraction = index * stretch + __umulhi(index * 0x9e3779b9u, stretch);
-        const u32 run = first_run + __umulhi(fraction, row.end / RUN - first_run);
-        return row.columns + (RUN * run + 4 * threadIdx.x % RUN);
+        const int doublings = highest_bit(max(1, min(QUADS, scores_to_filter / (4 * THREADS * SAMPLE_SHARE))));
+        const int first_run = (row.head + RUN - 1) / RUN, runs = row.end / RUN - first_run;
+        const u32 stretch = ~0u / (THREADS / SAMPLE_RUN) >> doublings;  // as a fraction of 2^32
+        quads = 1 << doublings;
+        if (4 * threadIdx.x % VECTOR != 0) return;  // a neighbour's copy covers this thread's quad
+#pragma unroll 1
+        for (int quad = 0; quad < quads; ++quad) {
+            const u32 index = (quad * THREADS + threadIdx.x) / SAMPLE_RUN;
+            const u32 fraction = index * stretch + __umulhi(index * 0x9e3779b9u, stretch);
+            const u32 run = first_run + __umulhi(fraction, runs);
+            start_small_copy(my_quad(quad), row.columns + (RUN * run + 4 * threadIdx.x % RUN));
+        }
     }
 
-    METHOD void load(const Row& row) {
-#pragma unroll
-        for (int quad = 0; quad < QUADS; ++quad) {
-            if (quad > 0 && quad >= quads) break;
-            load_global(scores[quad], place(row, quad));
-        }
+    METHOD void wait() const {
+        wait_for_copies();
+        __syncwarp();
     }
 
     // A key that at least k of the row's scores are very likely to exceed. More `caution` lowers it, down to NO_KEY.
@@ -74,8 +64,11 @@ struct Sample {
         if (rank >= size) return NO_KEY;
         Hand hand;
         hand.quads = quads;
+        hand.for_each_quad([&](int quad) {
+            const Quad scores = *my_quad(quad);
 #pragma unroll
-        for (int i = 0; i < HAND; ++i) hand.keys[i] = key_of(score_of(scores[i / 4], i % 4));
+            for (int i = 0; i < 4; ++i) hand.keys[4 * quad + i] = key_of(score_of(scores, i));
+        });
         return close_in(hand, u32(rank), u32(rank) / 8 + 2).low - 1;
     }
 };
@@ -87,12 +80,11 @@ struct Stream {
     u32 parities;  // a bit for each stage's barrier
 
     METHOD int first_chunk() const { return begin + warp() * CHUNK; }
-    METHOD int bytes_at(int column) const { return (min(end - column, CHUNK) * SCORE_BYTES + 15) & ~15; }
 
     METHOD void fetch(int column, int stage) const {
         if (lane() != 0 || column >= end) return;
-        start_copy(shared().chunks[warp()][stage], columns + column, bytes_at(column),
-                    &shared().chunk_ready[warp()][stage]);
+        const int bytes = (min(end - column, CHUNK) * SCORE_BYTES + 15) & ~15;
+        start_copy(shared().chunks[warp()][stage], columns + column, bytes, shared().chunk_ready[warp()][stage]);
     }
 
     METHOD void start() const {
@@ -101,7 +93,7 @@ struct Stream {
     }
 
     METHOD void wait(int stage) {
-        wait_for_copy(&shared().chunk_ready[warp()][stage], parities >> stage & 1);
+        shared().chunk_ready[warp()][stage].wait(parities >> stage);
         parities ^= 1u << stage;
     }
 };
@@ -170,6 +162,18 @@ DEVICE void append(const Score* chunk, int position, u32 bits, int slot) {
         }
         return;
     }
+#if TWO_STEP
+    const int first = __shfl_sync(ALL_LANES, slot, 0), end = first + __reduce_add_sync(ALL_LANES, __popc(bits));
+    for (int* to = memory.positions + slot; bits; ++to) {
+        const int bit = highest_bit(bits);
+        bits ^= 1u << bit;
+        *to = position + 32 * lane() + 31 - bit;
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int i = first + lane(); i < end; i += 32) memory.keys[i] = key_of(chunk[memory.positions[i] - position]);
+    return;
+#endif
     for (; bits; ++slot) {
         const int bit = highest_bit(bits), i = 32 * lane() + 31 - bit;
         bits ^= 1u << bit;

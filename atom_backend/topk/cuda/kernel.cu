@@ -9,17 +9,22 @@
 #include "topk/cuda/long_row.cuh"
 #endif
 
+DEVICE void init_barrier(Barrier& barrier) {
+    barrier.init(1);
+    fence_async_proxy();
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(const __grid_constant__ Params params) {
     Shared& memory = shared();
     reinterpret_cast<uint4*>(memory.bins)[threadIdx.x] = {0, 0, 0, 0};
 #if STAGES > 0
-    if (lane() < STAGES) init_copy_barrier(&memory.chunk_ready[warp()][lane()]);
+    if (lane() < STAGES) init_barrier(memory.chunk_ready[warp()][lane()]);
+    if (SOLO_COLUMNS && threadIdx.x == 0) init_barrier(memory.lists_ready);
     __syncwarp();
 #endif
     const int index = SOLO_COLUMNS ? cluster_index() : blockIdx.x, part = SOLO_COLUMNS ? block_in_cluster() : 0;
     wait_for_previous_kernel();
     const Row row = read_row(params, index);
-    // A cluster's barriers cost more than they save on a row of up to SOLO_COLUMNS.
     const int parts = SOLO_COLUMNS && row.end > SOLO_COLUMNS ? cluster_size() : 1;
     if (part >= parts) return;
 
@@ -29,17 +34,15 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(c
     }
     if (part == 0) prefetch_pages(params, row);
 #if STAGES > 0
-    const Hand hand = row.end > CAPACITY ? find_candidates(row, params.k, part, parts) : hand_from_row(row);
+    const bool is_long = row.end > CAPACITY;
+    const int candidates = is_long ? list_candidates(row, params.k, part, parts) : 0;
+    if (parts > 1) cluster_arrive_relaxed();  // no block leaves before the others are done with its memory
+    if (part > 0) return cluster_wait();
+    const Hand hand = is_long ? hand_from_list(candidates) : hand_from_row(row);
 #else
     const Hand hand = hand_from_row(row);
 #endif
-    if (part > 0) {  // no block may leave while another reads its memory
-        cluster_arrive();
-        return cluster_wait();
-    }
-    const Cut cut = find_cut(hand, params.k);
-    keep<false>(hand, cut);
-    if (parts > 1) cluster_arrive();
+    keep<false>(hand, find_cut(hand, params.k));
     write_picks(params, row, index, [&](int place) { return memory.positions[place]; });
     if (parts > 1) cluster_wait();
 }

@@ -28,7 +28,8 @@ struct Shared {
 #if STAGES > 0
     alignas(128) Score chunks[WARPS][STAGES][CHUNK];
     alignas(16) u32 keys[CAPACITY];  // with `positions`: the list of candidates, in the order of their positions
-    u64 chunk_ready[WARPS][STAGES];
+    Barrier chunk_ready[WARPS][STAGES];
+    Barrier lists_ready;      // the cluster's other lists have arrived
     u32 tile_sums[2][WARPS];  // alternate, as only one barrier separates two tiles
     u32 list_sizes[2];        // read by the cluster's other blocks; alternate likewise
 #endif

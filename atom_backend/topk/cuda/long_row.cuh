@@ -11,6 +11,8 @@ struct Census {
     METHOD void take(int own_size, int parts) {
         u32* published = &shared().list_sizes[turn ^= 1];
         if (threadIdx.x == 0) *published = own_size;
+        if (threadIdx.x < (-own_size & 3)) shared().keys[own_size + threadIdx.x] = NO_KEY;  // lists travel in 16 bytes
+        fence_async_proxy();
         cluster_arrive();
         cluster_wait();
         size = lane() < parts ? load_from_block(published, lane()) : 0;
@@ -36,17 +38,28 @@ struct Ranges {
     }
 };
 
-// The most entries that `hand_from_cluster` can take: each list may leave a thread's run nearly empty.
-constexpr int CLUSTER_CAPACITY = CAPACITY - MOST_PARTS * HAND;
+// The most entries that `join_lists` can take.
+constexpr int CLUSTER_CAPACITY = CAPACITY - 4 * MOST_PARTS;
 
-DEVICE Hand hand_from_cluster(const Census& census) {
-    const int quads = quads_for(census.total + MOST_PARTS * HAND), run = 4 * quads;
-    const Ranges threads(int(__fdividef(census.size + run - 0.5f, run)));  // rounds up
-    const int part = threads.part_of(threadIdx.x), first = run * (threadIdx.x - threads.first_of(part));
-    const int count = __shfl_sync(ALL_LANES, census.size, part) - first;
-    return hand_from_run(quads, first, count, [&](const void* from) { return load_four_from_block(from, part); });
+// Every other block sends its list to the end of the first block's. Returns, there, the joined list's size.
+DEVICE int join_lists(const Census& census, int part) {
+    Shared& memory = shared();
+    const int padded = (census.size + 3) & ~3, own = __shfl_sync(ALL_LANES, padded, part);
+    if (part > 0) {
+        const int first = __reduce_add_sync(ALL_LANES, lane() < part ? padded : 0);
+        if (threadIdx.x == 0 && own > 0) {
+            send_to_first_block(memory.keys + first, memory.keys, 4 * own, memory.lists_ready);
+            send_to_first_block(memory.positions + first, memory.positions, 4 * own, memory.lists_ready);
+        }
+        return 0;
+    }
+    const int total = __reduce_add_sync(ALL_LANES, padded);
+    if (threadIdx.x == 0) memory.lists_ready.arrive_expecting(8 * (total - own));
+    memory.lists_ready.wait(0);
+    return total;
 }
 
+// Removes the entries up to `key` from the list, and returns its new size.
 static __device__ __noinline__ int drop_up_to(u32 key, int size) {
     return keep<true>(hand_from_list(size), {key + 1, 0, false});
 }
@@ -82,16 +95,18 @@ DEVICE Stream stream_of(const Row& row, int part, int parts) {
     return {row.columns, CHUNK * int(chunks_each * part), end, 0};
 }
 
-// Gives part 0 at least k candidates, the best k among them. It may still be reading the other parts' memory.
-DEVICE Hand find_candidates(const Row& row, int k, int part, int parts) {
+// Leaves at least k candidates, the best k among them, in the list of part 0, and returns that list's size there.
+DEVICE int list_candidates(const Row& row, int k, int part, int parts) {
     Stream stream = stream_of(row, part, parts);
     Census census = {};
     u32 bound;
     int size;
     for (float caution = 1;; caution *= 4) {  // a sample can mislead, and leave fewer than k
-        Sample sample(row.end >> highest_bit(parts));  // the same in every part, and so is the bound
-        sample.load(row);
+        const Sample sample(row, row.end >> highest_bit(parts));  // the same in every part, and so is the bound
+        if (ORDER >= 2) sample.wait();
+        if (ORDER == 1 || ORDER == 2) __syncthreads();
         stream.start();
+        if (ORDER < 2) sample.wait();
         bound = sample.bound(row.length(), k, caution);
         size = filter(stream, row.head, bound, k);
         if (parts > 1) census.take(size, parts);
@@ -102,9 +117,8 @@ DEVICE Hand find_candidates(const Row& row, int k, int part, int parts) {
             if (Ranges(census.size).first_of(part) >= k) size = drop_up_to(bound + 1, size);
             census.take(size, parts);
         }
-        if (part > 0) return {};
-        if (census.total <= CLUSTER_CAPACITY) return hand_from_cluster(census);
-        size = gather_lists(census, size, k);
+        if (census.total <= CLUSTER_CAPACITY) return join_lists(census, part);
+        if (part == 0) return gather_lists(census, size, k);
     }
-    return hand_from_list(size);
+    return size;
 }

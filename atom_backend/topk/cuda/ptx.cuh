@@ -1,41 +1,19 @@
-// The PTX instructions of the top-k kernel: bulk copies with their barriers, and clusters.
+// The PTX instructions that only the top-k kernel uses.
 
-#include "_runtime/hopper.cuh"
-
-// Volatile, so that the load leaves before the bulk copies that follow it in the source.
-DEVICE void load_global(uint4& value, const void* from) {
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "l"(from));
-}
-
-DEVICE void load_global(uint2& value, const void* from) {
-    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(from));
-}
+#include "_runtime/pipeline.cuh"
 
 DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-DEVICE void init_copy_barrier(u64* barrier) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+// 16 bytes. Unlike `copy_vector`, it brings none of their neighbours into L2.
+DEVICE void start_small_copy(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-DEVICE void start_copy(void* to, const void* from, int bytes, u64* barrier) {
-    asm volatile(
-            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-            ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier))
-            : "memory");
-}
-
-DEVICE void wait_for_copy(u64* barrier, u32 parity) {
-    u32 done;
-    do {
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                                  : "=r"(done)
-                                  : "r"(shared_address(barrier)), "r"(parity)
-                                  : "memory");
-    } while (!done);
+DEVICE void start_copy(void* to, const void* from, int bytes, Barrier& barrier) {
+    barrier.arrive_expecting(bytes);
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+                 : "memory");
 }
 
 DEVICE int highest_bit(u32 bits) {
@@ -82,11 +60,10 @@ DEVICE u32 load_from_block(const void* local, int block) {
     return value;
 }
 
-DEVICE uint4 load_four_from_block(const void* local, int block) {
-    uint4 value;
-    asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "r"(address_in_block(local, block))
+// `to` and `barrier` name places in the cluster's first block, which must expect the bytes.
+DEVICE void send_to_first_block(void* to, const void* from, int bytes, Barrier& barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(address_in_block(to, 0)), "r"(shared_address(from)), "r"(bytes),
+                 "r"(address_in_block(&barrier, 0))
                  : "memory");
-    return value;
 }

@@ -54,21 +54,19 @@ DEVICE Hand hand_from_row(const Row& row) {
     Hand hand;
     hand.quads = quads_for(row.end);
     const int first = 4 * hand.quads * threadIdx.x;
+    const Quad* mine = reinterpret_cast<const Quad*>(row.columns + first);
     Quad scores[QUADS] = {};
 #pragma unroll
     for (int quad = 0; quad < QUADS; ++quad) {
-        if (quad < hand.quads && first + 4 * quad < row.end) load_global(scores[quad], row.columns + first + 4 * quad);
+        if (quad < hand.quads && first + 4 * quad < row.end) scores[quad] = __ldca(mine + quad);
     }
 #pragma unroll
-    for (int i = 0; i < HAND; ++i) {
-        hand.keys[i] = key_of(score_of(scores[i / 4], i % 4));
-        hand.positions[i] = first - row.head + i;
-    }
+    for (int i = 0; i < HAND; ++i) hand.positions[i] = first - row.head + i;
+    hand.for_each([&](int i) { hand.keys[i] = key_of(score_of(scores[i / 4], i % 4)); });
     if (first < row.head || first + 4 * hand.quads > row.end) {
-#pragma unroll
-        for (int i = 0; i < HAND; ++i) {
+        hand.for_each([&](int i) {
             if (u32(hand.positions[i]) >= u32(row.length())) hand.keys[i] = NO_KEY;
-        }
+        });
     }
     return hand;
 }

@@ -1,0 +1,57 @@
+"""Launches the Hopper merge kernel, `kernel.cu`."""
+
+import functools
+
+import torch
+
+from atom_backend._runtime.cuda_kernel import CudaKernel, divisor_fields
+from atom_backend._runtime.devices import only_building
+from atom_backend._runtime.placeholders import address
+from atom_backend._runtime.strides import are_aligned, lse_strides
+
+_THREADS = 128
+# How many lanes share a row, for each head size. Eight read one cache line at a time.
+_ROW_LANES = {128: 8, 192: 8, 256: 8, 512: 16}
+_FIELDS = "Pqq" * 6 + "iII2i"  # `Arguments` in kernel.cu
+
+
+def hopper_serves(out: torch.Tensor, out_a: torch.Tensor, out_b: torch.Tensor) -> bool:
+    return out.element_size() == 2 and out.shape[2] in _ROW_LANES and are_aligned(out, out_a, out_b)
+
+
+@functools.cache
+def _kernel(head_dim: int, dtype: torch.dtype, device: torch.device, _only_building: bool) -> CudaKernel:
+    return CudaKernel(
+        "merge/hopper/kernel.cu",
+        "atom_merge_hopper",
+        {
+            "HEAD_DIM": head_dim,
+            "BFLOAT16": dtype == torch.bfloat16,
+            "THREADS": _THREADS,
+            "ROW_LANES": _ROW_LANES[head_dim],
+        },
+        fields=_FIELDS,
+        threads=_THREADS,
+        shared_bytes=0,
+        device=device,
+    )
+
+
+def merge_hopper(
+    out: torch.Tensor,
+    out_lse: torch.Tensor | None,
+    a: tuple[torch.Tensor, torch.Tensor],
+    b: tuple[torch.Tensor, torch.Tensor],
+    tokens_with_context: int,
+) -> None:
+    tokens, heads, head_dim = out.shape
+    _kernel(head_dim, out.dtype, out.device, only_building())(
+        (-(-tokens * heads * _ROW_LANES[head_dim] // _THREADS), 1),
+        *(out.data_ptr(), *out.stride()[:2]),
+        *(a[0].data_ptr(), *a[0].stride()[:2]),
+        *(b[0].data_ptr(), *b[0].stride()[:2]),
+        *(address(out_lse), *lse_strides(out_lse)),
+        *(a[1].data_ptr(), *a[1].stride()),
+        *(b[1].data_ptr(), *b[1].stride()),
+        *(*divisor_fields(heads), tokens, tokens_with_context),
+    )
