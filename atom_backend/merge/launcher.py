@@ -63,7 +63,7 @@ def merge_states(
 
     processor, a, b = processor_of(device), (out_a, lse_a), (out_b, lse_b)
     if hopper_tier_allowed(processor) and hopper_serves(out, out_a, out_b):
-        announce_tier("merge_states", "hopper", processor.name)
+        announce_tier("merge_states", "Hopper", processor.name)
         merge_hopper(out, lse, a, b, tokens_with_context)
     else:
         announce_tier("merge_states", "portable", processor.name)

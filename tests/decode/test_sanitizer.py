@@ -1,15 +1,11 @@
 """Small cases under NVIDIA's compute-sanitizer."""
 
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
-import pytest
 import torch
 
 from tests.decode.batches import assert_matches_reference, random_batch
+from tests.sanitizer import UNDER_EACH_TOOL, assert_runs_clean
+
+pytestmark = UNDER_EACH_TOOL
 
 
 def run_small_cases():
@@ -29,21 +25,8 @@ def run_small_cases():
     assert_matches_reference(random_batch([70] * 300, "cuda", dtype=torch.bfloat16))  # several runs for each block
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_sanitizer_is_clean(tier, tool):
-    # cuda-bindings probes the driver for newer functions, which would count as API errors.
-    options = ["--tool", tool, "--kernel-name", "kns=atom_", "--report-api-errors", "no", "--error-exitcode", "1"]
-    result = subprocess.run(
-        ["compute-sanitizer", *options, "--print-limit", "20", sys.executable, "-m", __name__],
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert " 0 errors" in result.stdout or "(0 errors" in result.stdout
+    assert_runs_clean(__name__, tool)
 
 
 if __name__ == "__main__":
