@@ -15,7 +15,8 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import max_decode_query_len
 
 from atom_backend import mla_decode, mla_prefill
-from atom_vllm import device, names, patches, plans, refusals
+from atom_backend._serving import plans
+from atom_vllm import device, names, patches, refusals
 from atom_vllm.prefill import AtomPrefill
 
 # The longest query that takes the absorbed form. That form spends 3.4 times the arithmetic on a pair of tokens, but
@@ -36,8 +37,12 @@ class AtomAttention(MLACommonImpl):
         config = get_current_vllm_config()
         names.choose_prefill(config.attention_config)  # the layer selects its prefill backend next
         self._our_prefill = names.is_atom(config.attention_config.mla_prefill_backend)
-        refusals.check_layer(
-            config, sliding_window=layer["sliding_window"], has_sinks=sinks is not None, our_prefill=self._our_prefill
+        refusals.admit_layer(
+            config,
+            self,
+            sliding_window=layer["sliding_window"],
+            has_sinks=sinks is not None,
+            our_prefill=self._our_prefill,
         )
         self.sinks = sinks
         self.supports_quant_query_input = False  # over an fp8 cache, queries stay in the model's dtype
@@ -56,7 +61,6 @@ class AtomAttention(MLACommonImpl):
             device=device.worker_device(config),
         )
         self._unprofiled_bytes = self._bytes_beyond_profile(config)
-        device.announce(self.decode_shape.device)
         patches.use_our_merge()
         plans.reserve_scratch(self.decode_shape)  # not in `reserve_workspace`, which Kimi's layer never calls
 

@@ -1,17 +1,13 @@
 """The places where the plugin relies on vLLM's internals, checked before it uses them."""
 
 import functools
-import inspect
-import logging
-import pkgutil
-from collections.abc import Sequence
-from typing import Any
 
 import vllm
 
-logger = logging.getLogger("atom_backend")
+from atom_backend._serving.seams import Engine
 
-TESTED_RELEASE = "0.35"
+VLLM = Engine("vLLM", lambda: vllm.__version__, tested_releases=("0.35",))
+require = VLLM.require
 
 _MLA = "vllm.model_executor.layers.attention.mla_attention"
 _PREFILL = "vllm.v1.attention.backends.mla.prefill.base"
@@ -54,35 +50,6 @@ _USED = {
 }
 
 
-class SeamError(RuntimeError):
-    def __init__(self, seam: str, problem: str) -> None:
-        super().__init__(
-            f"atom cannot run on vLLM {vllm.__version__}: {seam} {problem}. "
-            f"Install vLLM {TESTED_RELEASE} or a newer atom-backend, or drop --attention-backend atom."
-        )
-
-
-def require(seam: str, parameters: Sequence[str], *, exactly: bool = False) -> Any:
-    """The callable at `module:name`, which must take these parameters."""
-    try:
-        target = pkgutil.resolve_name(seam)
-    except (ImportError, AttributeError) as error:
-        raise SeamError(seam, f"is missing ({error})") from error
-    found = list(inspect.signature(target).parameters)
-    if found != list(parameters) if exactly else not set(parameters) <= set(found):
-        raise SeamError(seam, f"takes ({', '.join(found)}), where atom expects ({', '.join(parameters)})")
-    return target
-
-
 @functools.cache
 def check_all() -> None:
-    for seam, parameters in _REPLACED.items():
-        require(seam, parameters.split(), exactly=True)
-    for seam, parameters in _USED.items():
-        require(seam, parameters.split())
-    if vllm.__version__.split(".")[:2] != TESTED_RELEASE.split("."):
-        logger.warning(
-            "atom is tested with vLLM %s, not %s; the interfaces that it uses look unchanged, so it carries on",
-            TESTED_RELEASE,
-            vllm.__version__,
-        )
+    VLLM.check(_REPLACED, _USED)

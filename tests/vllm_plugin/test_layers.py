@@ -11,7 +11,8 @@ from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
 
 from atom_backend import DecodePlan
-from atom_vllm import attention, plans, prefill
+from atom_backend._serving import plans
+from atom_vllm import attention, prefill
 from tests.support import new_builds
 from tests.vllm_plugin.worker import DEVICE, DTYPE, LAYER_NAME, STOCK_PREFILL, Worker, engine_config
 

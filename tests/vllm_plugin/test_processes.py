@@ -47,7 +47,8 @@ vllm.plugins.load_general_plugins()
 member = AttentionBackendEnum["ATOM"]
 entry_points(group="vllm.general_plugins")["atom_backend"].load()()
 assert AttentionBackendEnum["ATOM"] is member
-assert not [name for name in sys.modules if name.startswith("atom_backend.")]
+ours = {name for name in sys.modules if name.startswith("atom_backend.") and "._serving" not in name}
+assert ours <= {"atom_backend._runtime", "atom_backend._runtime.devices"}, ours
 assert not torch.cuda.is_initialized()
 """)
 

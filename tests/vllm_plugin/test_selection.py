@@ -13,10 +13,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention import selector
 
 from atom_backend._runtime import devices
-from atom_vllm import device, seams
+from atom_backend._serving import gate
+from atom_backend._serving.seams import SeamError
+from atom_backend._serving.setup import Setup
+from atom_vllm import seams
 from atom_vllm.backend import AtomBackend
 from atom_vllm.prefill import AtomPrefill
-from tests.vllm_plugin.worker import DEVICE, DTYPE, STOCK_PREFILL, Worker, engine_config, write_model
+from tests.vllm_plugin.worker import DTYPE, STOCK_PREFILL, Worker, engine_config, write_model
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -185,8 +188,8 @@ def test_context_parallelism_is_refused_with_drafts_or_sinks(model):
 @pytest.mark.parametrize(("gpu", "warned"), [("NVIDIA H200", False), ("NVIDIA H20", True), ("AMD MI300X", True)])
 def test_the_server_log_says_when_a_gpu_is_unmeasured(model, server_log, gpu, warned):
     select(engine_config(model))
-    with devices.building_for(devices.Processor(gpu, "cuda", 90, 132, 232_448)):
-        device.announce.__wrapped__(DEVICE)
+    gate._log_once.cache_clear()
+    gate.admit(Setup("vLLM"), devices.Processor(gpu, "cuda", 90, 132, 232_448))
     assert f"atom serves the MLA layers on {gpu}" in server_log
     assert any(f"unmeasured on {gpu}, and may be slower" in line for line in server_log) == warned
 
@@ -203,7 +206,7 @@ class TestUntestedRelease:
 
     def test_names_a_seam_that_is_gone_and_lets_other_backends_start(self, model, monkeypatch):
         monkeypatch.delattr(mla_attention, "_get_kv_b_proj_input_dtype")
-        with pytest.raises(seams.SeamError, match=r"vLLM 0\.99\.1: .*_get_kv_b_proj_input_dtype is missing"):
+        with pytest.raises(SeamError, match=r"vLLM 0\.99\.1: .*_get_kv_b_proj_input_dtype is missing"):
             select(engine_config(model))
         assert select(engine_config(model, attention_backend="TRITON_MLA")).get_name() == "TRITON_MLA"
 
@@ -211,5 +214,5 @@ class TestUntestedRelease:
         def forward_mqa(self, q, kv_c_and_k_pe_cache, attn_metadata, layer, window=None): ...
 
         monkeypatch.setattr(mla_attention.MLACommonImpl, "forward_mqa", forward_mqa)
-        with pytest.raises(seams.SeamError, match=re.escape("forward_mqa takes (self, q, kv_c_and_k_pe_cache")):
+        with pytest.raises(SeamError, match=re.escape("forward_mqa takes (self, q, kv_c_and_k_pe_cache")):
             select(engine_config(model))

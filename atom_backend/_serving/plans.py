@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from atom_backend import DecodePlan
+from atom_backend.decode.plan import DecodePlan
 from atom_backend.decode.warmup import warm_up_decode
 
 # The row tiles of the decode kernels, in heads x query tokens.
@@ -72,5 +72,5 @@ class DecodePlans:
 
 
 def reserve_scratch(shape: DecodeShape) -> None:
-    """Grow the shared buffer now, so that vLLM counts it when it sizes the cache. The plans come later."""
+    """Grow the shared buffer now, so that the engine counts it when it sizes the cache. The plans come later."""
     DecodePlans(shape)

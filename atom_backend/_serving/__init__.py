@@ -1,0 +1,1 @@
+"""What the engines' plugins share. Nothing here imports an engine."""

@@ -1,0 +1,207 @@
+"""The gate: for a model, a GPU and a set of flags, the kernels that will run, or the reason why none will."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from atom_backend._runtime.devices import Processor, hopper_tier_allowed
+from atom_backend._serving.setup import Setup
+
+logger = logging.getLogger("atom_backend")
+
+MEASURED_GPUS = ("H100", "H200")
+
+_DROP = "drop --attention-backend atom"
+_CACHES = {
+    torch.bfloat16: ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3"),
+    torch.float16: ("auto", "float16", "fp8", "fp8_e4m3"),
+}
+
+
+class Refusal(NamedTuple):
+    """`problem` may name the setup's fields. A row holds for the engines for which it gives a way out."""
+
+    applies: Callable[[Setup], object]
+    problem: str
+    vllm: str | None = None
+    sglang: str | None = None
+
+
+def _sglang_flag(flag: str, feature: str) -> Refusal:
+    return Refusal(lambda s: s.flags.get(flag), f"atom does not serve {feature}", sglang=f"drop {flag}, or {_DROP}")
+
+
+# The first row that applies stops the launch.
+REFUSALS = (
+    # Models
+    Refusal(
+        lambda s: s.sparse,
+        "{model} has sparse attention layers. atom does not serve sparse attention (DeepSeek V3.2, V4 and V4.1, GLM-5)",
+        vllm=_DROP,
+        sglang=_DROP,
+    ),
+    Refusal(
+        lambda s: s.is_draft and not s.has_mla,
+        "atom serves MLA layers, and the draft model {model} has none",
+        sglang="add --speculative-draft-attention-backend triton",
+    ),
+    Refusal(
+        lambda s: not s.has_mla,
+        "atom serves MLA layers, and {engine} runs {model} without any",
+        vllm=_DROP,
+        sglang=_DROP,
+    ),
+    Refusal(
+        lambda s: s.sliding_window,
+        "atom does not serve sliding-window MLA layers",
+        vllm="give them another backend with "
+        """--attention-config '{"backend_per_kind": {"sliding_window_mla": "TRITON_MLA"}}'""",
+        sglang=_DROP,
+    ),
+    Refusal(
+        lambda s: s.kv_lora_rank not in (32, 64, 128, 256, 512) or s.rope_dim not in (0, 16, 32, 64),
+        "{model} has a latent of {kv_lora_rank} and a rope of {rope_dim}; "
+        "atom supports powers of two up to 512, and 0, 16, 32 or 64",
+        sglang=_DROP,
+    ),
+    Refusal(
+        lambda s: s.our_prefill and max(s.qk_dim, s.v_dim) > 256,
+        "{model} has head sizes {qk_dim} and {v_dim}; atom's prefill supports up to 256",
+        sglang="name another --prefill-attention-backend",
+    ),
+    Refusal(
+        lambda s: s.sinks and not s.our_prefill,
+        "this model has attention sinks, which only atom's prefill applies",
+        vllm="drop mla_prefill_backend",
+        sglang="drop --prefill-attention-backend",
+    ),
+    Refusal(
+        lambda s: s.sinks and not s.our_decode,
+        "this model has attention sinks, which only atom's decode applies",
+        sglang="drop --decode-attention-backend",
+    ),
+    # Dtypes. vLLM refuses the others itself, from the lists in its backend class.
+    Refusal(
+        lambda s: s.dtype not in _CACHES,
+        "the model's dtype is {dtype}, which atom does not serve",
+        sglang="use --dtype bfloat16 or float16",
+    ),
+    Refusal(
+        lambda s: s.cache not in _CACHES[s.dtype],
+        "atom does not serve --kv-cache-dtype {cache} with a {dtype} model",
+        sglang="use --kv-cache-dtype auto or fp8_e4m3",
+    ),
+    Refusal(
+        lambda s: s.model_type == "kimi_linear" and s.fp8_cache and torch.version.hip,
+        "on ROCm, Kimi's layer takes an fp8 cache past atom's interface",
+        vllm="drop --kv-cache-dtype",
+    ),
+    Refusal(
+        lambda s: s.model_type == "kimi_linear" and s.fp8_cache and s.our_prefill,
+        "over an fp8 cache Kimi's layer needs an fp8 prefill, which atom lacks",
+        vllm="drop --kv-cache-dtype, or name one as mla_prefill_backend",
+    ),
+    # Speculative decoding
+    Refusal(
+        lambda s: s.drafts not in (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
+        "atom does not serve --speculative-algorithm {drafts}",
+        sglang="use EAGLE, EAGLE3, NEXTN or STANDALONE",
+    ),
+    Refusal(
+        lambda s: s.drafts and (s.flags.get("--speculative-eagle-topk") or 1) > 1,
+        "atom does not serve tree drafts",
+        sglang="use --speculative-eagle-topk 1",
+    ),
+    _sglang_flag("--enable-multi-layer-eagle", "multi-layer EAGLE"),
+    # Context parallelism
+    Refusal(
+        lambda s: s.context_parallel and s.drafts,
+        "atom does not serve multi-token context-parallel decode",
+        vllm="drop --speculative-config or --decode-context-parallel-size",
+    ),
+    Refusal(
+        lambda s: s.context_parallel and s.sinks,
+        "atom does not serve attention sinks with context parallelism",
+        vllm="drop --decode-context-parallel-size",
+    ),
+    Refusal(
+        lambda s: s.context_parallel,
+        "atom does not serve context parallelism in SGLang",
+        sglang="drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --enable-dp-attention",
+    ),
+    # Other ways to lay out the cache, or to run a step
+    _sglang_flag("--enable-kv-cache-sharding", "a sharded cache"),
+    _sglang_flag("--enable-unified-memory", "the unified memory pool"),
+    _sglang_flag("--enable-page-major-kv-layout", "a page-major cache"),
+    _sglang_flag("--prefill-only-disable-kv-cache", "prefill without a cache"),
+    _sglang_flag("--enable-pdmux", "prefill and decode on concurrent streams"),
+    _sglang_flag("--enable-mis", "the masks of multi-item scoring"),
+    _sglang_flag("--dllm-algorithm", "diffusion decoding"),
+    _sglang_flag("--enable-nvidia-megakernel", "a megakernel, which has its own attention"),
+    _sglang_flag("--enable-amd-monokernel", "a monokernel, which has its own attention"),
+    Refusal(
+        lambda s: s.flags.get("--monokernel"),
+        "--monokernel runs its own attention kernels",
+        vllm="drop it or --attention-backend atom",
+    ),
+    Refusal(
+        lambda s: s.our_prefill and s.flags.get("--cuda-graph-backend-prefill") == "full",
+        "atom does not serve full prefill graphs",
+        sglang="use --cuda-graph-backend-prefill breakable",
+    ),
+)
+
+
+class Operation(NamedTuple):
+    name: str
+    runs: Callable[[Setup], bool]
+    on_hopper: Callable[[Setup], bool]  # on an H100 or H200; other shapes and GPUs get the portable kernel
+
+
+OPERATIONS = (
+    Operation("decode", lambda s: True, lambda s: s.kv_lora_rank in (256, 512) and s.rope_dim in (0, 64)),
+    Operation(
+        "prefill", lambda s: s.our_prefill, lambda s: (s.qk_dim, s.v_dim) in ((192, 128), (128, 128), (256, 256))
+    ),
+    Operation("merge", lambda s: s.our_prefill or s.engine == "vLLM", lambda s: s.v_dim in (128, 192, 256, 512)),
+)
+
+
+def refusal(setup: Setup) -> str | None:
+    """Why atom cannot serve this, and what to do instead."""
+    for row in REFUSALS:
+        way_out = row.vllm if setup.engine == "vLLM" else row.sglang
+        if way_out and row.applies(setup):
+            return f"{row.problem.format_map(vars(setup))}; {way_out}"
+    return None
+
+
+def check(setup: Setup) -> None:
+    if reason := refusal(setup):
+        raise ValueError(reason)
+
+
+def kernels(setup: Setup, processor: Processor) -> dict[str, str]:
+    """The tier of each operation that will run."""
+    hopper = hopper_tier_allowed(processor)
+    return {op.name: "Hopper" if hopper and op.on_hopper(setup) else "portable" for op in OPERATIONS if op.runs(setup)}
+
+
+def admit(setup: Setup, processor: Processor) -> None:
+    """Refuse, or log the decision: once, however many layers and backends of a process ask."""
+    check(setup)
+    tiers = ", ".join(f"{tier} {operation}" for operation, tier in kernels(setup, processor).items())
+    cache = "fp8" if setup.fp8_cache else str(setup.dtype).removeprefix("torch.")
+    _log_once(logging.INFO, f"atom serves the MLA layers on {processor.name}")
+    _log_once(logging.INFO, f"atom's kernels: {tiers}; {cache} cache")
+    if not any(gpu in processor.name for gpu in MEASURED_GPUS):
+        slower = f"may be slower there than {setup.engine}'s own backends"
+        _log_once(logging.WARNING, f"atom is unmeasured on {processor.name}, and {slower}")
+
+
+@functools.cache
+def _log_once(level: int, message: str) -> None:
+    logger.log(level, message)

@@ -1,0 +1,40 @@
+"""What the gate is told about a server, in terms that fit either engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The defaults describe a DeepSeek-V3 that atom serves, so a plugin gives only what it knows so far."""
+
+    engine: Literal["vLLM", "SGLang"]
+
+    # The model
+    model: str = "this model"
+    model_type: str = "deepseek_v3"
+    has_mla: bool = True
+    sparse: bool = False
+    sliding_window: bool = False
+    sinks: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    kv_lora_rank: int = 512
+    rope_dim: int = 64
+    qk_dim: int = 192
+    v_dim: int = 128
+
+    # How it is served
+    cache: str = "auto"  # as --kv-cache-dtype spells it
+    our_prefill: bool = True
+    our_decode: bool = True
+    is_draft: bool = False
+    drafts: str | None = None  # the speculative algorithm
+    context_parallel: bool = False
+    flags: Mapping[str, Any] = field(default_factory=dict)  # other settings, by their command-line names
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.cache.startswith("fp8")
