@@ -1,0 +1,86 @@
+"""Describes SGLang's arguments and models to the gate, which refuses by name what the plugin cannot serve."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from atom_backend._serving import gate
+from atom_backend._serving.setup import Setup
+from atom_sglang import NAME
+from atom_sglang.seams import SGLANG
+
+_OVERRIDES = "sglang.srt.arg_groups.model_override_base"
+_MODEL_CONFIG = "sglang.srt.configs.model_config"
+
+
+def has_sinks(attn: Any) -> bool:
+    return getattr(attn, "learnable_sink_param", None) is not None
+
+
+def target_model(server_args: Any) -> Any:
+    return SGLANG.find(f"{_OVERRIDES}:model_config_of")(server_args)
+
+
+def _resolved(server_args: Any) -> Any:
+    """`server_args` itself keeps what the user typed."""
+    return SGLANG.find(f"{_OVERRIDES}:resolved_view")(server_args)
+
+
+def _chosen(args: Any) -> tuple[str | None, str | None]:
+    """The prefill backend and the decode backend."""
+    return (
+        args.prefill_attention_backend or args.attention_backend,
+        args.decode_attention_backend or args.attention_backend,
+    )
+
+
+def describe(server_args: Any, model: Any) -> Setup:
+    """As much as is known before any layer is built."""
+    args = _resolved(server_args)
+    fields = SGLANG.find("sglang.srt.arg_groups.arg_utils:record_fields")(type(server_args))
+    flags = {"--" + field.name.replace("_", "-"): getattr(args, field.name) for field in fields}
+    flags["--cuda-graph-backend-prefill"] = args.cuda_graph_config.prefill.backend  # however it was given
+    prefill, decode = _chosen(args)
+    if model.is_draft_model and args.speculative_draft_attention_backend:
+        prefill = decode = args.speculative_draft_attention_backend
+    setup = Setup(
+        "SGLang",
+        model=model.hf_config.architectures[0],
+        model_type=model.hf_text_config.model_type,
+        has_mla=model.attention_arch.name == "MLA",
+        sparse=any(SGLANG.find(f"{_MODEL_CONFIG}:is_deepseek_{kind}")(model.hf_config) for kind in ("dsa", "v4")),
+        sliding_window=model.is_hybrid_swa,
+        dtype=model.dtype,
+        cache=args.kv_cache_dtype,
+        our_prefill=prefill == NAME,
+        our_decode=decode == NAME,
+        is_draft=model.is_draft_model,
+        drafts=args.speculative_algorithm and args.speculative_algorithm.upper(),
+        context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,
+        flags=flags,
+    )
+    if setup.has_mla and not setup.sparse:
+        return dataclasses.replace(setup, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
+    return setup
+
+
+def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
+    """Ahead of SGLang's adjustments for the model, which replace our name for DeepSeek V4."""
+    if NAME in _chosen(server_args):
+        gate.check(describe(server_args, target_model(server_args)))
+    adjust(server_args)
+
+
+def check_after(server_args: Any, adjust: Callable[[Any], None]) -> None:
+    """Once SGLang has filled in its defaults and made its last choice of backend."""
+    adjust(server_args)
+    if NAME not in _chosen(server_args):
+        return
+    setup = describe(server_args, target_model(server_args))
+    for asked, given in zip(_chosen(server_args), _chosen(_resolved(server_args)), strict=True):
+        if asked == NAME != given:
+            raise ValueError(
+                f"with these flags SGLang runs {setup.model} on its {given} backend, not on atom; "
+                "drop --attention-backend atom"
+            )
+    gate.check(setup)

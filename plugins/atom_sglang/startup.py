@@ -1,0 +1,67 @@
+"""Admits a loaded model, and builds every kernel that it can need."""
+
+import dataclasses
+from typing import Any
+
+from sglang.srt.layers.radix_attention import RadixAttention
+
+from atom_backend._runtime.devices import processor_of
+from atom_backend._serving import gate
+from atom_backend._serving.plans import DecodePlans, DecodeShape
+from atom_backend.merge.warmup import warm_up_merge
+from atom_backend.prefill.warmup import warm_up_prefill
+from atom_sglang import refusals
+
+# SGLang pads batches beyond its own limit on requests, and a plan's size does not depend on this one.
+_MOST_REQUESTS = 1 << 20
+
+
+def is_absorbed(layer: Any, model: Any) -> bool:
+    """An MLA layer has two `RadixAttention`s. This one's keys are the cache's rows; the other's are expanded."""
+    widths = model.kv_lora_rank + model.qk_rope_head_dim, model.kv_lora_rank
+    return bool(layer.tp_k_head_num == 1 and (layer.qk_head_dim, layer.v_head_dim) == widths)
+
+
+def prepare(runner: Any) -> DecodePlans:
+    model, device = runner.model_config, runner.req_to_token_pool.req_to_token.device
+    setup = refusals.describe(runner.server_args, model)
+    gate.check(setup)  # a draft model has not been seen before
+
+    layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+    heads = next((layer.tp_q_head_num for layer in layers if is_absorbed(layer, model)), 1)
+    expanded = next((layer for layer in layers if not is_absorbed(layer, model)), None)
+    setup = dataclasses.replace(
+        setup,
+        sliding_window=any(layer.sliding_window_size > 0 for layer in layers),
+        sinks=any(map(refusals.has_sinks, runner.model.modules())),
+        cache=_cache_name(runner),
+    )
+    if expanded is not None:
+        setup = dataclasses.replace(setup, qk_dim=expanded.qk_head_dim, v_dim=expanded.v_head_dim)
+    gate.admit(setup, processor_of(device))
+
+    plans = DecodePlans(
+        DecodeShape(
+            max_requests=_MOST_REQUESTS,
+            max_query_len=2**30 // heads,  # in a prefill graph, a prompt of any length is absorbed
+            usual_query_len=setup.flags["--speculative-num-draft-tokens"] or 1,
+            heads=heads,
+            kv_lora_rank=setup.kv_lora_rank,
+            rope_dim=setup.rope_dim,
+            dtype=setup.dtype,
+            kv_dtype=runner.kv_cache_dtype,
+            batch_invariant=setup.flags["--enable-deterministic-inference"],
+            device=device,
+        )
+    )
+    plans.warm_up()
+    if expanded is not None and (setup.our_prefill or setup.is_draft):  # a draft may prefill on its decode backend
+        warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
+        warm_up_merge(head_dim=setup.v_dim, dtype=setup.dtype, device=device)
+    return plans
+
+
+def _cache_name(runner: Any) -> str:
+    """A checkpoint can make `auto` mean fp8, and a draft can have a cache dtype of its own."""
+    name = str(runner.kv_cache_dtype).removeprefix("torch.")
+    return {"float8_e4m3fn": "fp8_e4m3", "float8_e4m3fnuz": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}.get(name, name)
