@@ -65,7 +65,7 @@ def check_choice(name: str, value: _Choice, supported: Collection[_Choice]) -> _
 def check_finite(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not math.isfinite(value):
+    if not abs(float(value)) < math.inf:  # torch.compile cannot trace math.isfinite
         raise ValueError(f"{name} is {value}; it must be finite")
     return float(value)
 
@@ -86,6 +86,23 @@ def check_sink(sink: object, heads: int, device: torch.device) -> torch.Tensor |
             f"sink has shape {list(sink.shape)}; expected [{heads}]: one logit for each query head, shared by the batch"
         )
     return check_tensor("sink", sink, [heads], ACTIVATION_DTYPES, device).float().contiguous()
+
+
+def check_absorbed_query(
+    q: object, latent: int, rope: int, dtypes: Collection[torch.dtype], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The latent and rope parts of `q`, which is one tensor or already that pair."""
+    if isinstance(q, tuple | list):
+        if len(q) != 2:
+            raise ValueError(f"q has {len(q)} parts; expected one tensor or the pair (latent, rope)")
+        q_latent = check_tensor("q[0]", q[0], ["tokens", "heads", latent], dtypes, device)
+        q_rope = check_tensor("q[1]", q[1], [*q_latent.shape[:2], rope], (q_latent.dtype,), device)
+    else:
+        whole = check_tensor("q", q, ["tokens", "heads", latent + rope], dtypes, device)
+        q_latent, q_rope = whole.split_with_sizes([latent, rope], dim=2)
+    check_count("q's head count", q_latent.shape[1], 1)
+    check_count("q's tokens times heads", q_latent.shape[0] * q_latent.shape[1], 0, 2**30)
+    return q_latent, q_rope if rope else q_latent[..., :0]  # an empty tensor's strides must not choose a variant
 
 
 def check_output(

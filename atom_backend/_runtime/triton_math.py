@@ -21,6 +21,16 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The nearest value of `dtype` to a float32. The interpreter's own conversion to bfloat16 truncates."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True)
+        value = tl.where(value == value, nearest, value)
+    return value.to(dtype)
+
+
+@device_function
 def merge_weights(lse_a: tl.tensor, lse_b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The shares of two sides in their union, and its LSE. An infinite LSE marks an empty side, of share 0."""
     lse_a = tl.where(lse_a == float("inf"), float("-inf"), lse_a)
@@ -41,3 +51,20 @@ def finish_softmax(top_log2: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tu
     lse = tl.where(has_keys, (top_log2 + tl.log2(total)) * LN_2, float("-inf"))
     share, _, lse = merge_weights(lse, tl.minimum(sink, LARGEST_SINK))
     return share / total, lse
+
+
+@device_function
+def load_rows(
+    starts: tl.tensor, step: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, FNUZ: tl.constexpr
+) -> tl.tensor:
+    """`[rows, WIDTH]`, with zeros in the rows that are not real. Bytes are read as e4m3."""
+    rows = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :] * step, real[:, None], 0)
+    if rows.dtype == tl.uint8:
+        # Moved into a float16's fields, the bits give the value over 2^8, or over 2^7 in the fnuz dialect.
+        bits = rows.to(tl.uint16)
+        is_nan = (bits == 0x80) if FNUZ else ((bits & 0x7F) == 0x7F)
+        bits = tl.where(is_nan, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
+        rows = (bits.to(tl.float16, bitcast=True) * (128.0 if FNUZ else 256.0)).to(tl.float16)
+        if not INTERPRETED:
+            rows = rows.to(DTYPE)
+    return rows

@@ -99,17 +99,7 @@ def _check_query(q: object, kv_cache: torch.Tensor, kv_lora_rank: int) -> tuple[
     rope = checks.check_choice(f"kv_cache's width of {width} less kv_lora_rank", width - latent, ROPE_WIDTHS)
     fp8_cache = kv_cache.dtype in checks.FP8_DTYPES
     dtypes = (torch.bfloat16, torch.float16, kv_cache.dtype) if fp8_cache else (kv_cache.dtype,)
-    if isinstance(q, tuple | list):
-        if len(q) != 2:
-            raise ValueError(f"q has {len(q)} parts; expected one tensor or the pair (latent, rope)")
-        q_latent = checks.check_tensor("q[0]", q[0], ["tokens", "heads", latent], dtypes, device)
-        q_rope = checks.check_tensor("q[1]", q[1], [*q_latent.shape[:2], rope], (q_latent.dtype,), device)
-    else:
-        whole = checks.check_tensor("q", q, ["tokens", "heads", width], dtypes, device)
-        q_latent, q_rope = whole.split_with_sizes([latent, rope], dim=2)
-    checks.check_count("q's head count", q_latent.shape[1], 1)
-    checks.check_count("q's tokens times heads", q_latent.shape[0] * q_latent.shape[1], 0, 2**30)
-    return q_latent, q_rope if rope else q_latent[..., :0]  # an empty tensor's strides must not choose a variant
+    return checks.check_absorbed_query(q, latent, rope, dtypes, device)
 
 
 def _check_table(block_table: object, table_rows: object, requests: int, device: torch.device) -> None:

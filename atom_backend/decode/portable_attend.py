@@ -3,26 +3,9 @@
 import triton.language as tl
 
 from atom_backend._runtime import params
-from atom_backend._runtime.triton_kernel import INTERPRETED, TritonKernel, device_function
-from atom_backend._runtime.triton_math import LOG2_E, dot, finish_softmax
+from atom_backend._runtime.triton_kernel import TritonKernel
+from atom_backend._runtime.triton_math import LOG2_E, dot, finish_softmax, load_rows
 from atom_backend.decode.schedule import CUT_INTS, TILE_KEYS, query_span
-
-
-@device_function
-def _load_rows(
-    starts: tl.tensor, step: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, FNUZ: tl.constexpr
-) -> tl.tensor:
-    """`[rows, WIDTH]`, with zeros in the rows that are not real. Bytes are read as e4m3."""
-    rows = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :] * step, real[:, None], 0)
-    if rows.dtype == tl.uint8:
-        # Moved into a float16's fields, the bits give the value over 2^8, or over 2^7 in the fnuz dialect.
-        bits = rows.to(tl.uint16)
-        is_nan = (bits == 0x80) if FNUZ else ((bits & 0x7F) == 0x7F)
-        bits = tl.where(is_nan, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
-        rows = (bits.to(tl.float16, bitcast=True) * (128.0 if FNUZ else 256.0)).to(tl.float16)
-        if not INTERPRETED:
-            rows = rows.to(DTYPE)
-    return rows
 
 
 @TritonKernel
@@ -101,10 +84,10 @@ def atom_decode_portable(
             real = row < new_tokens * heads
             token, head = (first_token + row // heads).to(tl.int64), row % heads
             latent_starts = q_latent + token * latent_token + head * latent_head
-            latent_queries = _load_rows(latent_starts, latent_step, real, LATENT, DTYPE, FNUZ)
+            latent_queries = load_rows(latent_starts, latent_step, real, LATENT, DTYPE, FNUZ)
             if ROPE > 0:
                 rope_starts = q_rope + token * rope_token + head * rope_head
-                rope_queries = _load_rows(rope_starts, rope_step, real, ROPE, DTYPE, FNUZ)
+                rope_queries = load_rows(rope_starts, rope_step, real, ROPE, DTYPE, FNUZ)
 
             own_row = tl.where(has_table_rows != 0, tl.load(table_rows + request, has_table_rows != 0, 0), request)
             length = tl.maximum(tl.minimum(tl.load(seq_lens + request), most_keys), 0)
@@ -121,10 +104,10 @@ def atom_decode_portable(
                 page = tl.load(table + own_row * table_row + (key // page_size) * table_step, key < end_key, -1)
                 stored = (page >= 0) & (page < pages)
                 starts = cache + page.to(tl.int64) * cache_page + (key % page_size).to(tl.int64) * cache_slot
-                values = _load_rows(starts, cache_step, stored, LATENT, DTYPE, FNUZ)
+                values = load_rows(starts, cache_step, stored, LATENT, DTYPE, FNUZ)
                 logits = dot(latent_queries, tl.trans(values), tl.zeros([TILE_ROWS, STEP_KEYS], tl.float32))
                 if ROPE > 0:
-                    rope_keys = _load_rows(starts + LATENT * cache_step, cache_step, stored, ROPE, DTYPE, FNUZ)
+                    rope_keys = load_rows(starts + LATENT * cache_step, cache_step, stored, ROPE, DTYPE, FNUZ)
                     logits = dot(rope_queries, tl.trans(rope_keys), logits)
                 logits = tl.where(key[None, :] < visible[:, None], logits * logit_factor, float("-inf"))
 
