@@ -44,10 +44,23 @@ DEVICE int4 load_four_now(const void* from) {
     return values;
 }
 
+// Gives zeros if there is nothing to read.
+DEVICE uint4 load_if(bool real, const uint4* from) {
+    uint4 vector = {};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w) : "l"(from), "r"(u32(real)));
+    return vector;
+}
+
 // For a pointer that the compiler cannot trace to global memory.
 DEVICE void store_vector(void* to, uint4 value) {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
                  ::"l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+DEVICE void store_words(void* to, const u32 (&words)[4]) { store_vector(to, {words[0], words[1], words[2], words[3]}); }
+DEVICE void store_words(void* to, const u32 (&words)[2]) {
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
 }
 
 DEVICE float fast_exp2(float x) {
@@ -70,4 +83,10 @@ DEVICE float2 unpack_float16_pair(u32 pair) {
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
         : "=f"(both.x), "=f"(both.y) : "r"(pair));
     return both;
+}
+
+// Four e4m3 bytes as two pairs of float16, which holds them exactly.
+DEVICE void widen_fp8(u32& low, u32& high, u32 bytes) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(low), "=r"(high) : "r"(bytes));
 }

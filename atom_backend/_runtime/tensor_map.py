@@ -11,7 +11,6 @@ from atom_backend._runtime.devices import only_building
 NO_TENSOR_MAP = bytes(128)
 
 
-@functools.lru_cache(maxsize=1024)
 def swizzled_tensor_map(
     device: int, address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
@@ -19,12 +18,32 @@ def swizzled_tensor_map(
 
     Dimensions run from the innermost, which is contiguous and has no entry in `byte_strides`.
     """
+    return _encode("UINT16", "128B", device, address, sizes, byte_strides, box)
+
+
+def plain_tensor_map(
+    device: int, address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """Likewise for 32-bit elements, and without swizzling."""
+    return _encode("UINT32", "NONE", device, address, sizes, byte_strides, box)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode(
+    element: str,
+    swizzle: str,
+    device: int,
+    address: int,
+    sizes: tuple[int, ...],
+    byte_strides: tuple[int, ...],
+    box: tuple[int, ...],
+) -> bytes:
     if only_building():
         return NO_TENSOR_MAP
     with current(primary_context(device)):
         tensor_map = checked(
             driver.cuTensorMapEncodeTiled(
-                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{element}"],
                 len(sizes),
                 address,
                 [driver.cuuint64_t(size) for size in sizes],
@@ -32,7 +51,7 @@ def swizzled_tensor_map(
                 [driver.cuuint32_t(size) for size in box],
                 [driver.cuuint32_t(1) for _ in sizes],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -77,6 +77,25 @@ DEVICE void product(float (&d)[HALF_N], u64 a, u64 b) {
 #undef INPUTS
 }
 
+// Likewise for an A in registers, laid out as `load_16x16` leaves it. They may not change until the product is done.
+template <bool IS_BFLOAT16, bool ADD, int HALF_N>
+DEVICE void product_from_registers(float (&d)[HALF_N], const u32* a, u64 b) {
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD))
+    if constexpr (HALF_N == 8) {
+        PRODUCT(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, %13, 1, 1, 0;"
+                : EIGHT_OF(d, 0) : INPUTS);
+    } else if constexpr (HALF_N == 16) {
+        PRODUCT(32,
+                "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+                "{%16, %17, %18, %19}, %20, %21, 1, 1, 0;"
+                : EIGHT_OF(d, 0), EIGHT_OF(d, 8) : INPUTS);
+    } else {
+        static_assert(HALF_N == 32);
+        PRODUCT(64, "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;" : THIRTY_TWO_OF(d, 0) : INPUTS);
+    }
+#undef INPUTS
+}
+
 // Move 16 x 16 elements between shared memory and a warp's registers, laid out as products have them. Each lane gives
 // the address of row `lane % 16`, from column `lane / 16 * 8` on.
 DEVICE void load_16x16(u32* pairs, u32 address) {

@@ -1,5 +1,5 @@
-// Decode on Hopper. Below 64 query rows the products are transposed: keys fill the instruction's 64 rows, so that
-// 16 heads need no padding. Four warpgroups pass each tile along:
+// Decode over a 16-bit cache. Below 64 query rows the products are transposed: keys fill the instruction's 64 rows,
+// so that 16 heads need no padding. Four warpgroups pass each tile along:
 //
 //     loader --loaded--> scorer --weights_ready--> two summers --empty--> loader
 //
@@ -33,16 +33,15 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) atom_decode_hoppe
 
     // The four roles start with 128 registers a thread. A wide tile's sums take that many alone.
     constexpr bool SUMS_NEED_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
-    constexpr int LOADER_REGISTERS = FP8_CACHE ? 120 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;
     const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
     if (role == 0) {
-        if constexpr (SUMS_NEED_REGISTERS) lower_registers<LOADER_REGISTERS>();
-        Loader{call, shared}.walk();
+        if constexpr (SUMS_NEED_REGISTERS) lower_registers<72>();
+        Loader{call, shared}.run();
     } else if (role == 1) {
-        if constexpr (SUMS_NEED_REGISTERS) lower_registers<SCORER_REGISTERS>();
-        Scorer{call, shared}.run();
+        if constexpr (SUMS_NEED_REGISTERS) lower_registers<120>();
+        Scorer{{call, shared.meeting}, shared}.run();
     } else {
         if constexpr (SUMS_NEED_REGISTERS) raise_registers<160>();
-        Summer{call, shared, role - 2}.run();
+        Summer{{}, call, shared, role - 2}.run();
     }
 }

@@ -25,19 +25,12 @@ DEVICE SplitUnit find_unit(const Call& call) {
     return {int(blockIdx.x) - cut.rank, cut.count, cut.rank, span.first_token, first_row, rows};
 }
 
-// Each gives an empty piece if there is none to read.
+// Gives an empty piece if there is none to read.
 DEVICE PieceStats load_if(bool real, const PieceStats* from) {
     PieceStats stats = {negative_infinity(), 0.0f};
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2]; }"
                  : "+f"(stats.lse), "+f"(stats.scale) : "l"(from), "r"(u32(real)));
     return stats;
-}
-
-DEVICE uint4 load_if(bool real, const uint4* from) {
-    uint4 vector = {};
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w) : "l"(from), "r"(u32(real)));
-    return vector;
 }
 
 // VECTORS output vectors of one row, as sums of pieces that are weighted by exp(their LSE - top).

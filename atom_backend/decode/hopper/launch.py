@@ -8,12 +8,15 @@ from atom_backend._runtime.cuda_kernel import CudaKernel, divisor_fields
 from atom_backend._runtime.devices import only_building
 from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import lse_strides
-from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
+from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, plain_tensor_map, swizzled_tensor_map
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.plan import DecodePlan
 
 _CALL_FIELDS = "128s128s15P12qiIIiII9i2f"  # `Call` in call.cuh
-_NOTES_BYTES = 5 * 1024  # what `Shared` in stages.cuh holds beside keys and queries
+_STAGE_NOTES_BYTES, _MEETING_BYTES = 1280, 2560  # bound what `Shared` holds beside keys, weights and queries
+_FP8_STAGES = {16: 5, 32: 4, 64: 3}  # by the rows of a tile: as many as fit
+_FP8_ROW_PADDING = 16  # see fp8/stages.cuh
+LAB = {"SCORER_DEPTH": 2, "SUMMER_DEPTH": 2, "SIGNAL_AT": -1}
 
 
 def can_serve(call: DecodeCall) -> bool:
@@ -32,11 +35,18 @@ def _kernels(
 ) -> tuple[CudaKernel, CudaKernel]:
     """`building` keeps kernels that were only compiled apart from loaded ones."""
     variant = {"BFLOAT16": dtype == torch.bfloat16, "LATENT": latent, "TILE_ROWS": tile_rows}
-    shared_bytes = (2 * 64 + tile_rows) * (latent + 64) * 2 + _NOTES_BYTES
+    if fp8:
+        stages = _FP8_STAGES[tile_rows]
+        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128
+        roles = {"STAGES": stages, "WIDE": False, "BFLOAT16_WEIGHTS": False} | LAB
+    else:
+        stages, stage_bytes = 2, 64 * (latent + 64) * 2
+        roles = {"WIDE": tile_rows == 64, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
+    shared_bytes = stages * (stage_bytes + _STAGE_NOTES_BYTES) + tile_rows * (latent + 64) * 2 + _MEETING_BYTES
     attend = CudaKernel(
-        "decode/hopper/attend.cu",
-        "atom_decode_hopper",
-        variant | {"ROPE": rope, "FP8_CACHE": fp8, "SHARED_BYTES": shared_bytes},
+        "decode/hopper/fp8/attend.cu" if fp8 else "decode/hopper/attend.cu",
+        "atom_decode_hopper_fp8" if fp8 else "atom_decode_hopper",
+        variant | roles | {"ROPE": rope, "SHARED_BYTES": shared_bytes},
         fields=_CALL_FIELDS,
         threads=512,
         shared_bytes=shared_bytes,
@@ -56,10 +66,14 @@ def _kernels(
 
 
 def _cache_maps(cache: torch.Tensor, latent: int) -> tuple[bytes, bytes] | None:
-    """Let the copy engine move the front or the back of 16 keys, as [group of 8 keys][chunk][key][64 columns]."""
+    """Let the copy engine move 16 keys: padded rows of fp8, or else the front or the back that stages.cuh describes."""
     (pages, page_size, width), (page_stride, slot_stride, _) = cache.shape, cache.stride()
-    if cache.element_size() == 1 or page_size % 16 or 0 in (pages, page_stride, slot_stride):
+    if page_size % 16 or 0 in (pages, page_stride, slot_stride):
         return None
+    if cache.element_size() == 1:
+        words, box = (width // 4, page_size, pages), ((width + _FP8_ROW_PADDING) // 4, 16, 1)
+        rows = plain_tensor_map(cache.device.index, cache.data_ptr(), words, (slot_stride, page_stride), box)
+        return rows, NO_TENSOR_MAP
     sizes = (64, 8, width // 64, page_size // 8, pages)
     byte_strides = (2 * slot_stride, 128, 16 * slot_stride, 2 * page_stride)
     map_for = functools.partial(swizzled_tensor_map, cache.device.index, cache.data_ptr(), sizes, byte_strides)

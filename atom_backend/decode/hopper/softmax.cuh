@@ -1,13 +1,14 @@
 // The two ways in which the scorer's threads agree on each query row's top logit and total weight.
 
-#include "decode/hopper/stages.cuh"
+#include "decode/hopper/tile.cuh"
 
 constexpr float NO_TOP = -1e30f;  // finite, so that a row without keys makes no NaN
 // A row's top follows its logits only once one passes it by this much, in log2, so that the sums seldom decay.
 // Each row decides for itself, so its bits do not depend on the others.
-constexpr float HEADROOM = 6.0f;
+// For float16 weights the top is also set LIFT below the logit, so that small weights stay above the subnormals.
+constexpr float LIFT = BFLOAT16_WEIGHTS ? 0.0f : 7.0f, HEADROOM = LIFT + 6.0f;
 
-DEVICE float followed(float top, float highest) { return highest - top > HEADROOM ? highest : top; }
+DEVICE float followed(float top, float highest) { return highest - top > HEADROOM ? highest - LIFT : top; }
 
 struct RowStats {
     float top, total;
@@ -23,7 +24,7 @@ struct WideSoftmax {
     }
 
     // Returns whether any top of this warp's rows moved. No scorer reads the stage after it.
-    METHOD bool follow(Shared&, StageNotes& notes, float (&highest)[OWN_ROWS]) {
+    METHOD bool follow(SoftmaxMeeting&, StageNotes& notes, float (&highest)[OWN_ROWS]) {
         bool moved = false;
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) {
@@ -42,7 +43,7 @@ struct WideSoftmax {
     // The row that this thread finishes, or -1.
     METHOD int row_to_finish() const { return threadIdx.x % 4 < 2 ? own_row(threadIdx.x % 4) : -1; }
 
-    METHOD RowStats finish(Shared&) {
+    METHOD RowStats finish(SoftmaxMeeting&) {
         const bool second = threadIdx.x % 2;
         const float total = totals[0], other = totals[1];
         const float half = (second ? other : total) + __shfl_xor_sync(ALL_LANES, second ? total : other, 1);
@@ -77,28 +78,28 @@ struct NarrowSoftmax {
         return reduce(reduce(by_warp[0][row], by_warp[1][row]), reduce(by_warp[2][row], by_warp[3][row]));
     }
 
-    METHOD bool follow(Shared& shared, StageNotes& notes, float (&highest)[OWN_ROWS]) {
+    METHOD bool follow(SoftmaxMeeting& meeting, StageNotes& notes, float (&highest)[OWN_ROWS]) {
         bool passes = false;
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) passes |= highest[i] - tops[i] > HEADROOM;
         if (!named_wait_any(AMONG_SCORERS, WARPGROUP, passes)) return false;
 
-        const float row_highest = reduce_rows(highest, shared.warp_tops, [](float a, float b) { return fmaxf(a, b); });
+        const float row_highest = reduce_rows(highest, meeting.warp_tops, [](float a, float b) { return fmaxf(a, b); });
         if (const int row = row_to_finish(); row >= 0) {
             const float top = followed(spoken_top, row_highest);
             notes.decay[row] = fast_exp2(spoken_top - top);
-            shared.tops[row] = spoken_top = top;
+            meeting.tops[row] = spoken_top = top;
         }
         named_wait(AMONG_SCORERS, WARPGROUP);
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) {
-            tops[i] = shared.tops[own_row(i)];
+            tops[i] = meeting.tops[own_row(i)];
             totals[i] *= notes.decay[own_row(i)];
         }
         return true;
     }
 
-    METHOD RowStats finish(Shared& shared) {
-        return {spoken_top, reduce_rows(totals, shared.warp_totals, [](float a, float b) { return a + b; })};
+    METHOD RowStats finish(SoftmaxMeeting& meeting) {
+        return {spoken_top, reduce_rows(totals, meeting.warp_totals, [](float a, float b) { return a + b; })};
     }
 };

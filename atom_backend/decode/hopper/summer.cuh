@@ -1,35 +1,23 @@
 // Each of the two summers adds up the weighted values for half of the latent, and writes them out when a run ends.
 
 #include "decode/hopper/stages.cuh"
+#include "decode/hopper/sums.cuh"
 
 constexpr int OWN_CHUNKS = LATENT_CHUNKS / 2, PART_CHUNKS = OWN_CHUNKS / 2;  // half of each part
 constexpr int PRODUCT_CHUNKS = WIDE ? PART_CHUNKS : 1;
 constexpr int PRODUCTS = OWN_CHUNKS / PRODUCT_CHUNKS;
 constexpr int SUMS = PRODUCT_CHUNKS * TILE_ROWS / 2;  // that one thread holds of each
 
-struct Summer {
+struct Summer : Sums<PRODUCTS, SUMS> {
     const Call& call;
     Shared& shared;
     const int half;
-    float sums[PRODUCTS][SUMS];
 
     // Here `chunk` counts this summer's own.
     static METHOD constexpr int part_of(int chunk) { return chunk / PART_CHUNKS; }
     METHOD int place_in_part(int chunk) const { return half * PART_CHUNKS + chunk % PART_CHUNKS; }
     METHOD char* values_of(int stage, int chunk) const {
         return shared.keys[stage] + part_offset(part_of(chunk), TILE_KEYS) + place_in_part(chunk) * BLOCK_BYTES;
-    }
-
-    // Calls visit(sum, index of its row).
-    template <class Visit>
-    METHOD void for_each_sum(Visit visit) {
-#pragma unroll
-        for (int i = 0; i < PRODUCTS * SUMS; ++i) visit(sums[i / SUMS][i % SUMS], row_index(i % SUMS));
-    }
-
-    METHOD void read_own_rows(float (&mine)[OWN_ROWS], const float* by_row) {
-#pragma unroll
-        for (int i = 0; i < OWN_ROWS; ++i) mine[i] = by_row[own_row(i)];
     }
 
     METHOD void multiply(int stage, int part) {
@@ -51,13 +39,8 @@ struct Summer {
 
     // A run's last tile keeps its stage for `end_run`.
     METHOD void add_tile(int stage, bool is_last) {
-        if (shared.notes[stage].has_decay[warp_in_group()]) {
-            float decays[OWN_ROWS];
-            read_own_rows(decays, shared.notes[stage].decay);
-            for_each_sum([&](float& sum, int row) { sum *= decays[row]; });
-        }
-#pragma unroll
-        for (int i = 0; i < PRODUCTS; ++i) pin(sums[i]);
+        decay(shared.notes[stage]);
+        pin_sums();
         begin_products();
         multiply(stage, FRONT);
         multiply(stage, BACK);
@@ -65,25 +48,7 @@ struct Summer {
         if (!is_last) shared.empty[stage][FRONT].arrive_as_warp();
         wait_for_products();
         if (!is_last) shared.empty[stage][BACK].arrive_as_warp();
-#pragma unroll
-        for (int i = 0; i < PRODUCTS; ++i) pin(sums[i]);
-    }
-
-    // Adjusts the factors so that the piece's largest output lies in [2^14, 2^15), and records how to undo that.
-    METHOD void fit_to_float16(float (&factors)[OWN_ROWS], int slot, u32* by_warp) {
-        float row_largest[OWN_ROWS] = {}, largest = 0.0f;
-        for_each_sum([&](float sum, int row) { row_largest[row] = fmaxf(row_largest[row], fabsf(sum)); });
-#pragma unroll
-        for (int i = 0; i < OWN_ROWS; ++i) largest = fmaxf(largest, fabsf(row_largest[i] * factors[i]));
-        const u32 warp_largest = __reduce_max_sync(ALL_LANES, __float_as_uint(largest));
-        if (threadIdx.x % 32 == 0) by_warp[4 * half + warp_in_group()] = warp_largest;
-        named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
-        const u32 bits = __reduce_max_sync(ALL_LANES, by_warp[threadIdx.x % SUMMING_WARPS]);
-        const u32 exponent = max(bits >> 23, 15u) - 14;
-#pragma unroll
-        for (int i = 0; i < OWN_ROWS; ++i) factors[i] *= __uint_as_float((254 - exponent) << 23);
-        if (const int row = threadIdx.x % (2 * WARPGROUP); row < TILE_ROWS)
-            piece_stats(call, slot, row)->scale = __uint_as_float(exponent << 23);
+        pin_sums();
     }
 
     template <bool AS_BFLOAT16>
@@ -136,7 +101,7 @@ struct Summer {
             named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
             write_rows<BFLOAT16>(stage, factors);
         } else {
-            fit_to_float16(factors, slot, shared.warp_largest[run % STAGES]);
+            fit_to_float16(call, factors, slot, shared.warp_largest[run % STAGES]);
             write_rows<false>(stage, factors);
         }
         fence_async_proxy();
@@ -146,7 +111,7 @@ struct Summer {
 
     METHOD void run() {
         for (u32 step = 0, runs = 0;; ++runs) {
-            for_each_sum([](float& sum, int) { sum = 0.0f; });
+            clear();
             for (int flags = 0; !(flags & ENDS_RUN); ++step) {
                 const int stage = step % STAGES;
                 shared.weights_ready[stage].wait(step / STAGES);

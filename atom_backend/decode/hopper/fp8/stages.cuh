@@ -1,0 +1,24 @@
+// The shared memory and barriers through which the roles of `fp8/attend.cu` hand over tiles.
+
+#include "decode/hopper/tile.cuh"
+
+// Keys stay in fp8, row by row. The padding puts neighbouring rows in different banks.
+constexpr int WIDTH = LATENT + ROPE, ROW_BYTES = WIDTH + 16;
+
+// Queries lie in float16, as [group of 8 rows][chunk of 64 columns][swizzled block].
+constexpr int CHUNKS = WIDTH / 64, QUERY_GROUP_BYTES = CHUNKS * BLOCK_BYTES;
+
+struct Shared {
+    char queries[TILE_ROWS / 8 * QUERY_GROUP_BYTES];
+    char weights[STAGES][TILE_ROWS / 8 * BLOCK_BYTES];
+    char keys[STAGES][TILE_KEYS * ROW_BYTES];
+    StageNotes notes[STAGES];
+    SoftmaxMeeting meeting;
+    u32 warp_largest[STAGES][SUMMING_WARPS];
+    Barrier described[STAGES];      // loader to scorer, which fetches a run's queries while its keys travel
+    Barrier loaded[STAGES];         // loader to scorer
+    Barrier weights_ready[STAGES];  // scorer to summers
+    Barrier factors_ready[STAGES];  // scorer to summers, by run
+    Barrier empty[STAGES];          // summers to loader
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);

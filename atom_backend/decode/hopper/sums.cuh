@@ -1,0 +1,54 @@
+// The running sums of weighted values that a summer's thread holds. The two summers are the block's last warpgroups.
+
+#include "decode/hopper/tile.cuh"
+
+template <int PRODUCTS, int SUMS>
+struct Sums {
+    float sums[PRODUCTS][SUMS];
+
+    // Calls visit(sum, index of its row).
+    template <class Visit>
+    METHOD void for_each_sum(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < PRODUCTS * SUMS; ++i) visit(sums[i / SUMS][i % SUMS], row_index(i % SUMS));
+    }
+
+    METHOD void read_own_rows(float (&mine)[OWN_ROWS], const float* by_row) {
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) mine[i] = by_row[own_row(i)];
+    }
+
+    METHOD void clear() {
+        for_each_sum([](float& sum, int) { sum = 0.0f; });
+    }
+
+    METHOD void pin_sums() {
+#pragma unroll
+        for (int i = 0; i < PRODUCTS; ++i) pin(sums[i]);
+    }
+
+    METHOD void decay(const StageNotes& notes) {
+        if (notes.has_decay[warp_in_group()]) {
+            float decays[OWN_ROWS];
+            read_own_rows(decays, notes.decay);
+            for_each_sum([&](float& sum, int row) { sum *= decays[row]; });
+        }
+    }
+
+    // Adjusts the factors so that the piece's largest output lies in [2^14, 2^15), and records how to undo that.
+    METHOD void fit_to_float16(const Call& call, float (&factors)[OWN_ROWS], int slot, u32* by_warp) {
+        float row_largest[OWN_ROWS] = {}, largest = 0.0f;
+        for_each_sum([&](float sum, int row) { row_largest[row] = fmaxf(row_largest[row], fabsf(sum)); });
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) largest = fmaxf(largest, fabsf(row_largest[i] * factors[i]));
+        const u32 warp_largest = __reduce_max_sync(ALL_LANES, __float_as_uint(largest));
+        if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32 % SUMMING_WARPS] = warp_largest;
+        named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
+        const u32 bits = __reduce_max_sync(ALL_LANES, by_warp[threadIdx.x % SUMMING_WARPS]);
+        const u32 exponent = max(bits >> 23, 15u) - 14;
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) factors[i] *= __uint_as_float((254 - exponent) << 23);
+        if (const int row = threadIdx.x % (2 * WARPGROUP); row < TILE_ROWS)
+            piece_stats(call, slot, row)->scale = __uint_as_float(exponent << 23);
+    }
+};
