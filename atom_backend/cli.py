@@ -45,7 +45,7 @@ def bench(
     ops: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="OP", help="decode, decode_page1, ragged, extend, prefill, merge or topk. Default: all."
+            metavar="OP", help="decode, decode_page1, ragged, extend, prefill, merge, topk or training. Default: all."
         ),
     ] = None,
     cases: Annotated[

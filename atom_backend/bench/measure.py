@@ -24,7 +24,7 @@ class Row:
     @property
     def ratio(self) -> float | None:
         """The fastest peer's time over ours."""
-        peers = [time for name, time in self.times_us.items() if name != OURS]
+        peers = [time for name, time in self.times_us.items() if name not in (OURS, *self.op.yardsticks)]
         if not peers or OURS not in self.times_us or min(self.times_us.values()) <= 0:
             return None
         return min(peers) / self.times_us[OURS]

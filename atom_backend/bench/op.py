@@ -64,6 +64,8 @@ class Op:
     # By name, `OURS` first. Each takes the case's inputs, and returns None if its kernel is not meant for them.
     # A peer imports its engine inside the function, so that an ImportError marks it as missing.
     contenders: Mapping[str, Callable[[Any], Contender | None]]
+    # Contenders that do an easier job. They are timed, but stay out of the ratio.
+    yardsticks: tuple[str, ...] = ()
 
 
 def match_case(pattern: str, name: str, form: str) -> re.Match[str]:

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from atom_backend._runtime.devices import processor_of
 from atom_backend._runtime.triton_kernel import INTERPRETED
-from atom_backend.bench import decode, merge, prefill, topk
+from atom_backend.bench import decode, merge, prefill, topk, training
 from atom_backend.bench.inputs import RandomPool
 from atom_backend.bench.measure import DeviceLost, Row, measure
 from atom_backend.bench.op import OURS
@@ -17,7 +17,16 @@ from atom_backend.bench.versions import ENGINES, LIBRARIES, installed_versions
 
 OPS = {
     op.name: op
-    for op in (decode.DECODE, decode.PAGE1, decode.RAGGED, decode.EXTEND, prefill.PREFILL, merge.MERGE, topk.TOPK)
+    for op in (
+        decode.DECODE,
+        decode.PAGE1,
+        decode.RAGGED,
+        decode.EXTEND,
+        prefill.PREFILL,
+        merge.MERGE,
+        topk.TOPK,
+        training.TRAINING,
+    )
 }
 
 

@@ -51,15 +51,11 @@ def mla_prefill(
     Returns:
         `(out, lse)`: `[tokens, heads, v_dim]` and float32 `[tokens, heads]`, natural log, or None for the second.
     """
-    _check_qkv(q, k, v)
+    check_qkv(q, k, v)
     (tokens, heads, _), device = q.shape, q.device
     out_shape = (tokens, heads, v.shape[2])
-    checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, "requests + 1", device)
-    checks.check_count("the length of cu_seqlens_q", cu_seqlens_q.shape[0], 1)
-    checks.check_index_vector("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0], device)
-    scale = checks.check_finite("scale", scale)
-    if scale <= 0:
-        raise ValueError(f"scale is {scale}; it must be positive")
+    check_offsets(cu_seqlens_q, cu_seqlens_k, device)
+    scale = check_softmax_scale(scale)
     if max_seqlen_q is not None:
         checks.check_count("max_seqlen_q", max_seqlen_q, 0)
     sink = checks.check_sink(sink, heads, device)
@@ -78,7 +74,7 @@ def mla_prefill(
     return out, lse
 
 
-def _check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     checks.check_tensor("q", q, ("tokens", "heads", "qk_dim"), checks.ACTIVATION_DTYPES)
     checks.check_tensor("k", k, ("keys", "kv_heads", q.shape[2]), (q.dtype,), q.device)
     checks.check_tensor("v", v, (k.shape[0], k.shape[1], "v_dim"), (q.dtype,), q.device)
@@ -87,6 +83,19 @@ def _check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     heads, kv_heads = checks.check_count("q's head count", q.shape[1], 1), k.shape[1]
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"k has {kv_heads} heads; supported: the divisors of q's {heads}")
+
+
+def check_offsets(cu_seqlens_q: object, cu_seqlens_k: object, device: torch.device) -> None:
+    length = checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, "requests + 1", device).shape[0]
+    checks.check_count("the length of cu_seqlens_q", length, 1)
+    checks.check_index_vector("cu_seqlens_k", cu_seqlens_k, length, device)
+
+
+def check_softmax_scale(scale: object) -> float:
+    number = checks.check_finite("scale", scale)
+    if number <= 0:
+        raise ValueError(f"scale is {number}; it must be positive")
+    return number
 
 
 def _check_state(

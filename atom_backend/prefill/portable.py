@@ -19,7 +19,7 @@ from atom_backend._runtime.devices import Processor, processor_of
 from atom_backend._runtime.placeholders import or_placeholder
 from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
-from atom_backend._runtime.triton_math import dot, finish_softmax, merge_weights
+from atom_backend._runtime.triton_math import dot, finish_softmax, merge_weights, rounded
 from atom_backend.merge.portable import weighted
 from atom_backend.prefill.problem import Prefill
 
@@ -43,22 +43,22 @@ _FLOAT32_TILES = Tiles(16, 16, 4, 1)  # no matrix unit takes float32 at full pre
 _WAVES_PER_PASS = 4  # so that a pass's light tiles fill the gaps between its heavy ones
 
 
-def _padded(dim: int) -> int:
+def padded(dim: int) -> int:
     """The next size that a Triton product takes."""
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def _qk_blocks(qk_dim: int) -> tuple[int, int]:
+def qk_blocks(qk_dim: int) -> tuple[int, int]:
     """Two such sizes that cover `qk_dim`, so that 192 costs 128 + 64 and not 256. The second may be 0."""
-    main = _padded(qk_dim + 1) // 2 if qk_dim >= 16 else 16
-    return main, _padded(qk_dim - main) if qk_dim > main else 0
+    main = padded(qk_dim + 1) // 2 if qk_dim >= 16 else 16
+    return main, padded(qk_dim - main) if qk_dim > main else 0
 
 
 @functools.cache
 def choose_tiles(processor: Processor, qk_dim: int, v_dim: int, dtype: torch.dtype) -> Tiles:
     if dtype == torch.float32 and processor.backend != "interpreter":
         return _FLOAT32_TILES
-    qk_width, v_width = sum(_qk_blocks(qk_dim)), _padded(v_dim)
+    qk_width, v_width = sum(qk_blocks(qk_dim)), padded(v_dim)
     for tiles in _TILES:
         if 2 * (tiles.rows * qk_width + tiles.stages * tiles.keys * (qk_width + v_width)) <= processor.shared_bytes:
             return tiles
@@ -66,7 +66,15 @@ def choose_tiles(processor: Processor, qk_dim: int, v_dim: int, dtype: torch.dty
 
 
 @device_function
-def _find_segment(
+def slot_and_head(slots: tl.tensor, heads: tl.tensor, heads_per_pass: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This block's place in the grid."""
+    first_head = tl.program_id(0) // (slots * heads_per_pass) * heads_per_pass
+    place, pass_heads = tl.program_id(0) - first_head * slots, tl.minimum(heads_per_pass, heads - first_head)
+    return place // pass_heads, (first_head + place % pass_heads).to(tl.int64)
+
+
+@device_function
+def find_segment(
     cu_seqlens_q: tl.tensor, requests: tl.tensor, tokens: tl.tensor, slot: tl.tensor, TILE_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The segment that owns `slot`, and its rows."""
@@ -83,7 +91,7 @@ def _find_segment(
 
 
 @device_function
-def _load_columns(
+def load_columns(
     rows: tl.tensor,
     in_rows: tl.tensor | None,
     dim_stride: tl.tensor,
@@ -154,10 +162,8 @@ def atom_prefill_portable(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    first_head = tl.program_id(0) // (slots * heads_per_pass) * heads_per_pass
-    place, pass_heads = tl.program_id(0) - first_head * slots, tl.minimum(heads_per_pass, heads - first_head)
-    slot, head = place // pass_heads, (first_head + place % pass_heads).to(tl.int64)
-    segment, q_start, q_end = _find_segment(cu_seqlens_q, requests, q_tokens, slot, TILE_ROWS)
+    slot, head = slot_and_head(slots, heads, heads_per_pass)
+    segment, q_start, q_end = find_segment(cu_seqlens_q, requests, q_tokens, slot, TILE_ROWS)
     first_row = q_start + (q_end // TILE_ROWS + segment - slot) * TILE_ROWS
     if first_row >= q_end:
         return
@@ -175,9 +181,9 @@ def atom_prefill_portable(
     unmasked = fewest // TILE_KEYS * TILE_KEYS
 
     q_rows = q + row.to(tl.int64) * q_token_stride + head * q_head_stride
-    q_main = _load_columns(q_rows, in_rows, q_dim_stride, 0, QK_MAIN, QK_DIM)
+    q_main = load_columns(q_rows, in_rows, q_dim_stride, 0, QK_MAIN, QK_DIM)
     if QK_TAIL > 0:
-        q_tail = _load_columns(q_rows, in_rows, q_dim_stride, QK_MAIN, QK_TAIL, QK_DIM)
+        q_tail = load_columns(q_rows, in_rows, q_dim_stride, QK_MAIN, QK_TAIL, QK_DIM)
     first_tokens = (k_start + tl.arange(0, TILE_KEYS)).to(tl.int64)
     k += head // heads_per_kv_head * k_head_stride + first_tokens * k_token_stride
     v += head // heads_per_kv_head * v_head_stride + first_tokens * v_token_stride
@@ -191,10 +197,10 @@ def atom_prefill_portable(
             in_keys = key < most if MASKED else None
             k_rows = k + tl.cast(first_key, tl.int64) * k_token_stride
             v_rows = v + tl.cast(first_key, tl.int64) * v_token_stride
-            k_main = _load_columns(k_rows, in_keys, k_dim_stride, 0, QK_MAIN, QK_DIM)
+            k_main = load_columns(k_rows, in_keys, k_dim_stride, 0, QK_MAIN, QK_DIM)
             scores = dot(q_main, tl.trans(k_main), tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32))
             if QK_TAIL > 0:
-                k_tail = _load_columns(k_rows, in_keys, k_dim_stride, QK_MAIN, QK_TAIL, QK_DIM)
+                k_tail = load_columns(k_rows, in_keys, k_dim_stride, QK_MAIN, QK_TAIL, QK_DIM)
                 scores = dot(q_tail, tl.trans(k_tail), scores)
             if MASKED:
                 scores = tl.where(key[None, :] < visible[:, None], scores, float("-inf"))
@@ -202,8 +208,8 @@ def atom_prefill_portable(
             base = tl.where(new_top == float("-inf"), 0.0, new_top)
             weights, decay = tl.exp2(scores * scale_log2 - base[:, None]), tl.exp2(top - base)
             top, total = new_top, total * decay + tl.sum(weights, 1)
-            values = _load_columns(v_rows, in_keys, v_dim_stride, 0, V_BLOCK, V_DIM)
-            accumulator = dot(weights.to(values.dtype), values, accumulator * decay[:, None])
+            values = load_columns(v_rows, in_keys, v_dim_stride, 0, V_BLOCK, V_DIM)
+            accumulator = dot(rounded(weights, values.dtype), values, accumulator * decay[:, None])
 
     factor, lse = finish_softmax(top, total, tl.load(sink + head, has_sink != 0, float("-inf")))
     result = weighted(factor, accumulator)
@@ -211,14 +217,14 @@ def atom_prefill_portable(
     if first_row < state_tokens:
         in_state = in_rows & (row < state_tokens)
         state_rows = state + row * state_token_stride + head * state_head_stride
-        earlier = _load_columns(state_rows, in_state, state_dim_stride, 0, V_BLOCK, V_DIM)
+        earlier = load_columns(state_rows, in_state, state_dim_stride, 0, V_BLOCK, V_DIM)
         earlier_lse_at = state_lse + row * state_lse_token_stride + head * state_lse_head_stride
         earlier_share, share, lse = merge_weights(tl.load(earlier_lse_at, in_state, float("-inf")), lse)
         result = weighted(earlier_share, earlier) + weighted(share, result)
         tl.debug_barrier()  # several warps may read a state element that one of them overwrites
     column = tl.arange(0, V_BLOCK)[None, :]
     out += (row * out_token_stride + head * out_head_stride)[:, None] + column.to(tl.int64) * out_dim_stride
-    tl.store(out, result.to(out.dtype.element_ty), in_rows[:, None] & (column < V_DIM))
+    tl.store(out, rounded(result, out.dtype.element_ty), in_rows[:, None] & (column < V_DIM))
     if writes_lse != 0:
         tl.store(out_lse + row * out_lse_token_stride + head * out_lse_head_stride, lse, in_rows)
 
@@ -230,7 +236,7 @@ def prefill_portable(call: Prefill) -> None:
     slots = tokens // tiles.rows + call.requests + 2 if tokens else 0
     # Blocks go through all slots for a few heads, whose keys then stay in L2, before they turn to the next few.
     passes = max(1, heads * slots // (_WAVES_PER_PASS * processor.sm_count))
-    qk_main, qk_tail = _qk_blocks(qk_dim)
+    qk_main, qk_tail = qk_blocks(qk_dim)
     atom_prefill_portable(
         (slots * heads,),
         *(call.q, *call.q.stride()),
@@ -249,7 +255,7 @@ def prefill_portable(call: Prefill) -> None:
         V_DIM=v_dim,
         QK_MAIN=qk_main,
         QK_TAIL=qk_tail,
-        V_BLOCK=_padded(v_dim),
+        V_BLOCK=padded(v_dim),
         TILE_ROWS=tiles.rows,
         TILE_KEYS=tiles.keys,
         num_warps=tiles.warps,

@@ -35,6 +35,7 @@ def merge_contenders(monkeypatch):
         ("prefill", "h2 2x q20 kv50 causal=True"),
         ("prefill", "h2 1x q50 kv20 causal=False"),
         ("merge", "t9 h4 d128"),
+        ("training", "h2 d64 1x20"),
         ("topk", "3x700 k512 zeros"),
         ("topk", "2x90 k100 bf16 clustered width200"),
     ],
@@ -46,7 +47,7 @@ def test_small_cases_are_checked_timed_and_stored(command, graphs, tmp_path, op,
     (line,) = read_lines(tmp_path / "rows.jsonl")
     assert (line["op"], line["case"], line["format"]) == (op, case, "atom-bench/1")
     assert line[OURS] == 10 and line["gpu"] and line["versions"]["torch"]
-    assert ("plan_us" in line) == (op not in ("prefill", "merge", "topk"))
+    assert ("plan_us" in line) == (op not in ("prefill", "merge", "topk", "training"))
 
 
 def writes_nothing(inputs):

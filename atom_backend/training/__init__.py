@@ -1,0 +1,1 @@
+"""Differentiable attention with a learned sink."""
