@@ -158,7 +158,8 @@ def _sdpa(backend: SDPBackend, inputs: TrainingInputs) -> Contender | None:
             )
         return out.transpose(1, 2)
 
-    return inputs.contender(attend, has_sink=False, slack=4.0)
+    # Without a sink, the gradients of a sequence's first rows are small differences of large, rounded terms.
+    return inputs.contender(attend, has_sink=False, slack=16.0)
 
 
 TRAINING = Op(
