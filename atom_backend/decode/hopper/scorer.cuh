@@ -24,6 +24,12 @@ struct Scorer : Weigher {
     }
 
     METHOD void run() {
+        run([&](const Tile& tile, int) { hide_unseen_keys(tile); });
+    }
+
+    // hide_keys(tile, stage) sets the logits of the keys that do not count to -inf.
+    template <class HideKeys>
+    METHOD void run(HideKeys hide_keys) {
         const Factors factors = factors_of(call);
         softmax.start();
         for (u32 step = 0, runs = 0;; ++step) {
@@ -40,7 +46,7 @@ struct Scorer : Weigher {
             pin(logits);
             if (tile.flags & ENDS_RUN) shared.queries_free.arrive_as_warp();
             scale_logits(factors.of_logits);
-            hide_unseen_keys(tile);
+            hide_keys(tile, stage);
             const u32 weights = shared_address(shared.keys[stage]) + WEIGHTS_OFFSET;  // in place of the rope
             store_weights(tile, shared.notes[stage], weights, group_bytes(BACK));
             shared.weights_ready[stage].arrive_as_warp();
