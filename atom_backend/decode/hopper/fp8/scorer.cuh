@@ -56,6 +56,7 @@ struct Scorer : Weigher {
             softmax.start();
             for (;;) {
                 const int stage = step % STAGES;
+                shared.described[stage].wait(step / STAGES);
                 shared.loaded[stage].wait(step / STAGES);
                 multiply(stage, pending);
                 const Tile tile = shared.notes[stage].tile;
