@@ -45,7 +45,9 @@ def bench(
     ops: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="OP", help="decode, decode_page1, ragged, extend, prefill, merge, topk or training. Default: all."
+            metavar="OP",
+            help="decode, decode_page1, ragged, extend, prefill, merge, topk, sparse_decode, sparse_prefill "
+            "or training. Default: all.",
         ),
     ] = None,
     cases: Annotated[

@@ -25,7 +25,7 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The nearest value of `dtype` to a float32. The interpreter's own conversion to bfloat16 truncates."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True)
-        nearest = (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True)
+        nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
         value = tl.where(value == value, nearest, value)
     return value.to(dtype)
 

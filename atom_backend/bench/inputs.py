@@ -34,6 +34,9 @@ class RandomPool:
         self._used[dtype] = stop + -stop % _ALIGNMENT
         return self._buffers[dtype][start:stop].view(shape)
 
+    def integers(self, end: int, *shape: int) -> torch.Tensor:
+        return torch.randint(end, shape, dtype=torch.int32, device=self.device, generator=self._generator)
+
     def permutation(self, count: int) -> torch.Tensor:
         return torch.randperm(count, dtype=torch.int32, device=self.device, generator=self._generator)
 

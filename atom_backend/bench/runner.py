@@ -8,7 +8,7 @@ from rich.console import Console
 
 from atom_backend._runtime.devices import processor_of
 from atom_backend._runtime.triton_kernel import INTERPRETED
-from atom_backend.bench import decode, merge, prefill, topk, training
+from atom_backend.bench import decode, merge, prefill, sparse, topk, training
 from atom_backend.bench.inputs import RandomPool
 from atom_backend.bench.measure import DeviceLost, Row, measure
 from atom_backend.bench.op import OURS
@@ -25,6 +25,8 @@ OPS = {
         prefill.PREFILL,
         merge.MERGE,
         topk.TOPK,
+        sparse.SPARSE_DECODE,
+        sparse.SPARSE_PREFILL,
         training.TRAINING,
     )
 }

@@ -16,10 +16,9 @@ from atom_backend.sparse.workspace import widest_tile, workspace_for
 def _tiling(processor: Processor, heads: int, dtype: torch.dtype, aligned: bool) -> dict[str, int]:
     if processor.backend == "interpreter":
         return {"TILE_ROWS": widest_tile(heads), "STEP_KEYS": 64}
-    if dtype == torch.float32 or processor.shared_bytes < 96 * 1024 or not aligned:
+    if dtype == torch.float32 or processor.shared_bytes < 160 * 1024 or not aligned:
         return {"TILE_ROWS": 16, "STEP_KEYS": 16, "num_warps": 8, "num_stages": 1}
-    tile_rows = widest_tile(heads) if processor.shared_bytes >= 160 * 1024 else 16
-    return {"TILE_ROWS": tile_rows, "STEP_KEYS": 32, "num_warps": 8, "num_stages": 2}
+    return {"TILE_ROWS": widest_tile(heads), "STEP_KEYS": 32, "num_warps": 8, "num_stages": 2}
 
 
 def _source_arguments(source: Source, kv_format: KvFormat) -> tuple[Any, ...]:

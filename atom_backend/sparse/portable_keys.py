@@ -2,21 +2,12 @@
 
 import triton.language as tl
 
-from atom_backend._runtime.triton_kernel import INTERPRETED, device_function
-from atom_backend._runtime.triton_math import load_rows
+from atom_backend._runtime.triton_kernel import device_function
+from atom_backend._runtime.triton_math import load_rows, rounded
 from atom_backend.sparse.formats import V4_ROW_BYTES, KvFormat
 
 _V32, _V4 = tl.constexpr(int(KvFormat.DEEPSEEK_V32)), tl.constexpr(int(KvFormat.DEEPSEEK_V4))
 _V4_ROW_BYTES = tl.constexpr(V4_ROW_BYTES)
-
-
-@device_function
-def _rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and tl.bfloat16 == DTYPE:  # whose own conversion does not round to the nearest even
-        bits = values.to(tl.uint32, bitcast=True)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
-    else:
-        return values.to(DTYPE)
 
 
 @device_function
@@ -46,13 +37,14 @@ def load_values(
     starts = page_starts + rows * row_stride
     if FORMAT == _V32:
         scales = load_rows((starts + 512).to(tl.pointer_type(tl.float32)), 1, seen, 4, tl.float32, False)
-        values = _rounded(_scaled_fp8(starts, seen, scales), DTYPE)
+        values = rounded(_scaled_fp8(starts, seen, scales), DTYPE)
     elif FORMAT == _V4:
         scale_starts = page_starts + page_size.to(tl.int64) * _V4_ROW_BYTES + rows * 8
         exponents = tl.load(scale_starts[:, None] + tl.arange(0, 8)[None, :], seen[:, None], 0)
+        exponents = tl.where(tl.arange(0, 8)[None, :] < 7, exponents, 0)  # the eighth byte is padding
         scaled = _scaled_fp8(starts, seen, (exponents.to(tl.uint32) << 23).to(tl.float32, bitcast=True))
         rope = load_rows((starts + 448).to(tl.pointer_type(tl.bfloat16)), 1, seen, 64, DTYPE, False).to(tl.float32)
-        values = _rounded(tl.where(tl.arange(0, 8)[None, :, None] == 7, rope[:, None, :], scaled), DTYPE)
+        values = rounded(tl.where(tl.arange(0, 8)[None, :, None] == 7, rope[:, None, :], scaled), DTYPE)
     else:
         values = load_rows(starts, step, seen, LATENT, DTYPE, FNUZ)
     return tl.reshape(values, [KEYS, LATENT])
