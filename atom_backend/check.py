@@ -12,6 +12,7 @@ from atom_backend._runtime.devices import processor_of
 from atom_backend._runtime.triton_kernel import INTERPRETED
 from atom_backend.bench.compare import Verdict, compare_attention, compare_picks, describe_error
 from atom_backend.bench.inputs import RandomPool, offsets
+from atom_backend.bench.sparse_cases import SparseCase
 from atom_backend.bench.topk_scores import DISTRIBUTIONS
 from atom_backend.bench.versions import ENGINES, LIBRARIES, installed_versions
 from atom_backend.decode.reference import decode_reference
@@ -99,12 +100,20 @@ def _topk(request: Request) -> Verdict:
     return compare_picks(got, topk_reference(scores, lengths, INDEX_TOPK, page_table=table, page_size=PAGE_SIZE))
 
 
+def _sparse(request: Request) -> Verdict:
+    """DeepSeek V4's call: a window and the indexer's picks from packed caches, with sinks."""
+    case = SparseCase("v4", packed=True, heads=HEADS, tokens=2, slots=1000, k=PROMPT_TOKENS, is_prefill=False)
+    inputs = case.build(request.pool, copies=1)
+    return inputs.judge(_state(*atom_backend.sparse_mla(**inputs.arguments(0))), slack=1)
+
+
 STEPS: dict[str, Callable[[Request], Verdict]] = {
     "prefill, new tokens": _prefill_new_tokens,
     "prefill, context chunks": _prefill_context,
     "merge": _merge,
     "decode": _decode,
     "top-k": _topk,
+    "sparse attention": _sparse,
 }
 
 

@@ -30,7 +30,7 @@ def _refuse(reason: str) -> NoReturn:
 
 @app.command()
 def check() -> None:
-    """Take one small request through chunked prefill, merge, decode and top-k, and compare with references."""
+    """Run prefill, merge, decode, top-k and sparse attention on a small request, and compare with references."""
     import torch
 
     if not torch.cuda.is_available():

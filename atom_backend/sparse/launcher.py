@@ -3,12 +3,13 @@
 import torch
 
 from atom_backend._runtime import checks
-from atom_backend._runtime.devices import announce_tier, processor_of
+from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.decode.launcher import ROPE_WIDTHS
 from atom_backend.decode.plan import CACHE_DTYPES, check_kv_lora_rank
 from atom_backend.sparse import portable
 from atom_backend.sparse.call import Source, SparseCall
 from atom_backend.sparse.formats import FORMATS, PACKED_LATENT, PACKINGS, KvFormat
+from atom_backend.sparse.hopper import launch as hopper
 from atom_backend.sparse.workspace import workspace_bytes
 
 _MOST_PICKS = 2**24
@@ -74,8 +75,9 @@ def sparse_mla(
         lse=checks.check_lse_output(out_lse, return_lse, tokens, heads, device),
     )
     processor = processor_of(device)
-    announce_tier("sparse_mla", "portable", processor.name)
-    portable.launch(call)
+    on_hopper = hopper_tier_allowed(processor) and hopper.can_serve(call)
+    announce_tier("sparse_mla", "Hopper" if on_hopper else "portable", processor.name)
+    (hopper if on_hopper else portable).launch(call)
     return call.out, call.lse
 
 

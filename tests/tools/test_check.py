@@ -6,7 +6,7 @@ from tests.support import run_without_interpreter
 
 
 def results(output):
-    """The word in the result column, for each of the five steps."""
+    """The word in the result column, for each of the six steps."""
     return [word for line in output.splitlines() for word in line.split() if word in ("ok", "FAILED")]
 
 
@@ -14,7 +14,7 @@ def test_passes_in_a_fresh_process_that_was_told_nothing_of_the_interpreter(devi
     output = run_without_interpreter(
         "import runpy, sys; sys.argv[1:] = ['check']; runpy.run_module('atom_backend', run_name='__main__')"
     )
-    assert results(output) == ["ok"] * 5
+    assert results(output) == ["ok"] * 6
     assert (torch.cuda.get_device_name() if device.type == "cuda" else "Triton interpreter") in output
     assert f"torch {torch.__version__.split('+')[0]}" in output
     assert "engines" in output
@@ -35,9 +35,10 @@ def put_one_nan(out, lse):
 @pytest.mark.parametrize(
     ("function", "damage", "expected"),
     [
-        ("mla_prefill", scale_one_row, ["FAILED", "FAILED", "ok", "ok", "ok"]),
-        ("merge_states", shift_one_lse, ["ok", "ok", "FAILED", "ok", "ok"]),
-        ("mla_decode", put_one_nan, ["ok", "ok", "ok", "FAILED", "ok"]),
+        ("mla_prefill", scale_one_row, ["FAILED", "FAILED", "ok", "ok", "ok", "ok"]),
+        ("merge_states", shift_one_lse, ["ok", "ok", "FAILED", "ok", "ok", "ok"]),
+        ("sparse_mla", scale_one_row, ["ok", "ok", "ok", "ok", "ok", "FAILED"]),
+        ("mla_decode", put_one_nan, ["ok", "ok", "ok", "FAILED", "ok", "ok"]),
     ],
 )
 def test_a_planted_mismatch_is_named_and_exits_non_zero(command, monkeypatch, function, damage, expected):
@@ -59,5 +60,5 @@ def test_a_step_that_raises_is_reported_and_the_others_run(command, monkeypatch)
 
     monkeypatch.setattr(atom_backend, "mla_prefill", broken)
     result = command("check")
-    assert (result.exit_code, results(result.output)) == (1, ["FAILED", "FAILED", "FAILED", "ok", "ok"])
+    assert (result.exit_code, results(result.output)) == (1, ["FAILED", "FAILED", "FAILED", "ok", "ok", "ok"])
     assert "RuntimeError: no [compiler] here" in result.output

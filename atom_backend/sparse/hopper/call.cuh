@@ -1,0 +1,45 @@
+// What both Hopper sparse kernels are told, and how the tokens are dealt to the workers.
+
+#include "decode/hopper/call.cuh"
+
+enum Format { PLAIN, DEEPSEEK_V32, DEEPSEEK_V4 };  // see formats.py
+
+// A cache, and each token's picks from it.
+struct Source {
+    const char* cache;
+    const int *indices, *lengths;
+    i64 page_bytes, row_bytes, indices_token, indices_step;
+    Divisor page_size;
+    int slots, width;
+};
+
+// The workers take the first `whole_tokens` in turn. The other `split_tokens`, fewer than there are workers, lie on a
+// line on which each is `sharers` long, and each of that many workers takes a stretch of `split_tokens`.
+struct Deal {
+    int whole_tokens, split_tokens;
+    Divisor sharers;
+};
+
+// `launch.py` fills this in, in this order.
+struct SparseCall {
+    Call rows;  // the queries, outputs and pieces, as dense decode's roles take them
+    Source sources[2];
+    Deal deal;
+    u64 key_policy;  // for L2
+};
+
+// A worker's part of one token's keys, in units of 1 / sharers. The token is -1 once the worker has no more.
+struct Share {
+    int token, from, to;
+};
+
+DEVICE Share share_of(const Deal& deal, int turn) {
+    const int worker = blockIdx.x, whole = deal.sharers.value, token = turn * gridDim.x + worker;
+    if (token < deal.whole_tokens) return {token, 0, whole};
+    if (deal.split_tokens == 0 || worker >= whole) return {-1};
+    const int start = worker * deal.split_tokens, first = deal.whole_tokens + deal.sharers.quotient(start);
+    const int from = deal.sharers.remainder(start), to = from + deal.split_tokens;
+    const int late_turns = token - worker - deal.whole_tokens;  // times the workers
+    if (late_turns == 0) return {first, from, min(to, whole)};
+    return {late_turns == gridDim.x && to > whole ? first + 1 : -1, 0, to - whole};
+}
