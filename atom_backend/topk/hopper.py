@@ -20,11 +20,7 @@ class Variant:
     quads: int  # a thread holds four times this many entries
     stages: int  # tiles in flight; with none, every row must fit `capacity`
     blocks_per_sm: int
-    order: int = 0
-    two: int = 1
-    share: int = 16
-    run: int = 2
-    solo: int = 0
+    solo: int = 0  # if set, rows longer than this are split over a cluster
 
     @property
     def capacity(self) -> int:
@@ -84,16 +80,12 @@ def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, build
         "SCORE_BYTES": dtype.itemsize,
         "SHARED_BYTES": shared_bytes,
         "SOLO_COLUMNS": variant.solo,
-        "ORDER": variant.order,
-        "TWO_STEP": variant.two,
-        "SAMPLE_SHARE": variant.share,
-        "SAMPLE_RUN": variant.run,
     }
     return CudaKernel(
         "topk/cuda/kernel.cu",
         "atom_topk",
         defines,
-        fields="8P4q11i",
+        fields="9P4q11i",
         threads=variant.threads,
         shared_bytes=shared_bytes,
         device=device,
@@ -126,8 +118,10 @@ def launch(kernel: CudaKernel, problem: TopkProblem, parts: int) -> None:
     scores = problem.scores
     inputs = (scores, problem.lengths, problem.row_starts, problem.page_table, problem.table_rows, problem.offsets)
     strides, steps = zip(*map(strides_of, (problem.page_table, problem.out, problem.raw_out)), strict=True)
+    storage = scores.untyped_storage()
     kernel(
         (len(scores) * parts, 1),
+        (storage.data_ptr() + storage.nbytes()) // 16 * 16,
         *map(address, (*inputs, problem.out, problem.raw_out)),
         *(scores.stride(0), *strides, *steps),
         *(scores.shape[1], problem.k, problem.page_size, problem.table_height, problem.longest),

@@ -79,3 +79,12 @@ def test_a_misleading_sample_is_noticed(force, device, variant, parts):
     scores[0, sampled[: k - 1]] += 100
     scores[1, sampled] -= 100
     assert_matches_reference(scores, ints([length] * 2, device), k)
+
+
+@both_dtypes
+@pytest.mark.parametrize("length", [3, 1001, 9 * 1024 + 1, 9 * 1024 + 7, 40 * 1024 + 3])
+@pytest.mark.parametrize("rows", [1, 301])
+def test_a_storage_that_ends_inside_a_vector(device, rows, length, dtype):
+    scores = torch.randn(rows, length, device=device).to(dtype)
+    scores[:, -3:] = 50  # so that the last scores must be among the picks
+    assert_matches_reference(scores, ints([length] * rows, device), min(length - 1, 512))

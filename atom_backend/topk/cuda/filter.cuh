@@ -26,6 +26,9 @@ static __device__ __noinline__ u32 shrink_list(int k) {
     return cut.key;
 }
 
+constexpr int SAMPLE_SHARE = 16;  // about one score in this many is sampled
+constexpr int SAMPLE_RUN = 2;     // quads side by side, which fill a memory sector
+
 // Runs of scores, one from a scattered place in each of many equal stretches of the row. They are copied to where the
 // list will be: loads into registers would wait for lines of L1, of which shared memory leaves few.
 struct Sample {
@@ -76,15 +79,23 @@ struct Sample {
 // A warp's share of the columns [begin, end): one chunk of every tile, copied through its own ring of stages.
 struct Stream {
     const Score* columns;
-    int begin, end;
+    int begin, end, vectors_end;
     u32 parities;  // a bit for each stage's barrier
 
     METHOD int first_chunk() const { return begin + warp() * CHUNK; }
 
     METHOD void fetch(int column, int stage) const {
         if (lane() != 0 || column >= end) return;
-        const int bytes = (min(end - column, CHUNK) * SCORE_BYTES + 15) & ~15;
-        start_copy(shared().chunks[warp()][stage], columns + column, bytes, shared().chunk_ready[warp()][stage]);
+        Score* chunk = shared().chunks[warp()][stage];
+        Barrier& ready = shared().chunk_ready[warp()][stage];
+        const int count = min(vectors_end - column, CHUNK);
+        if (vectors_end < end && count < CHUNK) {
+#pragma unroll 1
+            for (int i = count; i < end - column; ++i) chunk[i] = columns[column + i];
+            fence_async_proxy();
+            if (count == 0) return ready.arrive();
+        }
+        start_copy(chunk, columns + column, (count * SCORE_BYTES + 15) & ~15, ready);
     }
 
     METHOD void start() const {
@@ -162,18 +173,6 @@ DEVICE void append(const Score* chunk, int position, u32 bits, int slot) {
         }
         return;
     }
-#if TWO_STEP
-    const int first = __shfl_sync(ALL_LANES, slot, 0), end = first + __reduce_add_sync(ALL_LANES, __popc(bits));
-    for (int* to = memory.positions + slot; bits; ++to) {
-        const int bit = highest_bit(bits);
-        bits ^= 1u << bit;
-        *to = position + 32 * lane() + 31 - bit;
-    }
-    __syncwarp();
-#pragma unroll 1
-    for (int i = first + lane(); i < end; i += 32) memory.keys[i] = key_of(chunk[memory.positions[i] - position]);
-    return;
-#endif
     for (; bits; ++slot) {
         const int bit = highest_bit(bits), i = 32 * lane() + 31 - bit;
         bits ^= 1u << bit;

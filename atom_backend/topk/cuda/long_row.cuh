@@ -13,6 +13,7 @@ struct Census {
         if (threadIdx.x == 0) *published = own_size;
         if (threadIdx.x < (-own_size & 3)) shared().keys[own_size + threadIdx.x] = NO_KEY;  // lists travel in 16 bytes
         fence_async_proxy();
+        __syncthreads();
         cluster_arrive();
         cluster_wait();
         size = lane() < parts ? load_from_block(published, lane()) : 0;
@@ -92,7 +93,7 @@ static __device__ __noinline__ int gather_lists(Census census, int size, int k) 
 DEVICE Stream stream_of(const Row& row, int part, int parts) {
     const float chunks_each = __fdividef((row.end + CHUNK - 1) / CHUNK, parts);
     const int end = part + 1 == parts ? row.end : CHUNK * int(chunks_each * (part + 1));
-    return {row.columns, CHUNK * int(chunks_each * part), end, 0};
+    return {row.columns, CHUNK * int(chunks_each * part), end, min(end, row.vectors_end), 0};
 }
 
 // Leaves at least k candidates, the best k among them, in the list of part 0, and returns that list's size there.
@@ -103,10 +104,9 @@ DEVICE int list_candidates(const Row& row, int k, int part, int parts) {
     int size;
     for (float caution = 1;; caution *= 4) {  // a sample can mislead, and leave fewer than k
         const Sample sample(row, row.end >> highest_bit(parts));  // the same in every part, and so is the bound
-        if (ORDER >= 2) sample.wait();
-        if (ORDER == 1 || ORDER == 2) __syncthreads();
+        if (SOLO_COLUMNS) __syncthreads();  // in a large block, this keeps all of the sample ahead of the stream
         stream.start();
-        if (ORDER < 2) sample.wait();
+        sample.wait();
         bound = sample.bound(row.length(), k, caution);
         size = filter(stream, row.head, bound, k);
         if (parts > 1) census.take(size, parts);

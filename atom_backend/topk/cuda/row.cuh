@@ -3,7 +3,7 @@
 #include "topk/cuda/select.cuh"
 
 struct Params {  // `hopper.py` packs this
-    const Score* scores;
+    const Score *vectors_end, *scores;  // the first is where the storage's last whole 16 bytes end
     const int *lengths, *row_starts, *page_table, *table_rows, *offsets;  // all but the first may be null
     int *out, *raw_out;                                                   // and so may raw_out
     i64 score_stride, table_stride, out_stride, raw_stride;
@@ -16,6 +16,7 @@ struct Params {  // `hopper.py` packs this
 struct Row {
     const Score* columns;
     int head, end;     // the window's first column, and the one after its last
+    int vectors_end;   // `end`, unless the storage ends inside a vector: from here on, scores are read one by one
     const int* pages;  // null without a page table
     int offset;
 
@@ -31,14 +32,15 @@ DEVICE Row read_row(const Params& params, int index) {
 
     int length = max(max(given, 0) - ((request + 1) * params.draft_rows - 1 - index), 0);
     if (params.compress_ratio != 1) length /= params.compress_ratio;
-    if (start < 0 || u32(table_row) >= u32(params.table_height)) return {nullptr, 0, 0, nullptr, 0};
+    if (start < 0 || u32(table_row) >= u32(params.table_height)) return {};
     if (params.lengths_are_ends) length -= start;
     length = max(min(min(length, params.longest), params.width - start), 0);
 
     const Score* first = params.scores + index * params.score_stride + start;
     const int head = reinterpret_cast<u64>(first) % 16 / SCORE_BYTES;
     const int* pages = params.page_table ? params.page_table + table_row * params.table_stride : nullptr;
-    return {first - head, head, head + length, pages, offset};
+    const int vectors_end = min(i64(head + length), params.vectors_end - (first - head));
+    return {first - head, head, head + length, vectors_end, pages, offset};
 }
 
 // The lookups come last, with nothing to hide them behind. So fetch the start of the table's row now.
@@ -58,15 +60,20 @@ DEVICE Hand hand_from_row(const Row& row) {
     Quad scores[QUADS] = {};
 #pragma unroll
     for (int quad = 0; quad < QUADS; ++quad) {
-        if (quad < hand.quads && first + 4 * quad < row.end) scores[quad] = __ldca(mine + quad);
+        if (quad < hand.quads && first + 4 * quad < row.vectors_end) scores[quad] = __ldca(mine + quad);
     }
 #pragma unroll
     for (int i = 0; i < HAND; ++i) hand.positions[i] = first - row.head + i;
     hand.for_each([&](int i) { hand.keys[i] = key_of(score_of(scores[i / 4], i % 4)); });
-    if (first < row.head || first + 4 * hand.quads > row.end) {
+    if (first < row.head || first + 4 * hand.quads > row.vectors_end) {
         hand.for_each([&](int i) {
             if (u32(hand.positions[i]) >= u32(row.length())) hand.keys[i] = NO_KEY;
         });
+#pragma unroll 1
+        for (int column = max(row.vectors_end, row.head); column < row.end; ++column) {
+            const u32 key = key_of(row.columns[column]);
+            hand.for_each([&](int i) { hand.keys[i] = first + i == column ? key : hand.keys[i]; });
+        }
     }
     return hand;
 }
