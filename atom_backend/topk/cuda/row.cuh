@@ -39,7 +39,7 @@ DEVICE Row read_row(const Params& params, int index) {
     const Score* first = params.scores + index * params.score_stride + start;
     const int head = reinterpret_cast<u64>(first) % 16 / SCORE_BYTES;
     const int* pages = params.page_table ? params.page_table + table_row * params.table_stride : nullptr;
-    const int vectors_end = min(i64(head + length), params.vectors_end - (first - head));
+    const int vectors_end = min(i64(head + length), i64(params.vectors_end - (first - head)));
     return {first - head, head, head + length, vectors_end, pages, offset};
 }
 
