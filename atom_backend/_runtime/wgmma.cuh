@@ -77,24 +77,38 @@ DEVICE void product(float (&d)[HALF_N], u64 a, u64 b) {
 #undef INPUTS
 }
 
-// Likewise for an A in registers, laid out as `load_16x16` leaves it. They may not change until the product is done.
+// `SHAPE` follows the instruction's N, and `LAST` its scales.
+#define PRODUCT_FROM_REGISTERS(SHAPE, LAST)                                                                       \
+    if constexpr (HALF_N == 8)                                                                                    \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n16" SHAPE " {%0, %1, %2, %3, %4, %5, %6, %7}, "            \
+                     "{%8, %9, %10, %11}, %12, %13, 1, 1" LAST : EIGHT_OF(d, 0) : INPUTS);                        \
+    else if constexpr (HALF_N == 16)                                                                              \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n32" SHAPE                                                  \
+                     " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "                  \
+                     "{%16, %17, %18, %19}, %20, %21, 1, 1" LAST : EIGHT_OF(d, 0), EIGHT_OF(d, 8) : INPUTS);      \
+    else                                                                                                          \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64" SHAPE " {" FIRST_32 "}, {%32, %33, %34, %35}, "        \
+                     "%36, %37, 1, 1" LAST : THIRTY_TWO_OF(d, 0) : INPUTS)
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD))
+
+// Likewise for an A in registers, laid out as `load_16x16` leaves it, and an N of up to 64.
 template <bool IS_BFLOAT16, bool ADD, int HALF_N>
 DEVICE void product_from_registers(float (&d)[HALF_N], const u32* a, u64 b) {
-#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD))
-    if constexpr (HALF_N == 8) {
-        PRODUCT(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, %13, 1, 1, 0;"
-                : EIGHT_OF(d, 0) : INPUTS);
-    } else if constexpr (HALF_N == 16) {
-        PRODUCT(32,
-                "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
-                "{%16, %17, %18, %19}, %20, %21, 1, 1, 0;"
-                : EIGHT_OF(d, 0), EIGHT_OF(d, 8) : INPUTS);
+    static_assert(HALF_N <= 32);
+    if constexpr (IS_BFLOAT16) {
+        PRODUCT_FROM_REGISTERS("k16.f32.bf16.bf16", ", 0;");
     } else {
-        static_assert(HALF_N == 32);
-        PRODUCT(64, "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;" : THIRTY_TWO_OF(d, 0) : INPUTS);
+        PRODUCT_FROM_REGISTERS("k16.f32.f16.f16", ", 0;");
     }
-#undef INPUTS
 }
+
+// Likewise over 32 elements of e4m3. The tensor cores keep only about 14 bits of such a sum.
+template <bool ADD, int HALF_N>
+DEVICE void fp8_product_from_registers(float (&d)[HALF_N], const u32* a, u64 b) {
+    static_assert(HALF_N <= 32);
+    PRODUCT_FROM_REGISTERS("k32.f32.e4m3.e4m3", ";");
+}
+#undef INPUTS
 
 // Move 16 x 16 elements between shared memory and a warp's registers, laid out as products have them. Each lane gives
 // the address of row `lane % 16`, from column `lane / 16 * 8` on.

@@ -40,6 +40,21 @@ def test_fp8_cache(device, q_is_fp8, new_tokens):
     assert_matches_reference(batch)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("latent", "rope", "page_size", "new_tokens"),
+    [(512, 64, 64, 1), (512, 64, 1, 2), (512, 64, 16, 4), (512, 0, 64, 8), (256, 64, 48, 1)],
+)
+def test_fp8_cache_round_the_stages(device, dtype, latent, rope, page_size, new_tokens):
+    """A block gets long runs and runs of one tile. The queries are beyond float16's range if they can be."""
+    shape = {"latent": latent, "rope": rope, "page_size": page_size, "new_tokens": new_tokens}
+    batch = random_batch([70_000, *range(0, 130), *[64] * 700], device, dtype=dtype, **shape)
+    size = 2.0**20 if dtype == torch.bfloat16 else 1.0
+    batch |= {"q": batch["q"] * size, "q_scale": 1 / size, "sink": torch.randn(16, device=device)}
+    assert_matches_reference(batch | {"kv_cache": (batch["kv_cache"] * 64).to(torch.float8_e4m3fn), "kv_scale": 2**-6})
+
+
 @pytest.mark.parametrize("slope", [-0.05, 0.002, 0.05])
 def test_logits_that_keep_rising_or_falling(device, slope):
     batch = random_batch([1000], device, new_tokens=3, page_size=1000)

@@ -32,9 +32,9 @@ def built_for(processor, models):
 
 def test_hopper_kernels_compile():
     models = [(tokens, BF16, kv_dtype, 512, 64) for tokens in (1, 2, 4) for kv_dtype in (BF16, FP8)]
-    models += [(1, FP16, FP16, 256, 64), (4, FP16, FP16, 256, 0)]
+    models += [(1, FP16, FP16, 256, 64), (4, FP16, FP16, 256, 0), (4, FP16, FP8, 256, 0), (4, FP8, FP8, 512, 64)]
     built = built_for("devices.H100", models)
-    assert [kernel for kernel, _, _ in built].count("atom_decode_hopper") == len(models)
+    assert sum(kernel in ("atom_decode_hopper", "atom_decode_hopper_fp8") for kernel, _, _ in built) == len(models)
     assert all(size > 0 and shared_bytes <= 232_448 for _, shared_bytes, size in built)
 
 

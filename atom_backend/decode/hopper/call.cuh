@@ -20,7 +20,7 @@ struct alignas(8) PieceStats {
     float lse, scale;
 };
 
-// `launch.py` fills this in, in this order. Strides count elements, and an absent tensor is null.
+// `launch.py` fills this in, in this order. Strides count `Element`s, even for fp8 queries. An absent tensor is null.
 struct Call {
     TensorMap cache_maps[2];  // for the front and the back of a tile; see stages.cuh
     const Element *q_latent, *q_rope;

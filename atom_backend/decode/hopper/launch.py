@@ -5,7 +5,7 @@ import functools
 import torch
 
 from atom_backend._runtime.cuda_kernel import CudaKernel, divisor_fields
-from atom_backend._runtime.devices import only_building
+from atom_backend._runtime.devices import H100, only_building
 from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, plain_tensor_map, swizzled_tensor_map
@@ -14,14 +14,13 @@ from atom_backend.decode.plan import DecodePlan
 
 _CALL_FIELDS = "128s128s15P12qiIIiII9i2f"  # `Call` in call.cuh
 _STAGE_NOTES_BYTES, _MEETING_BYTES = 1280, 2560  # bound what `Shared` holds beside keys, weights and queries
-_FP8_STAGES = {16: 5, 32: 4, 64: 3}  # by the rows of a tile: as many as fit
+_MOST_FP8_STAGES = 5
 _FP8_ROW_PADDING = 16  # see fp8/stages.cuh
-LAB = {"SCORER_DEPTH": 2, "SUMMER_DEPTH": 2, "SIGNAL_AT": -1}
 
 
 def can_serve(call: DecodeCall) -> bool:
     return (
-        call.q_latent.dtype in (torch.bfloat16, torch.float16)
+        call.out.dtype in (torch.bfloat16, torch.float16)
         and call.kv_cache.dtype != torch.float8_e4m3fnuz
         and call.q_latent.shape[2] in (256, 512)
         and call.q_rope.shape[2] in (0, 64)
@@ -31,18 +30,27 @@ def can_serve(call: DecodeCall) -> bool:
 
 @functools.cache
 def _kernels(
-    device: torch.device, dtype: torch.dtype, fp8: bool, latent: int, rope: int, tile_rows: int, building: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    fp8: bool,
+    fp8_queries: bool,
+    latent: int,
+    rope: int,
+    tile_rows: int,
+    building: bool,
 ) -> tuple[CudaKernel, CudaKernel]:
     """`building` keeps kernels that were only compiled apart from loaded ones."""
     variant = {"BFLOAT16": dtype == torch.bfloat16, "LATENT": latent, "TILE_ROWS": tile_rows}
     if fp8:
-        stages = _FP8_STAGES[tile_rows]
-        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128
-        roles = {"STAGES": stages, "WIDE": False, "BFLOAT16_WEIGHTS": False} | LAB
+        query_bytes = tile_rows * (latent + 128 if fp8_queries else 2 * (latent + 64))
+        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128 + _STAGE_NOTES_BYTES
+        stages = min((H100.shared_bytes - query_bytes - _MEETING_BYTES) // stage_bytes, _MOST_FP8_STAGES)
+        roles = {"STAGES": stages, "FP8_QUERIES": fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
     else:
-        stages, stage_bytes = 2, 64 * (latent + 64) * 2
+        query_bytes = tile_rows * (latent + 64) * 2
+        stages, stage_bytes = 2, 64 * (latent + 64) * 2 + _STAGE_NOTES_BYTES
         roles = {"WIDE": tile_rows == 64, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
-    shared_bytes = stages * (stage_bytes + _STAGE_NOTES_BYTES) + tile_rows * (latent + 64) * 2 + _MEETING_BYTES
+    shared_bytes = query_bytes + stages * stage_bytes + _MEETING_BYTES
     attend = CudaKernel(
         "decode/hopper/fp8/attend.cu" if fp8 else "decode/hopper/attend.cu",
         "atom_decode_hopper_fp8" if fp8 else "atom_decode_hopper",
@@ -85,7 +93,11 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
     layout, pieces, cache = plan._layout, plan._piece_out, call.kv_cache
     tokens, heads, latent = call.q_latent.shape
     rope, is_fp8 = call.q_rope.shape[2], cache.element_size() == 1
-    attend, combine = _kernels(cache.device, call.out.dtype, is_fp8, latent, rope, layout.tile_rows, only_building())
+    fp8_queries = call.q_latent.element_size() == 1
+    attend, combine = _kernels(
+        cache.device, call.out.dtype, is_fp8, fp8_queries, latent, rope, layout.tile_rows, only_building()
+    )
+    query_strides = (*call.q_latent.stride()[:2], *call.q_rope.stride()[:2])
     cache_maps = _cache_maps(cache, latent)
     tensors = (
         *(call.q_latent, call.q_rope, cache),
@@ -97,8 +109,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         *(cache_maps or (NO_TENSOR_MAP, NO_TENSOR_MAP)),
         *map(address, tensors),
         pieces.data_ptr() + pieces.nbytes // 2,  # float16 pieces leave this half free for their statistics
-        *call.q_latent.stride()[:2],
-        *call.q_rope.stride()[:2],
+        *([stride // 2 for stride in query_strides] if fp8_queries else query_strides),
         *(stride * cache.element_size() for stride in cache.stride()[:2]),
         *call.block_table.stride(),
         *call.out.stride()[:2],

@@ -5,8 +5,9 @@
 // Keys stay in fp8, row by row. The padding puts neighbouring rows in different banks.
 constexpr int WIDTH = LATENT + ROPE, ROW_BYTES = WIDTH + 16;
 
-// Queries lie in float16, as [group of 8 rows][chunk of 64 columns][swizzled block].
-constexpr int CHUNKS = WIDTH / 64, QUERY_GROUP_BYTES = CHUNKS * BLOCK_BYTES;
+// Queries lie in float16, unless they come in fp8, as [group of 8 rows][chunk of 128 bytes][swizzled block].
+constexpr int QUERY_COLUMNS = FP8_QUERIES ? 128 : 64;  // in a chunk
+constexpr int QUERY_CHUNKS = (WIDTH + QUERY_COLUMNS - 1) / QUERY_COLUMNS, QUERY_GROUP_BYTES = QUERY_CHUNKS * BLOCK_BYTES;
 
 struct Shared {
     char queries[TILE_ROWS / 8 * QUERY_GROUP_BYTES];

@@ -6,7 +6,7 @@
 #include "decode/hopper/sums.cuh"
 
 constexpr int OWN_COLUMNS = LATENT / 64, PRODUCTS = OWN_COLUMNS / 2, WORDS = OWN_COLUMNS / 4;
-constexpr int DEPTH = TILE_ROWS == 64 ? 1 : SUMMER_DEPTH;  // pairs of products in flight, as far as registers allow
+constexpr int DEPTH = TILE_ROWS == 64 ? 1 : 2;  // pairs of products in flight, as far as registers allow
 
 template <int COUNT>
 struct alignas(4 * COUNT) Words {
