@@ -38,8 +38,9 @@ def _sglang_flag(flag: str, feature: str) -> Refusal:
 REFUSALS = (
     # Models
     Refusal(
-        lambda s: s.sparse,
-        "{model} has sparse attention layers. atom does not serve sparse attention (DeepSeek V3.2, V4 and V4.1, GLM-5)",
+        lambda s: s.sparse and not s.sparse_family,
+        "{model} ({model_type}) has sparse attention layers, and of such models atom serves only DeepSeek V3.2, "
+        "DeepSeek V4 without vision, and GLM-5; not V4.1",
         vllm=_DROP,
         sglang=_DROP,
     ),
@@ -82,6 +83,61 @@ REFUSALS = (
         lambda s: s.sinks and not s.our_decode,
         "this model has attention sinks, which only atom's decode applies",
         sglang="drop --decode-attention-backend",
+    ),
+    # Sparse models
+    Refusal(
+        lambda s: s.sparse and not s.on_hopper,
+        "atom serves {model} only on Hopper GPUs; on others, {engine} runs it through code that atom does not reach",
+        vllm=_DROP,
+        sglang=_DROP,
+    ),
+    Refusal(
+        lambda s: s.sparse and s.dtype != torch.bfloat16,
+        "the model's dtype is {dtype}; atom serves sparse models in bfloat16",
+        vllm="use --dtype bfloat16",
+        sglang="use --dtype bfloat16",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.cache not in (*_CACHES[s.dtype], "fp8_ds_mla"),
+        "atom does not serve {model} with --kv-cache-dtype {cache}",
+        vllm="use auto, fp8 or fp8_ds_mla",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.context_parallel,
+        "atom does not serve sparse attention with context parallelism",
+        vllm="drop --decode-context-parallel-size and --prefill-context-parallel-size",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.drafts not in (None, "mtp", "ngram"),
+        "atom does not serve sparse attention with {drafts} drafts",
+        vllm="use the method mtp or ngram",
+    ),
+    Refusal(
+        lambda s: s.sparse and not (s.our_prefill and s.our_decode),
+        "atom serves the prefill and the decode of {model} together, or neither",
+        sglang="drop --prefill-attention-backend and --decode-attention-backend",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.flags.get("sparse kernel flags"),
+        "{flags[sparse kernel flags]} chooses among SGLang's sparse attention kernels, which atom replaces",
+        sglang=f"drop it, or {_DROP}",
+    ),
+    Refusal(
+        lambda s: s.sparse_family == "V3.2" and s.flags.get("DP attention"),
+        "with DP attention, SGLang keeps the all-reduce of {model} safe in graphs only for its own backend",
+        sglang=f"serve it without DP attention, or {_DROP}",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.flags.get("--enable-hisparse"),
+        "atom does not serve HiSparse, which keeps the cache in host memory",
+        vllm=f"drop hisparse_config, or {_DROP}",
+        sglang=f"drop --enable-hisparse, or {_DROP}",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.flags.get("--enable-deterministic-inference"),
+        "atom does not serve sparse attention in batch-invariant mode",
+        vllm="unset VLLM_BATCH_INVARIANT",
+        sglang="drop --enable-deterministic-inference",
     ),
     # Dtypes. vLLM refuses the others itself, from the lists in its backend class.
     Refusal(
@@ -162,11 +218,20 @@ class Operation(NamedTuple):
 
 
 OPERATIONS = (
-    Operation("decode", lambda s: True, lambda s: s.kv_lora_rank in (256, 512) and s.rope_dim in (0, 64)),
+    Operation("decode", lambda s: not s.sparse, lambda s: s.kv_lora_rank in (256, 512) and s.rope_dim in (0, 64)),
+    Operation("top-k", lambda s: s.sparse and s.our_topk, lambda s: True),
+    Operation("sparse attention", lambda s: s.sparse, lambda s: s.kv_lora_rank == 512),
+    # V3.2 takes these for prompts so short that top-k keeps every key.
     Operation(
-        "prefill", lambda s: s.our_prefill, lambda s: (s.qk_dim, s.v_dim) in ((192, 128), (128, 128), (256, 256))
+        "prefill",
+        lambda s: s.our_prefill and s.sparse_family != "V4",
+        lambda s: (s.qk_dim, s.v_dim) in ((192, 128), (128, 128), (256, 256)),
     ),
-    Operation("merge", lambda s: s.our_prefill or s.engine == "vLLM", lambda s: s.v_dim in (128, 192, 256, 512)),
+    Operation(
+        "merge",
+        lambda s: s.sparse_family != "V4" if s.engine == "vLLM" else s.our_prefill and not s.sparse,
+        lambda s: s.v_dim in (128, 192, 256, 512),
+    ),
 )
 
 
@@ -194,7 +259,7 @@ def admit(setup: Setup, processor: Processor) -> None:
     """Refuse, or log the decision: once, however many layers and backends of a process ask."""
     check(setup)
     tiers = ", ".join(f"{tier} {operation}" for operation, tier in kernels(setup, processor).items())
-    cache = "fp8" if setup.fp8_cache else str(setup.dtype).removeprefix("torch.")
+    cache = setup.cache.removesuffix("_e4m3") if setup.fp8_cache else str(setup.dtype).removeprefix("torch.")
     _log_once(logging.INFO, f"atom serves the MLA layers on {processor.name}")
     _log_once(logging.INFO, f"atom's kernels: {tiers}; {cache} cache")
     if not any(gpu in processor.name for gpu in MEASURED_GPUS):

@@ -41,12 +41,16 @@ class Engine:
             raise self.error(seam, f"takes ({', '.join(found)}), where atom expects ({', '.join(parameters)})")
         return target
 
-    def check(self, replaced: Mapping[str, str], used: Mapping[str, str]) -> None:
+    def require_all(self, replaced: Mapping[str, str], used: Mapping[str, str]) -> None:
         """Both map a seam to its parameters. One that we replace must have no others: they may change its meaning."""
         for seam, parameters in replaced.items():
             self.require(seam, parameters.split(), exactly=True)
         for seam, parameters in used.items():
             self.require(seam, parameters.split())
+
+    def check(self, replaced: Mapping[str, str], used: Mapping[str, str]) -> None:
+        """`require_all`, and a warning on an untested release."""
+        self.require_all(replaced, used)
         if not any(f"{self.version()}.".replace("+", ".").startswith(f"{known}.") for known in self.tested_releases):
             logger.warning(
                 "atom is tested with %s %s, not %s; the interfaces that it uses look unchanged, so it carries on",

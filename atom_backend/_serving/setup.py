@@ -6,6 +6,13 @@ from typing import Any, Literal
 
 import torch
 
+# The sparse architectures that atom serves, drafts included, and whose attention each has.
+_SPARSE_FAMILIES = {
+    **dict.fromkeys(["DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel"], "V3.2"),
+    **dict.fromkeys(["DeepseekV3ForCausalLMNextN", "GlmMoeDsaForCausalLMNextN"], "V3.2"),
+    **dict.fromkeys(["DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DeepseekV4ForCausalLMNextN"], "V4"),
+}
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -30,10 +37,17 @@ class Setup:
     cache: str = "auto"  # as --kv-cache-dtype spells it
     our_prefill: bool = True
     our_decode: bool = True
+    our_topk: bool = True
+    on_hopper: bool = True
     is_draft: bool = False
     drafts: str | None = None  # the speculative algorithm
     context_parallel: bool = False
     flags: Mapping[str, Any] = field(default_factory=dict)  # other settings, by their command-line names
+
+    @property
+    def sparse_family(self) -> str | None:
+        """None for a dense model, and for a sparse one that atom does not serve."""
+        return _SPARSE_FAMILIES.get(self.model) if self.sparse and self.model_type != "deepseek_v41" else None
 
     @property
     def fp8_cache(self) -> bool:

@@ -51,12 +51,12 @@ class AtomBackend(MLACommonBackend):
     def validate_configuration(cls, **layer: Any) -> list[str]:
         """vLLM's reasons to refuse a layer, with the offending value or the way out where its own words lack them."""
         supported = ", ".join(cls.supported_kv_cache_dtypes)
+        blocks = cls.get_supported_kernel_block_sizes()[0].base
         clearer = {
-            "sparse not supported": refusals.SPARSE,
             "sliding window not supported": refusals.SLIDING_WINDOW,
             "kv_cache_dtype not supported": f"the cache dtype is {layer['kv_cache_dtype']}; atom supports {supported}",
             "dtype not supported": f"the model's dtype is {layer['dtype']}; atom supports bfloat16 and float16",
-            "block_size not supported": f"the block size is {layer['block_size']}; atom supports multiples of 16",
+            "block_size not supported": f"the block size is {layer['block_size']}; atom supports multiples of {blocks}",
             "head_size not supported": (
                 f"latent plus rope is {layer['head_size']} wide; atom supports {cls.get_supported_head_sizes()}"
             ),

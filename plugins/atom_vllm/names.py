@@ -31,6 +31,11 @@ def is_atom(choice: Any) -> bool:
     return getattr(choice, "name", None) == NAME
 
 
+def is_chosen(attention_config: Any) -> bool:
+    """Whether the user named atom, for all layers or for one kind."""
+    return any(map(is_atom, [attention_config.backend, *attention_config.backend_per_kind.values()]))
+
+
 def choose_prefill(attention_config: Any) -> None:
     """Select our prefill, unless the user chose one."""
     if attention_config.mla_prefill_backend is None:

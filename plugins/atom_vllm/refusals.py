@@ -1,6 +1,10 @@
 """Describes vLLM's models and layers to the gate, which refuses by name what the plugin cannot serve."""
 
+from dataclasses import replace
 from typing import Any
+
+from vllm import envs
+from vllm.platforms import current_platform
 
 from atom_backend._runtime.devices import processor_of
 from atom_backend._serving import gate
@@ -9,7 +13,6 @@ from atom_vllm.device import worker_device
 from atom_vllm.names import is_atom
 
 # For vLLM's own validation, which asks about a layer and names no model.
-SPARSE = str(gate.refusal(Setup("vLLM", sparse=True)))
 SLIDING_WINDOW = str(gate.refusal(Setup("vLLM", sliding_window=True)))
 
 
@@ -21,18 +24,50 @@ def _is_sparse(text_config: Any) -> bool:
 
 def check_model(vllm_config: Any, model: Any) -> None:
     """Refuse what vLLM's own validation would not see, such as models that never ask it for a backend."""
+    gate.check(_describe_model(vllm_config, model))
+
+
+def sparse_family(vllm_config: Any) -> str | None:
+    return _describe_model(vllm_config, vllm_config.model_config).sparse_family
+
+
+def _describe_model(vllm_config: Any, model: Any) -> Setup:
     prefill = vllm_config.attention_config.mla_prefill_backend
     setup = Setup(
         "vLLM",
         model=model.architecture,
         model_type=model.hf_text_config.model_type,
         has_mla=model.use_mla,
-        sparse=_is_sparse(model.hf_text_config),
         cache=vllm_config.cache_config.cache_dtype,
         our_prefill=prefill is None or is_atom(prefill),
         flags={"--monokernel": vllm_config.kernel_config.monokernel},
     )
-    gate.check(setup)
+    return _as_sparse(setup, vllm_config, model) if _is_sparse(model.hf_text_config) else setup
+
+
+def _as_sparse(setup: Setup, vllm_config: Any, model: Any) -> Setup:
+    parallel = vllm_config.parallel_config
+    return replace(
+        setup,
+        sparse=True,
+        dtype=model.dtype,
+        on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
+        our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
+        drafts=getattr(vllm_config.speculative_config, "method", None),
+        context_parallel=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        flags={  # the gate knows these two by SGLang's names
+            **setup.flags,
+            "--enable-hisparse": vllm_config.attention_config.hisparse_config is not None,
+            "--enable-deterministic-inference": envs.VLLM_BATCH_INVARIANT,
+        },
+    )
+
+
+def admit_sparse_layer(vllm_config: Any, **layer: Any) -> None:
+    """Refuse the layer, or log the kernels that will serve it. `layer` has the fields of `Setup` that it settles."""
+    model = vllm_config.model_config
+    setup = _as_sparse(_describe_model(vllm_config, model), vllm_config, model)
+    gate.admit(replace(setup, **layer), processor_of(worker_device(vllm_config)))
 
 
 def admit_layer(vllm_config: Any, impl: Any, *, sliding_window: int | None, has_sinks: bool, our_prefill: bool) -> None:

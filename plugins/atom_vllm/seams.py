@@ -49,6 +49,58 @@ _USED = {
     "vllm.v1.attention.backend:max_decode_query_len": "vllm_config",
 }
 
+# The same two kinds for the sparse models, checked only when such a model is served.
+_TOPK = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
+_V32 = "vllm.model_executor.layers.attention.sparse_mla_attention"
+_V4 = "vllm.models.deepseek_v4"
+_TOPK_REPLACED = {
+    f"{_TOPK}.forward": "self logits seq_lens next_n topk_indices topk_tokens max_seq_len",
+    f"{_TOPK}.forward_prefill": "self logits row_starts row_ends topk_indices topk_tokens",
+}
+_SPARSE_REPLACED = {
+    "V3.2": {
+        f"{_V32}:SparseMLACommonImpl._forward_mqa_kernel": (
+            "self q kv_cache topk_indices valid_counts layer block_size is_decode"
+        ),
+        f"{_V32}:SparseMLACommonMetadataBuilder.update_draft_decode_metadata": "self metadata",
+    },
+    "V4": {
+        f"{_V4}.nvidia.flashmla:DeepseekV4FlashMLAAttention.forward_mqa": "self q kv positions output",
+        f"{_V4}.nvidia.flashmla:DeepseekV4FlashMLAAttention.get_padded_num_q_heads": "num_heads",
+        f"{_V4}.sparse_mla:DeepseekV4FlashMLAMetadataBuilder._build_c128a_metadata": "self cm req_id_per_token",
+    },
+}
+_SPARSE_USED = {
+    "V3.2": {
+        f"{_V32}:SparseMLACommonMetadata": "num_decode_tokens query_start_loc req_id_per_token",
+        "vllm.v1.attention.backends.mla.sparse_utils:flat_kv_row_view": "kv_cache block_size",
+        "vllm.v1.attention.backends.mla.sparse_utils:align_blocks_to_rows": "spec",
+        "vllm.v1.attention.ops.metadata:compute_token_to_req_indices": (
+            "query_start_loc out num_mapped_tokens num_tokens"
+        ),
+    },
+    "V4": {
+        f"{_V4}.common.ops:compute_global_topk_indices_and_lens": (
+            "topk_indices token_to_req_indices block_table block_size is_valid_token"
+        ),
+        f"{_V4}.sparse_mla:build_c128a_topk_metadata": (
+            "positions compress_ratio num_decode_tokens token_to_req_indices block_table block_size slot_mapping"
+            " global_decode_buffer decode_lens_buffer prefill_buffer max_compressed_tokens"
+        ),
+        f"{_V4}.sparse_mla:DeepseekV4FlashMLAMetadata": (
+            "block_table block_size c128a_global_decode_topk_indices c128a_decode_topk_lens"
+        ),
+        "vllm.v1.attention.backends.mla.sparse_swa:DeepseekSparseSWAMetadata": (
+            "num_decode_tokens num_prefill_tokens is_valid_token token_to_req_indices"
+            " decode_swa_indices decode_swa_lens prefill_swa_indices prefill_swa_lens"
+        ),
+    },
+}
+
+
+def check_sparse(family: str) -> None:
+    VLLM.require_all(_TOPK_REPLACED | _SPARSE_REPLACED[family], _SPARSE_USED[family])
+
 
 @functools.cache
 def check_all() -> None:

@@ -1,6 +1,5 @@
 """What the flag selects, and what it refuses, through vLLM's own parser, configuration and selector."""
 
-import logging
 import re
 
 import pytest
@@ -23,27 +22,10 @@ from tests.vllm_plugin.worker import DTYPE, STOCK_PREFILL, Worker, engine_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
-V4 = {"head_dim": 512, "num_key_value_heads": 1, "num_attention_heads": 64, "num_hash_layers": 0}
-SPARSE_MODELS = {
-    "DeepseekV32ForCausalLM": {"model_type": "deepseek_v32", "index_topk": 2048},
-    "DeepseekV4ForCausalLM": {"model_type": "deepseek_v4", "compress_ratios": [4, 128], **V4},
-    "DeepseekV41ForCausalLM": {"model_type": "deepseek_v41", "compress_ratios": [1, 2], **V4},
-}
-
 
 def select(config, head_size=576, dtype=DTYPE, kv_cache_dtype="auto", use_mla=True, **layer):
     with set_current_vllm_config(config):
         return selector.get_attn_backend(head_size, dtype, kv_cache_dtype, use_mla=use_mla, **layer)
-
-
-@pytest.fixture
-def server_log():
-    """The messages that reach the handlers of vLLM's logger."""
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("vllm").addHandler(handler)
-    yield messages
-    logging.getLogger("vllm").removeHandler(handler)
 
 
 @pytest.fixture(scope="module")
@@ -81,29 +63,10 @@ def test_another_backend_is_left_alone(model):
         select(config, head_size=128, use_mla=False)
 
 
-@pytest.mark.parametrize("architecture", SPARSE_MODELS)
-def test_sparse_models_are_refused_before_any_layer_is_built(tmp_path, architecture):
-    model = write_model(tmp_path, architectures=[architecture], **SPARSE_MODELS[architecture])
-    arguments = {"dtype": "bfloat16", "block_size": None}
-    with pytest.raises(ValueError, match=f"{architecture} has sparse attention layers"):
-        engine_config(model, **arguments)
-    assert engine_config(model, attention_backend=None, **arguments).attention_config.backend is None
-
-
 def test_a_model_without_mla_is_refused(model, monkeypatch):
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     with pytest.raises(ValueError, match="runs DeepseekV3ForCausalLM without any"):
         engine_config(model)
-
-
-def test_a_sparse_draft_is_refused_when_only_the_draft_names_us(tmp_path):
-    architecture = "DeepseekV32ForCausalLM"
-    model = write_model(
-        tmp_path, architectures=[architecture], num_nextn_predict_layers=1, **SPARSE_MODELS[architecture]
-    )
-    drafts = {"method": "mtp", "num_speculative_tokens": 1, "attention_backend": "atom"}
-    with pytest.raises(ValueError, match="MTPModel has sparse attention layers"):
-        engine_config(model, attention_backend=None, speculative_config=drafts, dtype="bfloat16", block_size=None)
 
 
 def test_kimi_is_served_except_over_an_fp8_cache(tmp_path):
@@ -144,7 +107,6 @@ def test_the_monokernel_is_refused(model):
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        ({"use_sparse": True}, "atom does not serve sparse attention"),
         ({"has_sliding_window": True}, "atom does not serve sliding-window MLA"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "the cache dtype is fp8_e5m2; atom supports auto"),
         ({"kv_cache_dtype": "fp8_ds_mla"}, "the cache dtype is fp8_ds_mla"),

@@ -81,6 +81,13 @@ def _gather_as_stored(cache, out, table, offsets, requests, starts):
     _gather(cache, out, table, offsets, token_to_request, len(token_to_request), "auto", None, starts)
 
 
+def _gather_packed(cache, out, table, offsets, requests, starts, *_):
+    from atom_backend.sparse.formats import KvFormat, unpack
+
+    rows = unpack(cache, KvFormat.DEEPSEEK_V32, torch.arange(cache.shape[0] * cache.shape[1])).to(out.dtype)
+    _gather_as_stored(rows.unflatten(0, cache.shape[:2]), out, table, offsets, requests, starts)
+
+
 def _kimi_keys(k_nope, rope, out):
     out.copy_(torch.cat([k_nope, rope[:, None].expand(-1, k_nope.shape[1], -1)], -1))
 
@@ -101,6 +108,7 @@ def _define_operators():
     torch.ops._C_cache_ops.concat_and_cache_mla = _write
     torch.ops._C_cache_ops.gather_and_maybe_dequant_cache = _gather
     torch.ops._C_cache_ops.cp_gather_cache = _gather_as_stored
+    torch.ops._C_cache_ops.cp_gather_and_upconvert_fp8_kv_cache = _gather_packed
     torch.ops._C.fused_kimi_k3_mla_kv_concat = _kimi_keys
     torch.ops._C.fused_kimi_k3_mla_key_concat_kv_cache_insert = _kimi_prefill
     torch.ops._C.fused_kimi_k3_mla_decode_q_concat_kv_cache_insert = _kimi_decode
