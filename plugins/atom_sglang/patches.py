@@ -7,7 +7,9 @@ import torch
 from sglang.srt.model_executor.forward_context import get_attn_backend
 
 from atom_backend import merge_states
-from atom_sglang import NAME
+from atom_sglang import NAME, sparse
+from atom_sglang.backend import AtomBackend
+from atom_sglang.drafts import AtomDraftSteps
 from atom_sglang.seams import SGLANG
 
 
@@ -42,9 +44,6 @@ def _use_our_merge() -> None:
 
 def _offer_draft_backends() -> None:
     """EAGLE finds its draft's backends in two dictionaries that are local to their functions."""
-    from atom_sglang.backend import AtomBackend
-    from atom_sglang.drafts import AtomDraftSteps
-
     factory_class = SGLANG.find("sglang.srt.speculative.draft_utils:DraftBackendFactory")
     create = factory_class._create_backend
 
@@ -54,6 +53,8 @@ def _offer_draft_backends() -> None:
     ) -> Any:
         def ours() -> tuple[str, Any]:
             runner = factory.draft_model_runner
+            if family := sparse.module_for(runner):
+                return NAME, family.draft_backend(factory, for_loop=stamps_children)
             return NAME, AtomDraftSteps(runner, factory.speculative_num_steps) if stamps_children else AtomBackend(
                 runner
             )
@@ -65,6 +66,4 @@ def _offer_draft_backends() -> None:
 
 def _allow_draft_extend_graphs() -> None:
     """EAGLE captures them for instances of a few stock classes. As a virtual subclass, ours inherits nothing."""
-    from atom_sglang.backend import AtomBackend
-
     SGLANG.find("sglang.srt.layers.attention.triton_backend:TritonAttnBackend").register(AtomBackend)

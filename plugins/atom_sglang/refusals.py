@@ -11,6 +11,7 @@ from atom_sglang.seams import SGLANG
 
 _OVERRIDES = "sglang.srt.arg_groups.model_override_base"
 _MODEL_CONFIG = "sglang.srt.configs.model_config"
+_SPARSE_KERNEL_FLAGS = ("dsa_prefill_backend", "dsa_decode_backend", "dsv4_attn_backend", "dsv4_prefill_backend")
 
 
 def has_sinks(attn: Any) -> bool:
@@ -59,9 +60,33 @@ def describe(server_args: Any, model: Any) -> Setup:
         context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,
         flags=flags,
     )
-    if setup.has_mla and not setup.sparse:
+    if setup.sparse:
+        return _as_sparse(setup, server_args)
+    if setup.has_mla:
         return dataclasses.replace(setup, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
     return setup
+
+
+def _as_sparse(setup: Setup, server_args: Any) -> Setup:
+    typed = (flag for flag in _SPARSE_KERNEL_FLAGS if getattr(server_args, flag, None) not in (None, "auto"))
+    topk = "--speculative-dsa-topk-backend" if setup.is_draft else "--dsa-topk-backend"
+    derived = {
+        "sparse kernel flags": next((f"--{flag.replace('_', '-')}" for flag in typed), None),
+        "DP attention": setup.flags.get("--enable-dp-attention") or (setup.flags.get("--attn-dp-size") or 1) > 1,
+    }
+    return dataclasses.replace(
+        setup,
+        has_mla=True,  # SGLang counts V4 as a model with one KV head and a sliding window
+        sliding_window=False,
+        on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
+        our_topk=setup.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or ""),  # the default
+        flags={**setup.flags, **derived},
+    )
+
+
+def keep_our_name(server_args: Any, hf_config: Any) -> dict[str, str]:
+    """Runs after SGLang's overrides for DeepSeek V4, which name its own backend whatever the user chose."""
+    return {"attention_backend": NAME} if NAME in _chosen(server_args) else {}
 
 
 def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
