@@ -6,9 +6,10 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import DeepseekMHAForwardMixin
 
 from atom_backend import mla_decode, mla_prefill
-from atom_sglang import startup
+from atom_sglang import forms, startup
 from atom_sglang.metadata import Step, plan_step
 
 # SGLang's layers look on the backend for the runner's translator of cache slots: in 1.0, and in 0.5.23.
@@ -24,6 +25,7 @@ class AtomBackend(AttentionBackend):
         self._plans = startup.prepare(runner)
         self._drafted = drafted
         self._model = runner.model_config
+        self._mla_layer = next((m for m in runner.model.modules() if isinstance(m, DeepseekMHAForwardMixin)), None)
         self._page_size = runner.page_size
         self._verifies = not runner.is_draft_worker and not runner.spec_algorithm.is_none()
         self._verify_mask: Any = None
@@ -53,6 +55,12 @@ class AtomBackend(AttentionBackend):
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
+
+    def can_run_prefill_cuda_graph(self, forward_batch: Any) -> bool:
+        """A graph holds the absorbed form. Under DP attention the ranks have already agreed to replay it."""
+        if self._mla_layer is None or forward_batch.global_num_tokens_cpu is not None:
+            return True
+        return not forms.gains_much_by_expanding(self._mla_layer, forward_batch)
 
     def shared_read_ends(self, fm: Any) -> Any:
         """Every layer reads SGLang's table in place, so the overlap scheduler must not write it until they all end."""

@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-from atom_sglang import NAME, refusals
+from atom_sglang import NAME, refusals, seams
 from atom_sglang.seams import SGLANG
 
 _CHOICES = "sglang.srt.arg_groups.choices"
-_DEEPSEEK = "sglang.srt.models.deepseek_common"
 
 # The lists that must hold our name before the arguments are parsed. The flag's own comes last, so that a release in
 # which another is missing does not offer the name.
@@ -19,54 +18,29 @@ NAME_LISTS = (
 )
 
 
-def _add_name(name_list: str) -> None:
-    names = SGLANG.find(name_list)
-    if NAME not in names:
-        names.append(NAME)
-
-
 @functools.cache
 def offer_name() -> None:
     around = SGLANG.require("sglang.srt.arg_groups.resolution_hooks:register_resolution_hook", ["name"])
     around("handle_model_specific_adjustments")(refusals.check_before)
     around("handle_model_capability_adjustments")(refusals.check_after)
+    override = SGLANG.require("sglang.srt.arg_groups.model_override_base:register_model_override_predicate", [])
+    override(lambda architecture: architecture == "DeepseekV4ForCausalLM")(refusals.keep_our_name)
     register = SGLANG.require("sglang.srt.layers.attention.attention_registry:register_attention_backend", ["name"])
     register(NAME)(_create_backend)
     for name_list in NAME_LISTS:
-        _add_name(name_list)
+        SGLANG.find(name_list).append(NAME)
 
 
 def _create_backend(runner: Any) -> Any:
     """Runs only in a server that chose atom. SGLang drops a plugin's errors at load time, but not these."""
-    from atom_sglang import patches, seams
-
     for name_list in NAME_LISTS:
         if NAME not in SGLANG.find(name_list):
             raise SGLANG.error(name_list, f"lacks {NAME!r}")
     seams.check_all()
-    _register_mla_forms(runner)
+
+    from atom_sglang import backend, forms, patches, sparse
+
+    forms.register(refusals.target_model(runner.server_args))
     patches.install()
-
-    from atom_sglang.backend import AtomBackend
-
-    return AtomBackend(runner)
-
-
-def _register_mla_forms(runner: Any) -> None:
-    """Tell DeepSeek's layer when to call us in the absorbed form, and when in the expanded one."""
-    handlers = SGLANG.find(f"{_DEEPSEEK}.attention_backend_handler:AttentionBackendRegistry")
-    absorbed = SGLANG.find(f"{_DEEPSEEK}.attention_backend_handler:AttnForwardMethod").MLA
-    as_for_fa3 = SGLANG.require(
-        f"{_DEEPSEEK}.attention_backend_handler:handle_attention_fa3", ["attn", "forward_batch"]
-    )
-    # SGLang applies Mistral's query scaling only where it joins the absorbed query's two parts for the backend.
-    scales_queries = getattr(refusals.target_model(runner.server_args).hf_text_config, "llama_4_scaling", None)
-
-    def choose_form(attn: Any, forward_batch: Any) -> Any:
-        if scales_queries or refusals.has_sinks(attn):  # the expanded form would drop either
-            return absorbed
-        return as_for_fa3(attn, forward_batch)
-
-    handlers.register(NAME, choose_form)
-    if not scales_queries:
-        _add_name(f"{_DEEPSEEK}.utils:FORWARD_ABSORB_CORE_ATTENTION_BACKENDS")  # spares joining q, and k
+    family = sparse.module_for(runner)
+    return family.Backend(runner) if family else backend.AtomBackend(runner)

@@ -1,0 +1,85 @@
+"""Real `sglang serve` processes, and a client for them."""
+
+import collections
+import json
+import secrets
+import sys
+
+from tests.servers import BaseServer
+from tests.sglang_plugin import without_gpu
+
+ATOM = ["--attention-backend", "atom"]
+FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
+
+
+def eagle(model, *, own_draft):
+    """Flags for EAGLE, with the whole model as its draft, or with an MTP layer of dummy weights."""
+    folder = model.folder / ("own-draft" if own_draft else "mtp")
+    if not folder.exists():
+        folder.mkdir()
+        # SGLang would load only the MTP layer of a draft that calls itself V3, and it gives that layer experts.
+        experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+        changes = (
+            {"architectures": ["DeepseekV2ForCausalLM"]} if own_draft else experts | {"moe_intermediate_size": 256}
+        )
+        config = json.loads((model.folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+            (folder / name).symlink_to(model.folder / name)
+    return [
+        *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
+        *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
+        *("--speculative-draft-model-path", str(folder)),
+        *(() if own_draft else ("--speculative-draft-load-format", "dummy")),
+    ]
+
+
+def most_chunks(counts):
+    """Into which one batch's prefixes were cut."""
+    return max((int(key.split()[0]) for key in counts if key.endswith(" chunks")), default=0)
+
+
+class Server(BaseServer):
+    """Starts at once. `counts` sums what the replies say of cached tokens and of drafts."""
+
+    def __init__(self, model, folder, arguments, environment, cold=False):
+        super().__init__(model, folder)
+        self._replies, self._admin_key = [], secrets.token_hex()
+        command = [
+            *(sys.executable, "-m", "tests.sglang_plugin.serve", "--model-path", str(model.folder)),
+            *("--host", "127.0.0.1", "--port", str(self.port), "--log-level-http", "warning"),
+            *("--sampling-backend", "pytorch", "--grammar-backend", "none", "--admin-api-key", self._admin_key),
+            *arguments,
+        ]
+        environment = {
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PROBE_RESULT": str(folder / "probe.json"),
+            **environment,
+        }
+        self.start(command, environment, cold)
+
+    def probe(self, name):
+        self.post("/set_internal_state", {"server_args": {name: 0}}, {"Authorization": f"Bearer {self._admin_key}"})
+        return json.loads((self.folder / "probe.json").read_text())
+
+    def ask(self, prompt, new_tokens, salt):
+        sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "extra_key": salt}
+        reply = self.post("/generate", body)["meta_info"]
+        self._replies.append(reply)
+        return [entry[1] for entry in reply["output_token_logprobs"]], [
+            entry[0] for entry in reply["output_token_logprobs"]
+        ]
+
+    def counts(self):
+        """Since the last call."""
+        replies, self._replies = self._replies, []
+        counts = collections.Counter(self.probe("seen"))
+        for name in ("cached_tokens", "spec_num_correct_drafts", "spec_num_proposed_drafts"):
+            counts[name] = sum(reply.get(name, 0) for reply in replies)
+        return counts
+
+
+class CpuServer(Server):
+    spawn = staticmethod(without_gpu.fork)
