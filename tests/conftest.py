@@ -8,6 +8,9 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 
+# SGLang cannot share a process with vLLM, so its tests run only when they are named.
+collect_ignore = ["sglang_plugin"]
+
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
     torch.set_num_threads(1)

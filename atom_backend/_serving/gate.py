@@ -186,7 +186,7 @@ REFUSALS = (
     Refusal(
         lambda s: s.context_parallel,
         "atom does not serve context parallelism in SGLang",
-        sglang="drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --enable-dp-attention",
+        sglang="drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --attn-dp-size",
     ),
     # Other ways to lay out the cache, or to run a step
     _sglang_flag("--enable-kv-cache-sharding", "a sharded cache"),

@@ -93,6 +93,9 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
     """Ahead of SGLang's adjustments for the model, which replace our name for DeepSeek V4."""
     if NAME in _chosen(server_args):
         gate.check(describe(server_args, target_model(server_args)))
+    if server_args.speculative_draft_attention_backend == NAME:  # its model is checked when it has been loaded
+        target = describe(server_args, target_model(server_args))
+        gate.check(Setup("SGLang", drafts=target.drafts, context_parallel=target.context_parallel, flags=target.flags))
     adjust(server_args)
 
 

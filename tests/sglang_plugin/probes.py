@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import pkgutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -34,7 +35,8 @@ class Probes:
         from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 
         (name,) = request.server_args
-        Path(os.environ["PROBE_RESULT"]).write_text(json.dumps(getattr(self, name)()))
+        with Path(os.environ["PROBE_RESULT"]).open("a") as results:  # a line for each rank
+            results.write(json.dumps(getattr(self, name)()) + "\n")
         return SetInternalStateReqOutput(updated=True)
 
     def _watch(self, target, note):
@@ -58,9 +60,16 @@ class Probes:
             f"{layer}.dispatch_attn_forward_method", lambda form, _, batch: f"{batch.forward_mode.name} {form.name}"
         )
         self._watch(
+            "sglang.srt.model_executor.model_runner.ModelRunner.forward",
+            lambda _, runner, batch, *__: f"{batch.forward_mode.name} batch",
+        )
+        self._watch(
             "sglang.srt.model_executor.forward_batch_info.ForwardBatch.prepare_chunked_prefix_cache_info",
             lambda _, batch, *__: f"{batch.num_prefix_chunks} chunks",
         )
+
+    def our_modules(self):
+        return sorted(name for name in sys.modules if name.startswith("atom_"))
 
     def seen(self):
         """Since the last call."""

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.servers import Model, random_prompts
-from tests.sglang_plugin.servers import ATOM, FP8, Server, eagle, most_chunks
+from tests.sglang_plugin.servers import ATOM, FP8, STOCK, Server, eagle, most_chunks
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +24,6 @@ NEW_TOKENS = 128  # 2,048 in all
 CASES = ["fresh", "prefix hit", "prefix in chunks", "prefix in one shot"]
 STOCK_ATTENTION = re.compile(r"^_fwd_\w*kernel|flash_?(attn|mla|fwd)|fmha|^(?!atom_).*merge_?(attn_)?state", re.I)
 
-STOCK = ["--attention-backend", "triton"]
 SMALL = ["--max-total-tokens", "100000", "--max-running-requests", "32", "--chunked-prefill-size", "2048"]
 FEW_GRAPHS = ["--cuda-graph-bs-decode", "1", "4", "24", "--cuda-graph-bs-prefill", "32", "128", "256"]
 # SGLang expands prefixes of 8k tokens or more, in chunks of 128k. Its own code does so here too, at lower limits.
