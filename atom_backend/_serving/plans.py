@@ -50,7 +50,7 @@ class DecodePlans:
             max_seqlen_q=max_seqlen_q,
             kv_lora_rank=shape.kv_lora_rank,
             kv_dtype=shape.kv_dtype,
-            num_splits=1 if shape.batch_invariant else None,
+            batch_invariant=shape.batch_invariant,
             allocate_workspace=self._shared_scratch,
         )
 

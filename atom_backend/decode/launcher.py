@@ -28,6 +28,7 @@ def mla_decode(
     q_scale: float | torch.Tensor | None = None,
     kv_scale: float | torch.Tensor | None = None,
     num_splits: int | None = None,
+    batch_invariant: bool = False,
     plan: DecodePlan | None = None,
     out: torch.Tensor | None = None,
     out_lse: torch.Tensor | None = None,
@@ -46,6 +47,8 @@ def mla_decode(
         sink: `[heads]`, an unscaled logit that joins each softmax and has no value.
         q_scale, kv_scale: what the stored numbers are multiplied by; each a number or one float32 on the device.
         num_splits: forces each request's keys into this many pieces, as far as it has tiles of 64.
+        batch_invariant: makes a token's bits depend only on its query and the keys that it sees. A plan that was built
+            with this setting has that effect by itself; without a plan, the tile follows from the heads alone.
         plan: an updated `DecodePlan`. Without one, the call plans and allocates for itself.
 
     Returns:
@@ -82,9 +85,9 @@ def mla_decode(
         lse=checks.check_lse_output(out_lse, return_lse, tokens, heads, device),
     )
     if plan is None:
-        plan = _plan_for(call, max_seqlen_q, num_splits)
+        plan = _plan_for(call, max_seqlen_q, num_splits, bool(batch_invariant))
     else:
-        _check_plan(plan, call, max_seqlen_q, num_splits)
+        _check_plan(plan, call, max_seqlen_q, num_splits, bool(batch_invariant))
 
     processor = processor_of(device)
     on_hopper = hopper_tier_allowed(processor) and hopper.can_serve(call)
@@ -130,24 +133,29 @@ def _check_query_lengths(
     return seqlen_q
 
 
-def _plan_for(call: DecodeCall, max_seqlen_q: int | None, num_splits: int | None) -> DecodePlan:
+def _plan_for(call: DecodeCall, max_seqlen_q: int | None, num_splits: int | None, batch_invariant: bool) -> DecodePlan:
     tokens, heads, kv_lora_rank = call.q_latent.shape
     ragged = call.cu_seqlens_q is not None
+    longest = max(min(max_seqlen_q or tokens, tokens) if ragged else call.seqlen_q, 1)
     plan = DecodePlan(
         max_requests=max(call.requests, 1),
         heads=heads,
         device=call.out.device,
-        max_seqlen_q=max(min(max_seqlen_q or tokens, tokens) if ragged else call.seqlen_q, 1),
+        max_seqlen_q=1 if batch_invariant else longest,  # which sizes the tile
         max_tokens=tokens,
         kv_lora_rank=kv_lora_rank,
         kv_dtype=call.kv_cache.dtype,
         num_splits=num_splits,
+        batch_invariant=batch_invariant,
     )
+    plan._max_seqlen_q = longest
     plan.update(call.seq_lens, cu_seqlens_q=call.cu_seqlens_q)
     return plan
 
 
-def _check_plan(plan: object, call: DecodeCall, max_seqlen_q: int | None, num_splits: int | None) -> None:
+def _check_plan(
+    plan: object, call: DecodeCall, max_seqlen_q: int | None, num_splits: int | None, batch_invariant: bool
+) -> None:
     if not isinstance(plan, DecodePlan):
         raise TypeError(f"plan must be a DecodePlan, not {type(plan).__name__}")
     longest = max(max_seqlen_q or 0, call.seqlen_q)
@@ -157,6 +165,7 @@ def _check_plan(plan: object, call: DecodeCall, max_seqlen_q: int | None, num_sp
         ("kv_dtype", plan._kv_dtype, call.kv_cache.dtype),
         ("device", plan._device, call.out.device),
         ("num_splits", plan._num_splits, plan._num_splits if num_splits is None else num_splits),
+        ("batch_invariant", plan._batch_invariant, batch_invariant or plan._batch_invariant),
         ("max_requests", plan._max_requests, max(call.requests, plan._max_requests)),
         ("max_seqlen_q", plan._max_seqlen_q, max(longest, plan._max_seqlen_q)),
     ):

@@ -8,6 +8,7 @@ import torch
 from atom_backend._runtime import checks
 from atom_backend._runtime.devices import Processor, processor_of
 from atom_backend._runtime.placeholders import or_placeholder
+from atom_backend.decode import invariant
 from atom_backend.decode.policy import split_policy
 from atom_backend.decode.schedule import CUT_INTS, atom_decode_schedule
 
@@ -24,7 +25,9 @@ class Layout:
     tile_rows: int  # query rows (tokens x heads) that one block computes
     group_tiles: int  # blocks that walk the same keys side by side, so that all but one read them from L2
     workers: int
-    slots: int  # pieces that the scratch holds
+    piece_rows: int  # rows of pieces that the scratch holds for the second kernel
+    piece_tiles: int = 0  # above 0 in batch-invariant mode: the size of a unit's first pieces
+    ring_rows: int = 0  # in that mode, the further float16 rows in which Hopper blocks fold their own pieces
 
     @property
     def group_rows(self) -> int:
@@ -47,6 +50,7 @@ def choose_layout(
     tokens: int,
     kv_dtype: torch.dtype,
     num_splits: int | None,
+    batch_invariant: bool = False,
 ) -> Layout:
     rows = heads * seqlen_q
     widest = 64 if processor.shared_bytes >= 160 * 1024 and kv_dtype != torch.float32 else 16
@@ -55,10 +59,16 @@ def choose_layout(
     if group_tiles > _MOST_GROUP_TILES:  # a plan this long also serves single tokens, which must fill a group
         group_tiles = min(_ceil_div(heads, tile_rows), _MOST_GROUP_TILES)
     workers = max(processor.sm_count // group_tiles, 1)
+    group_rows = tile_rows * group_tiles
+    if batch_invariant:
+        pool_rows, ring_rows = (
+            invariant.POOL_ROWS_PER_SM * processor.sm_count,
+            invariant.RING_PIECES * group_rows * workers,
+        )
+        return Layout(tile_rows, group_tiles, workers, pool_rows, invariant.first_piece_tiles(heads), ring_rows)
     if num_splits is not None and num_splits > 1:
-        group_rows = tile_rows * group_tiles
         workers = num_splits * min(requests * _ceil_div(rows, group_rows), requests + tokens * heads // group_rows)
-    return Layout(tile_rows, group_tiles, workers, slots=0 if num_splits == 1 else 2 * workers)
+    return Layout(tile_rows, group_tiles, workers, piece_rows=0 if num_splits == 1 else 2 * workers * group_rows)
 
 
 class DecodePlan:
@@ -72,6 +82,8 @@ class DecodePlan:
         heads, kv_lora_rank, kv_dtype, device: as in the calls that it will serve.
         num_splits: forces each request's keys into this many pieces. With 1, a request's result does not depend on
             the rest of the batch. By default the splits are chosen on the device, from the lengths.
+        batch_invariant: cuts keys at fixed positions. In all calls with this plan, a token's bits then depend only on
+            its query and the keys that it sees. Unlike `num_splits=1`, a lone request still fills the GPU.
         allocate_workspace: is called once with `workspace_bytes` and returns a uint8 tensor of at least that size.
             Its contents need not last from one `mla_decode` call to the next.
     """
@@ -87,6 +99,7 @@ class DecodePlan:
         kv_lora_rank: int = 512,
         kv_dtype: torch.dtype = torch.bfloat16,
         num_splits: int | None = None,
+        batch_invariant: bool = False,
         allocate_workspace: Callable[[int], torch.Tensor] | None = None,
     ) -> None:
         self._max_requests = checks.check_count("max_requests", max_requests, 1)
@@ -95,24 +108,29 @@ class DecodePlan:
         self._kv_lora_rank = check_kv_lora_rank(kv_lora_rank)
         self._kv_dtype = checks.check_choice("kv_dtype", kv_dtype, CACHE_DTYPES)
         self._num_splits = None if num_splits is None else checks.check_count("num_splits", num_splits, 1, _MOST_SPLITS)
+        self._batch_invariant = bool(batch_invariant)
+        if batch_invariant and num_splits is not None:
+            raise ValueError(f"num_splits={num_splits} was given with batch_invariant=True; drop one of them")
         processor = processor_of(torch.device(device))
         tokens = max_requests * max_seqlen_q if max_tokens is None else checks.check_count("max_tokens", max_tokens, 0)
         self._layout = layout = choose_layout(
-            processor, max_requests, heads, max_seqlen_q, tokens, kv_dtype, num_splits
+            processor, max_requests, heads, max_seqlen_q, tokens, kv_dtype, num_splits, self._batch_invariant
         )
         self._policy = split_policy(processor, layout.tile_rows)
         self._cuts = torch.empty(layout.workers + 1, CUT_INTS.value, dtype=torch.int32, device=device)
         self._device = self._cuts.device
         self._has_schedule = False
 
-        rows = layout.slots * layout.group_rows
+        rows = layout.piece_rows
         scratch = self._allocate(allocate_workspace)[: self.workspace_bytes].view(torch.float32)
-        self._piece_out, self._piece_lse = scratch.split([rows * kv_lora_rank, rows])
+        self._piece_out, self._piece_lse = scratch[: rows * kv_lora_rank], scratch[rows * kv_lora_rank :]
 
     @property
     def workspace_bytes(self) -> int:
         """The size of the scratch. It does not depend on the lengths."""
-        return self._layout.slots * self._layout.group_rows * (self._kv_lora_rank + 1) * 4
+        layout, latent = self._layout, self._kv_lora_rank
+        # The portable tier stores float32 and an LSE; the Hopper tier float16, an LSE and a scale.
+        return max(layout.piece_rows * (4 * latent + 4), (layout.piece_rows + layout.ring_rows) * (2 * latent + 8))
 
     def _allocate(self, allocate_workspace: Callable[[int], torch.Tensor] | None) -> torch.Tensor:
         if allocate_workspace is None:
@@ -141,21 +159,15 @@ class DecodePlan:
         else:
             raise ValueError(f"seqlen_q={seqlen_q} was given with cu_seqlens_q; drop one of them")
         layout, policy = self._layout, self._policy
-        atom_decode_schedule(
-            (layout.workers + 1,),
-            self._cuts,
-            seq_lens,
-            or_placeholder(cu_seqlens_q, torch.int32, self._device),
-            -1 if seqlen_q is None else seqlen_q,
-            requests,
-            self._heads,
-            layout.group_rows,
-            layout.workers,
-            self._num_splits or 0,
-            policy.least_tiles,
-            policy.slack,
-            policy.start_cost,
-            policy.margin,
-            num_warps=4,
+        step = (
+            *(self._cuts, seq_lens, or_placeholder(cu_seqlens_q, torch.int32, self._device)),
+            *(-1 if seqlen_q is None else seqlen_q, requests, self._heads, layout.group_rows, layout.workers),
         )
+        grid = (layout.workers + 1,)
+        if self._batch_invariant:
+            pieces = (layout.piece_tiles, invariant.PIECE_COSTS[layout.tile_rows], layout.piece_rows)
+            invariant.atom_decode_invariant_schedule(grid, *step, *pieces, num_warps=4)
+        else:
+            constants = (policy.least_tiles, policy.slack, policy.start_cost, policy.margin)
+            atom_decode_schedule(grid, *step, self._num_splits or 0, *constants, num_warps=4)
         self._has_schedule = True

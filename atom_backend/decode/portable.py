@@ -50,6 +50,11 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         tokens,
         heads,
         layout.group_rows,
+        call.block_table.shape[0],
+        or_placeholder(call.table_rows, torch.int32, device),
+        call.table_rows is not None,
+        call.seq_lens,
+        call.most_keys,
     )
     workers = layout.workers if tokens else 0
     atom_decode_portable(
@@ -64,11 +69,6 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         *call.kv_cache.shape[:2],
         call.block_table,
         *call.block_table.stride(),
-        call.block_table.shape[0],
-        or_placeholder(call.table_rows, torch.int32, device),
-        call.table_rows is not None,
-        call.seq_lens,
-        call.most_keys,
         call.causal,
         call.logit_scale,
         call.value_scale,
@@ -77,10 +77,11 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         or_placeholder(call.kv_scale, torch.float32, device),
         call.kv_scale is not None,
         LATENT=latent,
+        PIECE_TILES=layout.piece_tiles,
         ROPE=call.q_rope.shape[2],
         TILE_ROWS=layout.tile_rows,
         FNUZ=call.kv_cache.dtype == torch.float8_e4m3fnuz,
         **_tiling(processor_of(device), layout.tile_rows, call.out.dtype, call.is_aligned()),
     )
     shares = 1 if device.type == "cpu" else _COMBINE_SHARES
-    atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, num_warps=4)
+    atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, PIECE_TILES=layout.piece_tiles, num_warps=4)

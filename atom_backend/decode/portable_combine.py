@@ -5,7 +5,8 @@ import triton.language as tl
 from atom_backend._runtime import params
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 from atom_backend._runtime.triton_math import LARGEST_SINK
-from atom_backend.decode.schedule import CUT_INTS, query_span
+from atom_backend.decode.portable_mix import fits_pool, mix_pool_row, pieces_for
+from atom_backend.decode.schedule import CUT_INTS, key_span, query_span
 
 _PIECES = tl.constexpr(16)  # read at a time
 _OFFSETS = tl.constexpr(256)
@@ -61,7 +62,13 @@ def atom_decode_portable_combine(
     tokens: params.Int,
     heads: params.Int,
     group_rows: params.Int,
+    table_height: params.Int,
+    table_rows: params.Pointer,
+    has_table_rows: params.Int,
+    seq_lens: params.Pointer,
+    most_keys: params.Int,
     LATENT: tl.constexpr,
+    PIECE_TILES: tl.constexpr,  # 0 unless batch-invariant
 ) -> None:
     """Grid: (workers, shares). The programs of a unit's cuts take its rows in turn."""
     cut, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -72,8 +79,15 @@ def atom_decode_portable_combine(
         first_row, rank, cut_count = tl.load(cuts + 1) * group_rows, tl.load(cuts + 3), tl.load(cuts + 4)
         first_token, new_tokens = query_span(cu_seqlens_q, seqlen_q, request, tokens)
         rows = tl.minimum(new_tokens * heads - first_row, group_rows)
+        if PIECE_TILES > 0:
+            _, length = key_span(table_height, table_rows, has_table_rows, seq_lens, most_keys, request)
+            pieces = pieces_for(length, PIECE_TILES)
+            rows = tl.where(fits_pool(cuts, pieces, rows, group_rows), rows, 0)
         for row in range(share * cut_count + rank, rows, shares * cut_count):
-            row_out, row_lse = _combine_row(piece_out, piece_lse, cut - rank, cut_count, group_rows, row, LATENT)
+            if PIECE_TILES > 0:
+                row_out, row_lse = mix_pool_row(piece_out, piece_lse, cuts, pieces, row, LATENT)
+            else:
+                row_out, row_lse = _combine_row(piece_out, piece_lse, cut - rank, cut_count, group_rows, row, LATENT)
             token, head = (first_token + (first_row + row) // heads).to(tl.int64), (first_row + row) % heads
             tl.store(out + token * out_token + head * out_head + columns, row_out)
             tl.store(lse + token * lse_token + head * lse_head, row_lse, has_lse != 0)

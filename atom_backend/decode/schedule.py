@@ -20,10 +20,10 @@ from atom_backend._runtime import params
 from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 
 TILE_KEYS = tl.constexpr(64)
-CUT_INTS = tl.constexpr(8)  # five are used; eight keep a cut in one sector
+CUT_INTS = tl.constexpr(8)  # invariant.py uses the last three
 PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
+REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
-_BLOCK = tl.constexpr(256)  # requests read at a time
 _QUOTAS = tl.constexpr(8)  # piece sizes tried for an aligned schedule
 
 
@@ -40,7 +40,22 @@ def query_span(
 
 
 @device_function
-def _measure(
+def key_span(
+    table_height: tl.tensor,
+    table_rows: tl.tensor,
+    has_table_rows: tl.tensor,
+    seq_lens: tl.tensor,
+    most_keys: tl.tensor,
+    request: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A request's row of the table, and how many keys it has there."""
+    row = tl.where(has_table_rows != 0, tl.load(table_rows + request, has_table_rows != 0, 0), request)
+    length = tl.maximum(tl.minimum(tl.load(seq_lens + request), most_keys), 0)
+    return row, tl.where((row >= 0) & (row < table_height), length, 0)
+
+
+@device_function
+def measure_requests(
     seq_lens: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seqlen_q: tl.tensor,
@@ -50,7 +65,7 @@ def _measure(
     first: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """For a block of requests: the number of units of each, and the tiles in a unit."""
-    request = first + tl.arange(0, _BLOCK)
+    request = first + tl.arange(0, REQUEST_BLOCK)
     real = request < requests
     request = tl.where(real, request, first)
     _, count = query_span(cu_seqlens_q, seqlen_q, request, 2**30 // heads)
@@ -63,6 +78,33 @@ def _unit_size(tiles: tl.tensor, quota: tl.tensor, splits: tl.tensor, start_cost
     """A unit's length on the line: in pieces if the schedule is aligned, else in tiles."""
     pieces = tl.where(splits > 1, tl.minimum(tiles, splits), tl.cdiv(tiles, tl.maximum(quota, 1)))
     return tl.where(quota > 0, pieces, tiles + start_cost)
+
+
+@device_function
+def store_cut(
+    cuts: tl.tensor,
+    workers: tl.tensor,
+    request: tl.tensor,
+    request_units: tl.tensor,
+    group: tl.tensor,
+    tile: tl.tensor,
+    first_cut: tl.tensor,
+    last_cut: tl.tensor,
+) -> tl.tensor:
+    """Stores this program's cut, and returns its address. `group` may lie just past the request's last."""
+    cut = tl.program_id(0)
+    request += (group == request_units).to(tl.int32)
+
+    # The outer cuts take in the requests that have no work now, in case a call gives them some.
+    is_last = cut == workers
+    request = tl.where(cut == 0, 0, request)
+    cuts += cut.to(tl.int64) * CUT_INTS
+    tl.store(cuts, tl.where(is_last, PAST_ALL_REQUESTS, request))
+    tl.store(cuts + 1, tl.where(group == request_units, 0, group))
+    tl.store(cuts + 2, tl.where(is_last, 0, tile))
+    tl.store(cuts + 3, cut - first_cut)
+    tl.store(cuts + 4, tl.minimum(last_cut, workers - 1) - first_cut + 1)
+    return cuts
 
 
 @TritonKernel
@@ -85,8 +127,8 @@ def atom_decode_schedule(
     cut = tl.program_id(0)
 
     all_tiles, all_units = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
-    for first in range(0, requests, _BLOCK):
-        units, tiles = _measure(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+    for first in range(0, requests, REQUEST_BLOCK):
+        units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
         all_tiles += tl.sum(units.to(tl.int64) * tiles)
         all_units += tl.sum(units).to(tl.int64)
 
@@ -98,8 +140,8 @@ def atom_decode_schedule(
         quotas = even + (tl.arange(0, _QUOTAS) * (allowance / (_QUOTAS - 1)) + 0.5).to(tl.int32)
         quotas = tl.where(splits == 1, 2**30, quotas)
         needed = tl.zeros([_QUOTAS], tl.int32)
-        for first in range(0, requests, _BLOCK):
-            units, tiles = _measure(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+        for first in range(0, requests, REQUEST_BLOCK):
+            units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
             needed += tl.sum(units[None, :] * tl.cdiv(tiles[None, :], quotas[:, None]), axis=1)
         quota = tl.where(tl.min(needed) <= workers, tl.min(tl.where(needed <= workers, quotas, 2**30)), 0)
 
@@ -111,8 +153,8 @@ def atom_decode_schedule(
     # Find the request that holds this place. A place past the line's end finds none.
     request, request_units, unit_tiles = requests, tl.full([], 1, tl.int32), tl.full([], 1, tl.int32)
     request_start, passed = place, tl.zeros([], tl.int64)
-    for first in range(0, requests, _BLOCK):
-        units, tiles = _measure(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+    for first in range(0, requests, REQUEST_BLOCK):
+        units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
         sizes = units.to(tl.int64) * _unit_size(tiles, quota, splits, start_cost)
         ends = passed + tl.cumsum(sizes, axis=0)
         block_end = tl.max(ends)
@@ -121,8 +163,8 @@ def atom_decode_schedule(
             found = tl.sum(before.to(tl.int32))
             request = first + found
             request_start = tl.max(tl.where(before, ends, passed))
-            request_units = tl.sum(tl.where(tl.arange(0, _BLOCK) == found, units, 0))
-            unit_tiles = tl.sum(tl.where(tl.arange(0, _BLOCK) == found, tiles, 0))
+            request_units = tl.sum(tl.where(tl.arange(0, REQUEST_BLOCK) == found, units, 0))
+            unit_tiles = tl.sum(tl.where(tl.arange(0, REQUEST_BLOCK) == found, tiles, 0))
         passed = block_end
 
     size = _unit_size(unit_tiles, quota, splits, start_cost)
@@ -139,14 +181,4 @@ def atom_decode_schedule(
         if (splits == 1) | (tile < margin) | (tile > unit_tiles - margin):
             group += (2 * tile > unit_tiles).to(tl.int64)
             tile = tl.zeros([], tl.int64)
-    request += (group == request_units).to(tl.int32)
-
-    # The outer cuts take in the requests that have no work now, in case a call gives them some.
-    is_last = cut == workers
-    request = tl.where(cut == 0, 0, request)
-    cuts += cut.to(tl.int64) * CUT_INTS
-    tl.store(cuts, tl.where(is_last, PAST_ALL_REQUESTS, request))
-    tl.store(cuts + 1, tl.where(group == request_units, 0, group))
-    tl.store(cuts + 2, tl.where(is_last, 0, tile))
-    tl.store(cuts + 3, cut - first_cut)
-    tl.store(cuts + 4, tl.minimum(last_cut, workers - 1) - first_cut + 1)
+    store_cut(cuts, workers, request, request_units, group, tile, first_cut, last_cut)

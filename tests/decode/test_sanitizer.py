@@ -22,7 +22,10 @@ def run_small_cases():
             batch["kv_cache"] = batch["kv_cache"].to(torch.float8_e4m3fn)
         assert_matches_reference(batch)
         assert_matches_reference(batch, num_splits=1)
+        assert_matches_reference(batch, batch_invariant=True)
     assert_matches_reference(random_batch([70] * 300, "cuda", dtype=torch.bfloat16))  # several runs for each block
+    folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two chapters for each block
+    assert_matches_reference(folded, batch_invariant=True)
 
 
 def test_sanitizer_is_clean(tier, tool):

@@ -2,11 +2,16 @@
 
 #include "_runtime/pipeline.cuh"
 
+#ifndef BATCH_INVARIANT
+#define BATCH_INVARIANT 0
+#endif
+
 using Element = unsigned short;  // bfloat16 or float16
 
 // See schedule.py.
 struct alignas(32) Cut {
     int request, group, tile, rank, count;
+    int first_slot, pieces, piece_rows;  // only in a batch-invariant schedule
 };
 
 // Its place on the line alone.
@@ -19,6 +24,14 @@ DEVICE Cut load_place(const Cut* cut) {
 struct alignas(8) PieceStats {
     float lse, scale;
 };
+
+// Gives an empty piece if there is none to read.
+DEVICE PieceStats load_if(bool real, const PieceStats* from) {
+    PieceStats stats = {negative_infinity(), 0.0f};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2]; }"
+                 : "+f"(stats.lse), "+f"(stats.scale) : "l"(from), "r"(u32(real)));
+    return stats;
+}
 
 // `launch.py` fills this in, in this order. Strides count `Element`s, even for fp8 queries. An absent tensor is null.
 struct Call {
@@ -52,11 +65,14 @@ DEVICE QuerySpan query_span(const Call& call, int request) {
 // blockIdx.y is the block's row tile within a group.
 DEVICE int first_row_of(int group) { return (group * gridDim.y + blockIdx.y) * TILE_ROWS; }
 
+// In batch-invariant mode, a slot is the place of a piece's first row among all rows of the scratch.
 DEVICE Element* piece_row(const Call& call, int slot, int row) {
+    if constexpr (BATCH_INVARIANT) return call.piece_out + i64(slot + row) * LATENT;
     return call.piece_out + (i64(blockIdx.y * 2 * call.workers + slot) * TILE_ROWS + row) * LATENT;
 }
 
 DEVICE PieceStats* piece_stats(const Call& call, int slot, int row) {
+    if constexpr (BATCH_INVARIANT) return call.piece_stats + (slot + row);
     return call.piece_stats + i64(blockIdx.y * TILE_ROWS + row) * (2 * call.workers) + slot;
 }
 

@@ -16,14 +16,6 @@ struct SplitUnit {
     int first_cut, cuts, rank, first_token, first_row, rows;
 };
 
-// Gives an empty piece if there is none to read.
-DEVICE PieceStats load_if(bool real, const PieceStats* from) {
-    PieceStats stats = {negative_infinity(), 0.0f};
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2]; }"
-                 : "+f"(stats.lse), "+f"(stats.scale) : "l"(from), "r"(u32(real)));
-    return stats;
-}
-
 // VECTORS output vectors of one row, as sums of pieces that are weighted by exp(their LSE - top).
 template <int VECTORS>
 struct Mix {

@@ -9,6 +9,7 @@ from atom_backend._runtime.devices import H100, only_building
 from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, plain_tensor_map, swizzled_tensor_map
+from atom_backend.decode import invariant
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.plan import DecodePlan
 
@@ -37,18 +38,23 @@ def _kernels(
     latent: int,
     rope: int,
     tile_rows: int,
+    piece_tiles: int,
     building: bool,
 ) -> tuple[CudaKernel, CudaKernel]:
     """`building` keeps kernels that were only compiled apart from loaded ones."""
     variant = {"BFLOAT16": dtype == torch.bfloat16, "LATENT": latent, "TILE_ROWS": tile_rows}
+    notes_bytes = _STAGE_NOTES_BYTES
+    if piece_tiles:
+        variant |= invariant.macros(piece_tiles)
+        notes_bytes += 8 * tile_rows
     if fp8:
         query_bytes = tile_rows * (latent + 128 if fp8_queries else 2 * (latent + 64))
-        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128 + _STAGE_NOTES_BYTES
+        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128 + notes_bytes
         stages = min((H100.shared_bytes - query_bytes - _MEETING_BYTES) // stage_bytes, _MOST_FP8_STAGES)
         roles = {"STAGES": stages, "FP8_QUERIES": fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
     else:
         query_bytes = tile_rows * (latent + 64) * 2
-        stages, stage_bytes = 2, 64 * (latent + 64) * 2 + _STAGE_NOTES_BYTES
+        stages, stage_bytes = 2, 64 * (latent + 64) * 2 + notes_bytes
         roles = {"WIDE": tile_rows == 64, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
     shared_bytes = query_bytes + stages * stage_bytes + _MEETING_BYTES
     attend = CudaKernel(
@@ -60,10 +66,10 @@ def _kernels(
         shared_bytes=shared_bytes,
         device=device,
     )
-    threads = 512 if tile_rows == 64 else 256
+    threads = 512 if tile_rows == 64 or piece_tiles else 256
     combine = CudaKernel(
-        "decode/hopper/combine.cu",
-        "atom_decode_hopper_combine",
+        "decode/hopper/invariant/combine.cu" if piece_tiles else "decode/hopper/combine.cu",
+        "atom_decode_hopper_invariant_combine" if piece_tiles else "atom_decode_hopper_combine",
         variant | {"THREADS": threads},
         fields=_CALL_FIELDS,
         threads=threads,
@@ -94,9 +100,8 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
     tokens, heads, latent = call.q_latent.shape
     rope, is_fp8 = call.q_rope.shape[2], cache.element_size() == 1
     fp8_queries = call.q_latent.element_size() == 1
-    attend, combine = _kernels(
-        cache.device, call.out.dtype, is_fp8, fp8_queries, latent, rope, layout.tile_rows, only_building()
-    )
+    variant = (call.out.dtype, is_fp8, fp8_queries, latent, rope, layout.tile_rows, layout.piece_tiles)
+    attend, combine = _kernels(cache.device, *variant, only_building())
     query_strides = (*call.q_latent.stride()[:2], *call.q_rope.stride()[:2])
     cache_maps = _cache_maps(cache, latent)
     tensors = (
@@ -108,7 +113,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
     fields: tuple[bytes | float, ...] = (
         *(cache_maps or (NO_TENSOR_MAP, NO_TENSOR_MAP)),
         *map(address, tensors),
-        pieces.data_ptr() + pieces.nbytes // 2,  # float16 pieces leave this half free for their statistics
+        pieces.data_ptr() + 2 * latent * (layout.piece_rows + layout.ring_rows),  # the statistics follow the pieces
         *([stride // 2 for stride in query_strides] if fp8_queries else query_strides),
         *(stride * cache.element_size() for stride in cache.stride()[:2]),
         *call.block_table.stride(),
@@ -122,5 +127,5 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
     )
     grid = (layout.workers if tokens else 0, layout.group_tiles)
     attend(grid, *fields)
-    if layout.slots or call.cu_seqlens_q is not None:  # else there are neither pieces nor padding
+    if layout.piece_rows or call.cu_seqlens_q is not None:  # else there are neither pieces nor padding
         combine(grid, *fields)

@@ -19,6 +19,7 @@ struct Loader {
     }
 
     METHOD void load_queries(const Tile& tile) {
+        if (BATCH_INVARIANT && tile.flags & KEEPS_QUERIES) return void(++runs);
         shared.queries_free.wait(runs++ - 1);
         copy_queries(call, shared.queries, tile);
     }

@@ -97,11 +97,11 @@ struct Summer : Sums<PRODUCTS, SUMS> {
         float factors[OWN_ROWS];
         read_own_rows(factors, shared.notes[stage].factor);
         // Either way the summers meet first, so that no warp still reads the values that another overwrites.
-        if (const int slot = shared.notes[stage].tile.slot; slot < 0) {
+        if (const int slot = shared.notes[stage].tile.slot; !BATCH_INVARIANT && slot < 0) {
             named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
             write_rows<BFLOAT16>(stage, factors);
         } else {
-            fit_to_float16(call, factors, slot, shared.warp_largest[run % STAGES]);
+            fit_to_float16(call, factors, shared.notes[stage], slot, shared.warp_largest[run % STAGES]);
             write_rows<false>(stage, factors);
         }
         fence_async_proxy();
@@ -119,7 +119,9 @@ struct Summer : Sums<PRODUCTS, SUMS> {
                 if (flags & NO_MORE_TILES) return;
                 add_tile(stage, flags & ENDS_RUN);
             }
+            const Folder folder{shared.notes[(step - 1) % STAGES].tile};
             end_run((step - 1) % STAGES, runs);
+            folder.run(call);
         }
     }
 };

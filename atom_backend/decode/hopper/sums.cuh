@@ -2,6 +2,15 @@
 
 #include "decode/hopper/tile.cuh"
 
+#if BATCH_INVARIANT
+#include "decode/hopper/invariant/folder.cuh"
+#else
+struct Folder {
+    const Tile tile;
+    METHOD void run(const Call&) const {}
+};
+#endif
+
 template <int PRODUCTS, int SUMS>
 struct Sums {
     float sums[PRODUCTS][SUMS];
@@ -35,8 +44,32 @@ struct Sums {
         }
     }
 
-    // Adjusts the factors so that the piece's largest output lies in [2^14, 2^15), and records how to undo that.
-    METHOD void fit_to_float16(const Call& call, float (&factors)[OWN_ROWS], int slot, u32* by_warp) {
+    // Of the power of two by which a piece is divided, so that its largest output lies in [2^14, 2^15).
+    static METHOD u32 exponent_for(u32 largest_bits) { return max(largest_bits >> 23, 15u) - 14; }
+
+#if BATCH_INVARIANT
+    // Each row has its own scale, so that a token's bits do not depend on the others in its tile.
+    METHOD void fit_to_float16(const Call& call, float (&factors)[OWN_ROWS], StageNotes& notes, int slot, u32*) {
+        float largest[OWN_ROWS] = {};
+        for_each_sum([&](float sum, int row) { largest[row] = fmaxf(largest[row], fabsf(sum)); });
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) {
+#pragma unroll
+            for (int distance = WIDE ? 1 : 4; distance < (WIDE ? 4 : 32); distance *= 2)
+                largest[i] = fmaxf(largest[i], __shfl_xor_sync(ALL_LANES, largest[i], distance));
+            if (WIDE ? threadIdx.x % 4 == 0 : threadIdx.x % 32 < 4)
+                atomicMax(&notes.largest[own_row(i)], __float_as_uint(fabsf(largest[i] * factors[i])));
+        }
+        named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i)
+            factors[i] *= __uint_as_float((254 - exponent_for(notes.largest[own_row(i)])) << 23);
+        if (const int row = threadIdx.x % (2 * WARPGROUP); row < TILE_ROWS && notes.out[row])
+            *piece_stats(call, slot, row) = {notes.lse[row], __uint_as_float(exponent_for(notes.largest[row]) << 23)};
+    }
+#else
+    // Puts the piece's scale into the factors, and records it.
+    METHOD void fit_to_float16(const Call& call, float (&factors)[OWN_ROWS], StageNotes&, int slot, u32* by_warp) {
         float row_largest[OWN_ROWS] = {}, largest = 0.0f;
         for_each_sum([&](float sum, int row) { row_largest[row] = fmaxf(row_largest[row], fabsf(sum)); });
 #pragma unroll
@@ -44,11 +77,11 @@ struct Sums {
         const u32 warp_largest = __reduce_max_sync(ALL_LANES, __float_as_uint(largest));
         if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32 % SUMMING_WARPS] = warp_largest;
         named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
-        const u32 bits = __reduce_max_sync(ALL_LANES, by_warp[threadIdx.x % SUMMING_WARPS]);
-        const u32 exponent = max(bits >> 23, 15u) - 14;
+        const u32 exponent = exponent_for(__reduce_max_sync(ALL_LANES, by_warp[threadIdx.x % SUMMING_WARPS]));
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) factors[i] *= __uint_as_float((254 - exponent) << 23);
         if (const int row = threadIdx.x % (2 * WARPGROUP); row < TILE_ROWS)
             piece_stats(call, slot, row)->scale = __uint_as_float(exponent << 23);
     }
+#endif
 };

@@ -10,6 +10,8 @@ constexpr int SCORING_WARPS = 4, SUMMING_WARPS = 8;
 
 // A run is the tiles of one unit that this block takes.
 enum TileFlag { STARTS_RUN = 1, ENDS_RUN = 2, TAKES_SINK = 4, NO_MORE_TILES = 8, IN_BULK = 16 };
+// In batch-invariant mode, each piece is a run. See invariant/runs.cuh.
+enum PieceFlag { KEEPS_QUERIES = 32, IN_FIRST_CHAPTER = 64, ENDS_CHAPTER = 128, ENDS_UNIT = 256 };
 
 struct alignas(16) Tile {
     int flags, first_key, length, first_row;
@@ -23,6 +25,10 @@ struct alignas(16) StageNotes {
     float factor[TILE_ROWS];  // from the scorer, when a run ends: what normalises each row,
     Element* out[TILE_ROWS];  // and where it goes; null for padding
     int has_decay[SCORING_WARPS];  // by warp
+#if BATCH_INVARIANT
+    float lse[TILE_ROWS];    // from the scorer, which runs ahead while the summers still read the ring
+    u32 largest[TILE_ROWS];  // among the summers; the scorer clears it
+#endif
 };
 
 // Where the narrow softmax's warps meet.

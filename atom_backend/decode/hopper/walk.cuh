@@ -1,6 +1,9 @@
 // Walks a block's stretch of the schedule, and finds its keys and queries in global memory.
 
 #include "decode/hopper/tile.cuh"
+#if BATCH_INVARIANT
+#include "decode/hopper/invariant/runs.cuh"
+#endif
 
 // A pass moves 16 rows: eight neighbouring threads take the eight vectors of one row's chunk.
 constexpr int PASS_ROWS = 16;
@@ -100,8 +103,13 @@ DEVICE void walk(const Call& call, Loader& loader) {
             tile.slot = first_key > 0 ? worker : is_cut_short ? call.workers + worker : -1;
             const int later_tokens = call.heads.quotient(max(rows - tile.first_row - TILE_ROWS, 0));
             const int visible = call.causal ? tile.length - later_tokens : tile.length;
+#if BATCH_INVARIANT
+            const auto look_up = [&](int key) { return look_up_pages(call, table_row, key); };
+            load_pieces(call, loader, tile, table_row, pages, look_up, visible, is_cut_short ? end.tile : 0);
+#else
             const int end_key = is_cut_short ? min(end.tile * TILE_KEYS, visible) : visible;
             loader.load_run(tile, table_row, pages, end_key);
+#endif
         }
         first_key = 0;
         if (++group * gridDim.y * TILE_ROWS >= rows) ++request, group = 0;

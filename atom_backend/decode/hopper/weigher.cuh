@@ -69,6 +69,9 @@ struct Weigher {
         if (own < 0) return;
         notes.factor[own] = 0.0f;
         notes.out[own] = nullptr;
+#if BATCH_INVARIANT
+        notes.largest[own] = 0;
+#endif
         if (row >= tile.span.tokens * call.heads.value) return;
 
         float lse = sink;
@@ -78,10 +81,15 @@ struct Weigher {
             notes.factor[own] = value_factor * __fdividef(keys_mass, mass * stats.total);
             lse = top + __logf(mass);
         }
+#if BATCH_INVARIANT
+        notes.lse[own] = lse;
+        notes.out[own] = piece_row(call, tile.slot, own);
+#else
         const Destination to =
             tile.slot < 0 ? destination_of(call, tile.span.first_token, row)
                           : Destination{piece_row(call, tile.slot, own), &piece_stats(call, tile.slot, own)->lse};
         notes.out[own] = to.out;
         if (to.lse) *to.lse = lse;
+#endif
     }
 };

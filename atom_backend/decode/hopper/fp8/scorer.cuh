@@ -72,7 +72,7 @@ struct Scorer : Weigher {
             shared.described[step % STAGES].wait(step / STAGES);
             const Tile first = shared.notes[step % STAGES].tile;
             if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive_as_warp();
-            stage_queries(call, shared.queries, first, of_queries);
+            if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES)) stage_queries(call, shared.queries, first, of_queries);
             softmax.start();
             for (;;) {
                 const int stage = step % STAGES;

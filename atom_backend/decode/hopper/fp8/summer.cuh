@@ -74,14 +74,14 @@ struct Summer : Sums<PRODUCTS, TILE_ROWS / 2> {
         }
     }
 
-    METHOD void end_run(const StageNotes& notes, u32 run) {
+    METHOD void end_run(StageNotes& notes, u32 run) {
         shared.factors_ready[run % STAGES].wait(run / STAGES);
         float factors[OWN_ROWS];
         read_own_rows(factors, notes.factor);
-        if (const int slot = notes.tile.slot; slot < 0) {
+        if (const int slot = notes.tile.slot; !BATCH_INVARIANT && slot < 0) {
             write_rows<BFLOAT16>(notes, factors);
         } else {
-            fit_to_float16(call, factors, slot, shared.warp_largest[run % STAGES]);
+            fit_to_float16(call, factors, notes, slot, shared.warp_largest[run % STAGES]);
             write_rows<false>(notes, factors);
         }
     }
@@ -98,8 +98,10 @@ struct Summer : Sums<PRODUCTS, TILE_ROWS / 2> {
                 if (flags & ENDS_RUN) break;
                 shared.empty[stage].arrive_as_warp();
             }
+            const Folder folder{shared.notes[step % STAGES].tile};
             end_run(shared.notes[step % STAGES], runs);  // the last tile keeps its stage for the notes
             shared.empty[step++ % STAGES].arrive_as_warp();
+            folder.run(call);
         }
     }
 };
