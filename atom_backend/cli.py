@@ -1,6 +1,8 @@
 """The `atom-backend` command. Kernels are imported late, because Triton reads TRITON_INTERPRET on import."""
 
 import os
+import tempfile
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -28,16 +30,74 @@ def _refuse(reason: str) -> NoReturn:
     raise typer.Exit(2)
 
 
+class Engine(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
+class Level(StrEnum):
+    PR = "pr"
+    MAIN = "main"
+    NIGHTLY = "nightly"
+
+
 @app.command()
-def check() -> None:
+def check(
+    engine: Annotated[
+        Engine | None,
+        typer.Option(case_sensitive=False, help="Then serve a small model in this engine, with atom and without."),
+    ] = None,
+) -> None:
     """Run prefill, merge, decode, top-k and sparse attention on a small request, and compare with references."""
     import torch
 
     if not torch.cuda.is_available():
+        if engine:
+            _refuse("--engine starts a real server, which needs a GPU; without --engine, check runs anywhere")
         os.environ["TRITON_INTERPRET"] = "1"
     from atom_backend.check import run_check
 
-    raise typer.Exit(0 if run_check(_console()) else 1)
+    if not run_check(_console()):
+        raise typer.Exit(1)
+    if engine:
+        accuracy([f"{engine}-v3-quick"], output=Path(tempfile.mkdtemp(prefix="atom-check-")))
+
+
+@app.command()
+def accuracy(
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="CASE", help="Names or patterns, and YAML files or folders. Default: the shipped cases."
+        ),
+    ] = None,
+    level: Annotated[
+        Level | None, typer.Option(case_sensitive=False, help="Only the cases of this level and those before it.")
+    ] = None,
+    engine: Annotated[Engine | None, typer.Option(case_sensitive=False, help="Only this engine's cases.")] = None,
+    only_list: Annotated[bool, typer.Option("--list", help="Check the files and list the cases; run none.")] = False,
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Where the reports and logs go.")] = Path("accuracy-out"),
+    models: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the random models here.")] = None,
+    url: Annotated[str | None, typer.Option(help="Test this running server instead of starting one.")] = None,
+    server_log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="That server's log, to check that our kernels ran.")
+    ] = None,
+    stock_url: Annotated[str | None, typer.Option(help="Compare with this running stock server.")] = None,
+) -> None:
+    """Start servers with atom, evaluate them, and write JSON, JUnit XML and Markdown reports."""
+    from atom_backend.accuracy.catalog import BadCases, select
+    from atom_backend.accuracy.command import list_cases, run_cases
+
+    try:
+        chosen = select(cases or [], level=level, engine=engine)
+        if only_list:
+            return list_cases(chosen, _console())
+        status = run_cases(
+            chosen, output, _console(), models=models, url=url, server_log=server_log, stock_url=stock_url
+        )
+    except BadCases as error:
+        _refuse(str(error))
+    raise typer.Exit(status)
 
 
 @app.command()

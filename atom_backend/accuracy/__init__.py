@@ -1,0 +1,1 @@
+"""`atom-backend accuracy`: starts real servers, evaluates them, and reports."""

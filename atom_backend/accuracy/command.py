@@ -1,0 +1,113 @@
+"""What `atom-backend accuracy` prints, around the runner."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from atom_backend.accuracy.cases import Case
+from atom_backend.accuracy.catalog import BadCases
+from atom_backend.accuracy.processes import interruptible
+from atom_backend.accuracy.reports import printable, write_reports
+from atom_backend.accuracy.results import Result, Status
+from atom_backend.accuracy.runner import Runner
+from atom_backend.accuracy.servers import Progress
+
+_PROGRESS_LINE_S = 20
+
+
+def list_cases(cases: Sequence[Case], console: Console) -> None:
+    table = Table("case", "level", "engine", "model", "task", "threshold", "baseline", box=None, pad_edge=False)
+    for case in cases:
+        baseline = f"{case.baseline.value:g}" if case.baseline else ""
+        table.add_row(
+            case.name, case.level, case.engine, Text(printable(case.model)), case.task, f"{case.threshold:g}", baseline
+        )
+    console.print(table)
+
+
+def _base_url(option: str, url: str | None) -> str | None:
+    if url is None:
+        return None
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        parts = urlsplit(base)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return base
+    except ValueError:
+        pass
+    raise BadCases(f"{option} is {url!r}; give an address such as http://127.0.0.1:8000")
+
+
+@contextmanager
+def _progress(console: Console, name: str) -> Iterator[Progress]:
+    """A spinner on a terminal, and a line now and then in a log."""
+    if console.is_terminal:
+        with console.status(name) as status:
+            yield lambda text: status.update(Text(f"{name}: {printable(text)}"))
+        return
+    last_step, last_time = "", 0.0
+
+    def report(text: str) -> None:
+        nonlocal last_step, last_time
+        step = text.partition(",")[0]
+        if step != last_step or time.monotonic() > last_time + _PROGRESS_LINE_S:
+            last_step, last_time = step, time.monotonic()
+            console.print(f"{name}: {printable(text)}", soft_wrap=True)
+
+    yield report
+
+
+def _print_result(result: Result, console: Console) -> None:
+    style = "" if result.status == Status.PASSED else "red"
+    console.print(f"{result.case.name}: {result.status.label}, in {result.seconds:.0f} s", style=style)
+    lines = [f"  {check.label:8}{check.name}: {check.detail}" for check in result.checks]
+    if result.stopped:
+        lines.append(f"  {result.reason}")
+    if result.log_tail:
+        lines += ["  The end of the log:", *(f"    {line}" for line in result.log_tail.splitlines())]
+    console.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def run_cases(
+    cases: Sequence[Case],
+    output: Path,
+    console: Console,
+    *,
+    models: Path | None = None,
+    url: str | None = None,
+    server_log: Path | None = None,
+    stock_url: str | None = None,
+) -> Status:
+    """The reports are rewritten after each case, and count those still to come as interrupted."""
+    url, stock_url = _base_url("--url", url), _base_url("--stock-url", stock_url)
+    if (url or stock_url) and len(cases) > 1:
+        raise BadCases(f"a server that is already up fits one case, and {len(cases)} are selected")
+    if server_log and not (url and server_log.is_file()):
+        raise BadCases("--server-log must be the log file of the server at --url")
+    if stock_url and (stock_url == url or cases[0].task != "parity"):
+        raise BadCases("--stock-url is for the task parity, and must be another server than --url")
+    results = [Result(case, stopped=Status.INTERRUPTED, reason="did not run") for case in cases]
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        write_reports(results, output)
+    except OSError as error:
+        raise BadCases(f"cannot write to {output}: {error.strerror}") from None
+    with interruptible(), TemporaryDirectory(prefix="atom-models-") as scratch:
+        runner = Runner(output, models or Path(scratch), url, server_log, stock_url)
+        for place, case in enumerate(cases):
+            with _progress(console, case.name) as runner.progress:
+                results[place] = runner.run(case)
+            write_reports(results, output)
+            _print_result(results[place], console)
+            if results[place].status == Status.INTERRUPTED:
+                break
+    passed = sum(result.status == Status.PASSED for result in results)
+    console.print(f"\n{passed} of {len(results)} passed. The reports and logs are in {output}.", soft_wrap=True)
+    return max(result.status for result in results)

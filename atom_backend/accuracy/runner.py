@@ -1,0 +1,109 @@
+"""Takes each case from starting its servers to stopping them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from atom_backend.accuracy import lm_evaluation, parity
+from atom_backend.accuracy.cases import Case, Flags
+from atom_backend.accuracy.clients import CLIENTS
+from atom_backend.accuracy.kernel_checks import KernelWatch, decision_in
+from atom_backend.accuracy.models import write_model
+from atom_backend.accuracy.processes import log_tail, read_log, uninterrupted
+from atom_backend.accuracy.results import Check, Result, Status
+from atom_backend.accuracy.servers import NeverCameUp, Progress, Server, start_server, with_atom
+
+
+@dataclass
+class Runner:
+    output: Path
+    models: Path
+    url: str | None = None  # of a server with atom that is already up
+    server_log: Path | None = None
+    stock_url: str | None = None
+    progress: Progress = lambda _: None
+    _written: set[str] = field(default_factory=set)
+
+    def run(self, case: Case) -> Result:
+        """Whatever happens, Ctrl-C included, becomes a result."""
+        result, started, servers = Result(case), time.monotonic(), list[Server]()
+        try:
+            with ExitStack() as stack:
+                for check in self._checks(case, servers, stack):
+                    result.checks.append(check)
+        except KeyboardInterrupt:
+            result.stopped, result.reason = Status.INTERRUPTED, "interrupted"
+        except NeverCameUp as error:
+            result.stopped, result.reason = Status.NEVER_CAME_UP, str(error)
+            result.log_tail = log_tail(error.log_path) if error.log_path else ""
+        except lm_evaluation.LmEvalFailed as error:
+            result.stopped, result.reason, result.log_tail = Status.ERROR, str(error), log_tail(error.log_path)
+        except Exception as error:
+            result.stopped, result.reason = Status.ERROR, f"{type(error).__name__}: {error}"
+            logs = [server.log_path for server in servers if server.log_path and server.client.url in str(error)]
+            result.log_tail = log_tail(logs[0]) if logs else ""
+        result.seconds = time.monotonic() - started
+        return result
+
+    def _checks(self, case: Case, servers: list[Server], stack: ExitStack) -> Iterator[Check]:
+        folder, settings = self.output / case.name, case.parity
+        if case.task == "lm-eval":
+            lm_evaluation.program()  # before a server takes minutes to start
+
+        def serve(url: str | None, its_log: Path | None, flags: Flags, log_name: str) -> Server:
+            if url:
+                servers.append(Server(CLIENTS[case.engine](url), its_log))
+            elif not find_spec(case.engine):
+                raise NeverCameUp(f"{case.engine} is not installed in this environment; --engine picks another's cases")
+            else:
+                model = self._model(case)
+                with uninterrupted():
+                    servers.append(start_server(case.engine, model, flags, case.env, folder / log_name))
+                    stack.callback(servers[-1].stop)
+            return servers[-1]
+
+        ours = serve(self.url, self.server_log, tuple(with_atom(case.args)), "atom.log")
+        if case.task == "parity":  # the models are small, so both servers start at once
+            stock_flags = case.args if settings.stock_args is None else settings.stock_args
+            stock = serve(self.stock_url, None, stock_flags, "stock.log")
+        ours.wait_until_ready(case.start_timeout_s, self.progress)
+        watch = KernelWatch(ours)
+
+        if case.task == "parity":
+            self._wait_for_stock(stock, case)
+            judge = self._judge(case, stock)
+            yield from parity.evaluate(settings, case.threshold, ours.client, stock.client, judge, self.progress)
+            lengths, only_ours = [min(settings.prompt_lengths), max(settings.prompt_lengths)], settings.only_our_kernels
+        else:
+            yield lm_evaluation.evaluate(case, ours.client, folder, self.progress)
+            lengths, only_ours = [5, 300], False  # a hybrid model's other layers are the engine's
+        self.progress("profiling")
+        yield from watch.checks(parity.random_prompts(lengths, seed=3), only_ours=only_ours)
+
+    def _model(self, case: Case) -> str:
+        if not (name := case.random_model):
+            return case.model
+        if name not in self._written:
+            self.progress(f"writing {case.model}")
+            write_model(name, self.models / name)
+            self._written.add(name)
+        return str((self.models / name).absolute())
+
+    def _wait_for_stock(self, stock: Server, case: Case) -> None:
+        try:
+            stock.wait_until_ready(case.start_timeout_s, lambda text: self.progress(f"stock server {text}"))
+        except NeverCameUp as error:
+            raise NeverCameUp(f"with the stock backend, {error}", error.log_path) from None
+        if stock.log_path and decision_in(read_log(stock.log_path)):
+            raise ValueError("the stock server runs atom too; give the case parity.stock_args without it")
+
+    def _judge(self, case: Case, stock: Server) -> parity.Judge:
+        """In float32 a sparse model would pick other keys than its fp8 indexer, so the stock server judges those."""
+        if case.random_model not in ("v3", "v3-tiny"):
+            return stock.client.score
+        from atom_backend.accuracy.models.dense import Float32Judge
+
+        return Float32Judge(Path(self._model(case)))

@@ -1,0 +1,99 @@
+"""Starts an engine's server on loopback, waits for it, and stops it."""
+
+import json
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from atom_backend.accuracy.clients import CLIENTS, Client
+from atom_backend.accuracy.processes import ProcessGroup, log_tail
+
+LOOPBACK = "127.0.0.1"
+# The engines' ranks would otherwise listen for each other on the machine's outer address.
+_ENVIRONMENT = {
+    "VLLM_HOST_IP": LOOPBACK,
+    "SGLANG_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+Progress = Callable[[str], None]
+
+
+class NeverCameUp(RuntimeError):
+    def __init__(self, reason: str, log_path: Path | None = None) -> None:
+        super().__init__(reason)
+        self.log_path = log_path
+
+
+@dataclass
+class Server:
+    """One that was already up has no process and no profile folder, and perhaps no log."""
+
+    client: Client
+    log_path: Path | None = None
+    process: ProcessGroup | None = None
+    profile_folder: Path | None = None
+
+    def wait_until_ready(self, timeout_s: float, progress: Progress = lambda _: None) -> None:
+        if self.process is None:
+            if not self.client.is_healthy():
+                raise NeverCameUp(f"no healthy server answers at {self.client.url}", self.log_path)
+            return
+        while not self.client.is_healthy():
+            if (status := self.process.exit_status) is not None:
+                raise NeverCameUp(f"the server exited with status {status} before it was ready", self.log_path)
+            if self.process.age_s > timeout_s:
+                raise NeverCameUp(f"the server was not ready after {timeout_s:g} s (start_timeout_s)", self.log_path)
+            progress(f"starting, {self.process.age_s:.0f} s: {log_tail(self.process.log_path, 1)[:120]}")
+            time.sleep(0.5)
+
+    def stop(self) -> None:
+        if self.process is not None:
+            self.process.stop()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def _command(engine: str, model: str, profile_folder: Path) -> list[str]:
+    if engine == "sglang":
+        return [sys.executable, "-m", "sglang.launch_server", "--model-path", model, "--log-level-http", "warning"]
+    profiler = {
+        "profiler": "torch",
+        "torch_profiler_dir": str(profile_folder),
+        "torch_profiler_with_stack": False,
+        "torch_profiler_dump_cuda_time_total": False,
+        "ignore_frontend": True,
+    }
+    quiet_and_profiled = "--disable-uvicorn-access-log", "--profiler-config", json.dumps(profiler)
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *quiet_and_profiled]
+
+
+def start_server(
+    engine: str,
+    model: str,
+    flags: Sequence[str],
+    environment: Mapping[str, str],
+    log_path: Path,
+    launcher: type[ProcessGroup] = ProcessGroup,
+) -> Server:
+    """Returns at once. In a flag, `{model}` stands for the model."""
+    port, profile_folder = _free_port(), log_path.absolute().with_suffix(".profile")
+    command = [*_command(engine, model, profile_folder), *(flag.replace("{model}", model) for flag in flags)]
+    command += ["--host", LOOPBACK, "--port", str(port)]  # last, so that they win
+    process = launcher(command, {**environment, **_ENVIRONMENT}, log_path)
+    return Server(CLIENTS[engine](f"http://{LOOPBACK}:{port}"), log_path, process, profile_folder)
+
+
+def with_atom(flags: Sequence[str]) -> list[str]:
+    """Flags that choose a backend themselves, as for prefill alone, are left as they are."""
+    chosen = any(flag.partition("=")[0].replace("_", "-") == "--attention-backend" for flag in flags)
+    return [*flags] if chosen else ["--attention-backend", "atom", *flags]

@@ -1,0 +1,100 @@
+# Small random models in SGLang, with atom and with a stock backend. See docs/accuracy.md.
+format: atom-accuracy/1
+
+shared:
+  - &plain --sampling-backend pytorch --grammar-backend none --chunked-prefill-size 2048
+  - &dense [*plain, --max-total-tokens 100000 --max-running-requests 32]
+  - &quick [*dense, --cuda-graph-bs-decode 1 4 24 --cuda-graph-bs-prefill 32 128 256]
+  - &triton [*quick, --attention-backend triton]
+  - &sparse
+    - *plain
+    - --context-length 16384 --max-total-tokens 65536 --max-running-requests 8
+    - --cuda-graph-bs-decode 2 8 --disable-prefill-cuda-graph --tool-call-parser deepseekv32
+  - &eagle >-
+    --speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1
+    --speculative-num-draft-tokens 4
+  - &v3
+    engine: sglang
+    task: parity
+    level: nightly
+    model: random:v3
+    threshold: 1.25
+    # SGLang expands prefixes of 8k tokens or more, in chunks of 128k. These make it do so for the short ones here.
+    env: {SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD: 1024, SGLANG_MAX_KV_CHUNK_CAPACITY: 4096}
+    parity: {stock_args: *triton}
+  - &sparse_case
+    engine: sglang
+    task: parity
+    level: nightly
+    threshold: 2
+    env:
+      SGLANG_DSV4_FP4_EXPERTS: 0  # the weights are bfloat16
+      SGLANG_OPT_FP8_WO_A_GEMM: 0
+      SGLANG_JIT_DEEPGEMM_PRECOMPILE: 0
+      SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD: 0
+  - &long_prompts {prompt_lengths: [40, 700, 2500, 4200, 6500, 8000, 9001, 12000], random_requests: 40}
+
+cases:
+  - {<<: *v3, name: sglang-v3-quick, level: pr, args: *quick}
+  - {<<: *v3, name: sglang-v3, level: main, args: *dense}
+
+  - <<: *v3
+    name: sglang-v3-fp8
+    level: main
+    args: [*quick, --kv-cache-dtype fp8_e4m3]
+    parity: {stock_args: [*triton, --kv-cache-dtype fp8_e4m3]}
+
+  - <<: *v3
+    name: sglang-v3-own-draft
+    level: main
+    args: [*quick, *eagle, "--speculative-draft-model-path {model}/sglang-draft"]
+    parity: {stock_args: *triton, min_draft_acceptance: 0.5}
+
+  - <<: *v3
+    name: sglang-v3-mtp-page64
+    args:
+      - [*quick, *eagle, --page-size 64]
+      - --speculative-draft-model-path {model}/sglang-mtp --speculative-draft-load-format dummy
+    parity: {stock_args: *triton, min_draft_acceptance: 0}
+
+  - <<: *v3
+    name: sglang-v3-our-decode
+    args: [*triton, --decode-attention-backend atom --page-size 16]
+    parity: {stock_args: *triton, only_our_kernels: false}
+
+  - <<: *v3
+    name: sglang-v3-our-prefill
+    args: [*triton, --prefill-attention-backend atom]
+    parity: {stock_args: *triton, only_our_kernels: false}
+
+  - <<: *sparse_case
+    name: sglang-v32
+    level: pr
+    model: random:v32
+    args: *sparse
+    parity: {<<: *long_prompts, stock_args: &flashmla [*sparse, --dsa-decode-backend flashmla_sparse]}
+
+  - <<: *sparse_case
+    name: sglang-v32-eagle
+    model: random:v32
+    args: [*sparse, *eagle]
+    parity: {<<: *long_prompts, stock_args: *flashmla, min_draft_acceptance: 0}
+
+  - <<: *sparse_case
+    name: sglang-glm-packed
+    model: random:glm
+    args: [*sparse, --kv-cache-dtype fp8_e4m3]
+    parity: *long_prompts
+
+  - <<: *sparse_case
+    name: sglang-v4
+    level: main
+    model: random:v4
+    args: &v4 [*sparse, --swa-full-tokens-ratio 0.5 --kv-cache-dtype fp8_e4m3]
+    parity: *long_prompts
+
+  - <<: *sparse_case
+    name: sglang-v4-eagle
+    model: random:v4
+    args: [*v4, *eagle]
+    parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}

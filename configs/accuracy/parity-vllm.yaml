@@ -1,0 +1,92 @@
+# Small random models in vLLM, with atom and with the backend that vLLM picks. See docs/accuracy.md.
+format: atom-accuracy/1
+
+shared:
+  - &dense >-
+    --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 400000000 --max-num-batched-tokens 2048
+  - &sparse >-
+    --gpu-memory-utilization 0.06 --kv-cache-memory-bytes 600000000 --max-num-batched-tokens 2048
+    --max-model-len 16384 --max-num-seqs 8 --tokenizer-mode hf --kernel-config '{"enable_jit_warmup": false}'
+  # Graphs for decode without torch.compile, which starts sooner.
+  - &uncompiled >-
+    --compilation-config '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'
+  - &quick [*dense, *uncompiled, --max-num-seqs 32]
+  - &mtp >-
+    --speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'
+  - &vllm
+    engine: vllm
+    task: parity
+    level: nightly
+    env: {VLLM_USE_FLASHINFER_SAMPLER: 0}
+  - &v3 {<<: *vllm, model: random:v3, threshold: 1.25}
+  - &long_prompts {prompt_lengths: [40, 700, 2500, 4200, 6500, 8000, 9001, 12000], random_requests: 40}
+
+cases:
+  - {<<: *v3, name: vllm-v3-quick, level: pr, args: *quick}
+  - {<<: *v3, name: vllm-v3, level: main, args: *dense}
+  - {<<: *v3, name: vllm-v3-fp8, level: main, args: [*quick, --kv-cache-dtype fp8]}
+
+  - <<: *v3
+    name: vllm-v3-own-draft
+    level: main
+    args:
+      - *quick
+      - >-
+        --speculative-config '{"method": "draft_model", "model": "{model}/vllm-draft", "num_speculative_tokens": 3}'
+    parity: {stock_args: *quick, min_draft_acceptance: 0.5}
+
+  - <<: *v3
+    name: vllm-v3-mtp
+    args: [*quick, *mtp]
+    parity: {stock_args: *quick, min_draft_acceptance: 0}
+
+  - <<: *v3
+    name: vllm-v3-ngram
+    args:
+      - *quick
+      - >-
+        --speculative-config
+        '{"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3, "num_speculative_tokens": 3}'
+    parity: {stock_args: *quick, min_draft_acceptance: 0}
+
+  - <<: *v3
+    name: vllm-v3-stock-prefill
+    args: [*quick, --attention-config, '{"mla_prefill_backend": "FLASH_ATTN"}']
+    parity: {only_our_kernels: false}
+
+  - <<: *vllm
+    name: vllm-v32
+    level: pr
+    model: random:v32
+    threshold: 2
+    args: [*sparse, *uncompiled]
+    parity: *long_prompts
+
+  - <<: *vllm
+    name: vllm-v32-mtp
+    model: random:v32
+    threshold: 2
+    args: [*sparse, *uncompiled, *mtp]
+    parity: {<<: *long_prompts, stock_args: [*sparse, *uncompiled], min_draft_acceptance: 0}
+
+  - <<: *vllm
+    name: vllm-glm-packed
+    model: random:glm
+    threshold: 2
+    args: [*sparse, --kv-cache-dtype fp8_ds_mla]
+    parity: *long_prompts
+
+  - <<: *vllm
+    name: vllm-v4
+    level: main
+    model: random:v4
+    threshold: 2
+    args: &v4 [*sparse, *uncompiled, --block-size 256 --kv-cache-dtype fp8]
+    parity: *long_prompts
+
+  - <<: *vllm
+    name: vllm-v4-mtp
+    model: random:v4
+    threshold: 2
+    args: [*v4, *mtp]
+    parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}
