@@ -12,7 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.vllm_plugin.servers import Model, Server, random_prompts
+from tests.servers import Model, random_prompts
+from tests.vllm_plugin.servers import Server
 
 pytestmark = pytest.mark.gpu
 
