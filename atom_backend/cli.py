@@ -124,12 +124,15 @@ def bench(
     json_path: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Append one JSON line for each case to this file.")
     ] = None,
+    on_host: Annotated[
+        bool, typer.Option("--host-time", help="Time the host's work for a call outside a graph, not the GPU's.")
+    ] = False,
 ) -> None:
     """Time our kernels beside those of every installed engine, after checking each result. Needs a GPU."""
     from atom_backend.bench.runner import CannotRun, run_bench
 
     try:
-        passed = run_bench(ops or [], cases or [], name_filter, json_path, _console())
+        passed = run_bench(ops or [], cases or [], name_filter, json_path, _console(), on_host)
     except CannotRun as error:
         _refuse(str(error))
     raise typer.Exit(0 if passed else 1)

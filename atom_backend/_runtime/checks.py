@@ -27,10 +27,11 @@ def check_tensor(
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; supported: {', '.join(map(str, dtypes))}")
     sizes = value.shape
-    matches = len(sizes) == len(shape)
-    for want, size in zip(shape, sizes, strict=False):  # a plain loop: this runs for every tensor of every layer
-        if want != size and type(want) is not str:
+    matches, axis = len(sizes) == len(shape), 0
+    for want in shape:  # the plainest loop: this runs for every tensor of every layer
+        if matches and type(want) is not str and want != sizes[axis]:
             matches = False
+        axis += 1  # noqa: SIM113
     if not matches:
         raise ValueError(f"{name} has shape {list(sizes)}; expected [{', '.join(map(str, shape))}]")
     if device is not None and value.device != device:
@@ -63,7 +64,7 @@ def check_choice(name: str, value: _Choice, supported: Collection[_Choice]) -> _
 
 
 def check_finite(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+    if type(value) is not float and (not isinstance(value, numbers.Real) or isinstance(value, bool)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not abs(float(value)) < math.inf:  # torch.compile cannot trace math.isfinite
         raise ValueError(f"{name} is {value}; it must be finite")
@@ -92,7 +93,7 @@ def check_absorbed_query(
     q: object, latent: int, rope: int, dtypes: Collection[torch.dtype], device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The latent and rope parts of `q`, which is one tensor or already that pair."""
-    if isinstance(q, tuple | list):
+    if isinstance(q, (tuple, list)):
         if len(q) != 2:
             raise ValueError(f"q has {len(q)} parts; expected one tensor or the pair (latent, rope)")
         q_latent = check_tensor("q[0]", q[0], ["tokens", "heads", latent], dtypes, device)
@@ -100,8 +101,9 @@ def check_absorbed_query(
     else:
         whole = check_tensor("q", q, ["tokens", "heads", latent + rope], dtypes, device)
         q_latent, q_rope = whole.split_with_sizes([latent, rope], dim=2)
-    check_count("q's head count", q_latent.shape[1], 1)
-    check_count("q's tokens times heads", q_latent.shape[0] * q_latent.shape[1], 0, 2**30)
+    tokens, heads, _ = q_latent.shape
+    check_count("q's head count", heads, 1)
+    check_count("q's tokens times heads", tokens * heads, 0, 2**30)
     return q_latent, q_rope if rope else q_latent[..., :0]  # an empty tensor's strides must not choose a variant
 
 
@@ -110,7 +112,7 @@ def check_output(
 ) -> torch.Tensor:
     """The caller's output tensor, checked, or a new one of the first dtype."""
     if value is None:
-        return torch.empty(shape, dtype=dtypes[0], device=device)
+        return torch.empty(*shape, dtype=dtypes[0], device=device)
     output = check_tensor(name, value, shape, dtypes, device)
     if 0 in output.stride() and any(
         stride == 0 and size > 1 for size, stride in zip(shape, output.stride(), strict=True)

@@ -20,6 +20,7 @@ from atom_backend._runtime.devices import only_building
 
 logger = logging.getLogger("atom_backend")
 
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
 _PACKAGE = Path(__file__).parent.parent
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
@@ -42,6 +43,7 @@ def compile_cubin(source: str, name: str) -> bytes:
         return bytes(program.compile("cubin").code)
 
 
+@functools.lru_cache(maxsize=1024)
 def divisor_fields(value: int) -> tuple[int, int, int]:
     """A `Divisor` of hopper.cuh, laid out as "iII"."""
     shift = 31 + (value - 1).bit_length()
@@ -49,7 +51,7 @@ def divisor_fields(value: int) -> tuple[int, int, int]:
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != driver.CUresult.CUDA_SUCCESS:
+    if result[0] != _SUCCESS:
         raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
     return result[-1]
 
@@ -101,6 +103,7 @@ class CudaKernel:
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
         self._layout = struct.Struct(f"@{fields}64x")  # covers whatever padding the compiler adds
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
+        self._launch_config = functools.lru_cache(maxsize=256)(self._new_launch_config)
         self._function = None if only_building() else self._load(cubin, name)
 
     def _load(self, cubin: bytes, name: str) -> Any:
@@ -132,13 +135,26 @@ class CudaKernel:
         with current(self._context):
             return int(checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))
 
+    def _new_launch_config(self, grid: tuple[int, int], cluster: int, stream: int) -> Any:
+        config = self._config(grid, [self._overlap] if cluster == 1 else [self._overlap, _cluster_attribute(cluster)])
+        config.hStream = stream
+        return config
+
+    def pack(self, *values: bytes | float) -> bytes:
+        """The kernel's parameter. Kernels with the same fields can share it."""
+        return self._layout.pack(*values)
+
     def __call__(self, grid: tuple[int, int], *values: bytes | float, cluster: int = 1) -> None:
         """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
-        packed = ctypes.create_string_buffer(self._layout.pack(*values))
+        self.launch(grid, self._layout.pack(*values), cluster)
+
+    def launch(self, grid: tuple[int, int], parameter: bytes, cluster: int = 1) -> None:
         if self._function is None or 0 in grid:
             return
-        config = self._config(grid, [self._overlap] if cluster == 1 else [self._overlap, _cluster_attribute(cluster)])
-        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
-        arguments = ctypes.c_void_p(ctypes.addressof(packed))
+        config = self._launch_config(grid, cluster, torch._C._cuda_getCurrentRawStream(self._device))
+        pointer = ctypes.c_char_p(parameter)
+        if driver.cuCtxGetCurrent()[1] == self._context:  # as a rule; switching costs microseconds
+            checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
+            return
         with current(self._context):
-            checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(arguments), 0))
+            checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -40,20 +41,24 @@ def _encode(
 ) -> bytes:
     if only_building():
         return NO_TENSOR_MAP
+    data_type, geometry = _geometry(element, swizzle, sizes, byte_strides, box)
     with current(primary_context(device)):
-        tensor_map = checked(
-            driver.cuTensorMapEncodeTiled(
-                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-                len(sizes),
-                address,
-                [driver.cuuint64_t(size) for size in sizes],
-                [driver.cuuint64_t(stride) for stride in byte_strides],
-                [driver.cuuint32_t(size) for size in box],
-                [driver.cuuint32_t(1) for _ in sizes],
-                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        )
+        tensor_map = checked(driver.cuTensorMapEncodeTiled(data_type, len(sizes), address, *geometry))
     return ctypes.string_at(tensor_map.getPtr(), len(NO_TENSOR_MAP))
+
+
+@functools.lru_cache(maxsize=256)
+def _geometry(
+    element: str, swizzle: str, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]
+) -> tuple[Any, tuple[Any, ...]]:
+    """The driver's arguments before and after the address. Activations move from step to step, but keep these."""
+    return getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"), (
+        [driver.cuuint64_t(size) for size in sizes],
+        [driver.cuuint64_t(stride) for stride in byte_strides],
+        [driver.cuuint32_t(size) for size in box],
+        [driver.cuuint32_t(1) for _ in sizes],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )

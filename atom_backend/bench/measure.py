@@ -17,6 +17,7 @@ class Row:
     name: str
     case: Case
     times_us: dict[str, float] = field(default_factory=dict)
+    on_host: bool = False  # whether the times are the host's, for issuing a call, and not the GPU's
     plan_us: float | None = None
     errors: dict[str, str] = field(default_factory=dict)  # by contender
     missing: dict[str, str] = field(default_factory=dict)  # peers that could not be imported
@@ -81,14 +82,17 @@ def _fill(row: Row, pool: RandomPool) -> None:
             row.errors[name] = outcome
         else:
             contenders[name], graphs[name] = contender, outcome
+    if row.on_host:
+        row.times_us = timing.host_microseconds({name: each.call for name, each in contenders.items()}, copies)
+        return
     row.times_us = timing.microseconds(graphs, copies)
     if OURS in contenders and (plan := contenders[OURS].plan):
         row.plan_us = _planning_us(plan)
 
 
-def measure(op: Op, name: str, pool: RandomPool) -> Row:
+def measure(op: Op, name: str, pool: RandomPool, on_host: bool = False) -> Row:
     """Raises only `DeviceLost`; any other failure is recorded in the row."""
-    row = Row(op, name, op.parse(name))
+    row = Row(op, name, op.parse(name), on_host=on_host)
     try:
         _fill(row, pool)
     except DeviceLost:

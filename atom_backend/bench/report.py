@@ -33,6 +33,8 @@ class JsonLines:
     def append(self, row: Row) -> None:
         line: dict[str, object] = {"op": row.op.name, "case": row.name}
         line |= {"bytes": row.case.nbytes, "flops": row.case.flops, **row.times_us}
+        if row.on_host:
+            line["clock"] = "host"
         if row.plan_us is not None:
             line["plan_us"] = row.plan_us
         if row.errors or row.missing:
@@ -75,7 +77,7 @@ def _time_cell(row: Row, name: str) -> str:
 
 def _rate(row: Row) -> str:
     time_us = row.times_us.get(OURS, 0.0)
-    if time_us <= 0:
+    if time_us <= 0 or row.on_host:
         return "-"
     if row.case.flops > _RIDGE * row.case.nbytes:
         return f"{row.case.flops / time_us / 1e6:.0f} TFLOP/s"

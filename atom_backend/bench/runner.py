@@ -67,7 +67,12 @@ def timing_device() -> torch.device:
 
 
 def run_bench(
-    op_names: Sequence[str], own_cases: Sequence[str], name_filter: str, json_path: Path | None, console: Console
+    op_names: Sequence[str],
+    own_cases: Sequence[str],
+    name_filter: str,
+    json_path: Path | None,
+    console: Console,
+    on_host: bool = False,
 ) -> bool:
     """Returns whether the run finished with our result right in every row."""
     selection = select(op_names, own_cases, name_filter)
@@ -78,14 +83,15 @@ def run_bench(
     except OSError as error:
         raise CannotRun(f"cannot write to {json_path}: {error.strerror}") from error
     console.print(gpu, *(f"{name} {version}" for name, version in versions.items()), sep=", ", soft_wrap=True)
-    console.print("Times are microseconds a call. The ratio is the fastest peer's time over atom's.")
+    clock = " on the host" if on_host else ""
+    console.print(f"Times are microseconds a call{clock}. The ratio is the fastest peer's time over atom's.")
 
     rows: list[Row] = []
     try:
         for op_name, names in selection.items():
             table = OpTable(console, OPS[op_name], names)
             for name in names:
-                rows.append(measure(OPS[op_name], name, pool))
+                rows.append(measure(OPS[op_name], name, pool, on_host))
                 table.add(rows[-1])
                 if lines:
                     lines.append(rows[-1])

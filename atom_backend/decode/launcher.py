@@ -10,6 +10,10 @@ from atom_backend.decode.hopper import launch as hopper
 from atom_backend.decode.plan import CACHE_DTYPES, DecodePlan, check_kv_lora_rank
 
 ROPE_WIDTHS = (0, 16, 32, 64)
+_PLAN_SETTINGS = (
+    *("heads", "kv_lora_rank", "kv_dtype", "device"),
+    *("num_splits", "batch_invariant", "max_requests", "max_seqlen_q"),
+)
 
 
 def mla_decode(
@@ -158,18 +162,22 @@ def _check_plan(
 ) -> None:
     if not isinstance(plan, DecodePlan):
         raise TypeError(f"plan must be a DecodePlan, not {type(plan).__name__}")
-    longest = max(max_seqlen_q or 0, call.seqlen_q)
-    for name, planned, given in (
-        ("heads", plan._heads, call.q_latent.shape[1]),
-        ("kv_lora_rank", plan._kv_lora_rank, call.q_latent.shape[2]),
-        ("kv_dtype", plan._kv_dtype, call.kv_cache.dtype),
-        ("device", plan._device, call.out.device),
-        ("num_splits", plan._num_splits, plan._num_splits if num_splits is None else num_splits),
-        ("batch_invariant", plan._batch_invariant, batch_invariant or plan._batch_invariant),
-        ("max_requests", plan._max_requests, max(call.requests, plan._max_requests)),
-        ("max_seqlen_q", plan._max_seqlen_q, max(longest, plan._max_seqlen_q)),
-    ):
-        if planned != given:
-            raise ValueError(f"plan was built with {name}={planned}, but this call needs {given}")
+    _, heads, kv_lora_rank = call.q_latent.shape
+    planned = (
+        *(plan._heads, plan._kv_lora_rank, plan._kv_dtype, plan._device),
+        *(plan._num_splits, plan._batch_invariant, plan._max_requests, plan._max_seqlen_q),
+    )
+    needed = (
+        *(heads, kv_lora_rank, call.kv_cache.dtype, call.out.device),
+        plan._num_splits if num_splits is None else num_splits,
+        batch_invariant or plan._batch_invariant,
+        max(call.requests, plan._max_requests),
+        max(max_seqlen_q or 0, call.seqlen_q, plan._max_seqlen_q),
+    )
+    if planned != needed:
+        name, has, needs = next(
+            each for each in zip(_PLAN_SETTINGS, planned, needed, strict=True) if each[1] != each[2]
+        )
+        raise ValueError(f"plan was built with {name}={has}, but this call needs {needs}")
     if not plan._has_schedule:
         raise ValueError("plan has no schedule yet; call plan.update(seq_lens) first")

@@ -6,7 +6,7 @@ from atom_backend._runtime import params
 from atom_backend._runtime.triton_kernel import TritonKernel
 from atom_backend._runtime.triton_math import LOG2_E, dot, finish_softmax, load_rows
 from atom_backend.decode.invariant import first_tile_of, piece_of
-from atom_backend.decode.portable_mix import add_piece, fits_pool, finish_mix, pieces_for
+from atom_backend.decode.portable_mix import add_piece, finish_mix, fits_pool, pieces_for
 from atom_backend.decode.schedule import CUT_INTS, TILE_KEYS, key_span, query_span
 
 

@@ -75,12 +75,13 @@ def mla_prefill(
 
 
 def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    checks.check_tensor("q", q, ("tokens", "heads", "qk_dim"), checks.ACTIVATION_DTYPES)
-    checks.check_tensor("k", k, ("keys", "kv_heads", q.shape[2]), (q.dtype,), q.device)
-    checks.check_tensor("v", v, (k.shape[0], k.shape[1], "v_dim"), (q.dtype,), q.device)
-    checks.check_count("q's head size", q.shape[2], 1, MAX_HEAD_DIM)
-    checks.check_count("v's head size", v.shape[2], 1, MAX_HEAD_DIM)
-    heads, kv_heads = checks.check_count("q's head count", q.shape[1], 1), k.shape[1]
+    _, heads, qk_dim = checks.check_tensor("q", q, ("tokens", "heads", "qk_dim"), checks.ACTIVATION_DTYPES).shape
+    dtypes, device = (q.dtype,), q.device
+    keys, kv_heads, _ = checks.check_tensor("k", k, ("keys", "kv_heads", qk_dim), dtypes, device).shape
+    v_dim = checks.check_tensor("v", v, (keys, kv_heads, "v_dim"), dtypes, device).shape[2]
+    checks.check_count("q's head size", qk_dim, 1, MAX_HEAD_DIM)
+    checks.check_count("v's head size", v_dim, 1, MAX_HEAD_DIM)
+    checks.check_count("q's head count", heads, 1)
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"k has {kv_heads} heads; supported: the divisors of q's {heads}")
 

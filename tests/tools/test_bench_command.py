@@ -1,6 +1,7 @@
 import dataclasses
 import importlib
 import json
+import time
 
 import pytest
 import torch
@@ -50,6 +51,21 @@ def test_small_cases_are_checked_timed_and_stored(command, graphs, tmp_path, op,
     assert ("plan_us" in line) == (op not in ("prefill", "merge", "topk", "training"))
 
 
+def test_host_time_is_the_time_that_a_call_keeps_the_host(command, graphs, merge_contenders, monkeypatch, tmp_path):
+    def dawdles(inputs):
+        result = merge.ours(inputs).call(1)
+        kept = [tensor.clone() for tensor in result]
+        return Contender(lambda _: time.sleep(0.002) or [tensor.clone() for tensor in kept])
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    merge_contenders(atom=dawdles)
+    result = command(*SMALL_MERGE[:4], "--host-time", "--json", tmp_path / "rows.jsonl")
+    assert result.exit_code == 0 and "on the host" in result.output and "TB/s" not in result.output
+    (line,) = read_lines(tmp_path / "rows.jsonl")
+    assert line["clock"] == "host" and 2000 <= line[OURS] < 20_000
+
+
 def writes_nothing(inputs):
     """Returns the buffers in which the contender before it left the right answer."""
     return Contender(lambda copy: (inputs.merged[copy], inputs.merged_lse[copy]))
@@ -93,10 +109,10 @@ def test_our_failure_is_not_timed_and_exits_non_zero(command, graphs, merge_cont
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt(), measure.DeviceLost("a kernel left the GPU unusable")])
 def test_earlier_lines_and_finished_rows_survive_a_stop(command, graphs, monkeypatch, tmp_path, stop):
-    def stop_at_the_second(op, name, pool):
+    def stop_at_the_second(op, name, *rest):
         if name.startswith("t6"):
             raise stop
-        return measure.measure(op, name, pool)
+        return measure.measure(op, name, *rest)
 
     monkeypatch.setattr(runner, "measure", stop_at_the_second)
     path = tmp_path / "rows.jsonl"

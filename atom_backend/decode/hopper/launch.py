@@ -6,7 +6,6 @@ import torch
 
 from atom_backend._runtime.cuda_kernel import CudaKernel, divisor_fields
 from atom_backend._runtime.devices import H100, only_building
-from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, plain_tensor_map, swizzled_tensor_map
 from atom_backend.decode import invariant
@@ -79,18 +78,21 @@ def _kernels(
     return attend, combine
 
 
-def _cache_maps(cache: torch.Tensor, latent: int) -> tuple[bytes, bytes] | None:
+@functools.lru_cache(maxsize=1024)
+def _cache_maps(
+    device: int, start: int, shape: tuple[int, ...], strides: tuple[int, ...], is_fp8: bool, latent: int, building: bool
+) -> tuple[bytes, bytes] | None:
     """Let the copy engine move 16 keys: padded rows of fp8, or else the front or the back that stages.cuh describes."""
-    (pages, page_size, width), (page_stride, slot_stride, _) = cache.shape, cache.stride()
+    (pages, page_size, width), (page_stride, slot_stride, _) = shape, strides
     if page_size % 16 or 0 in (pages, page_stride, slot_stride):
         return None
-    if cache.element_size() == 1:
+    if is_fp8:
         words, box = (width // 4, page_size, pages), ((width + _FP8_ROW_PADDING) // 4, 16, 1)
-        rows = plain_tensor_map(cache.device.index, cache.data_ptr(), words, (slot_stride, page_stride), box)
+        rows = plain_tensor_map(device, start, words, (slot_stride, page_stride), box)
         return rows, NO_TENSOR_MAP
     sizes = (64, 8, width // 64, page_size // 8, pages)
     byte_strides = (2 * slot_stride, 128, 16 * slot_stride, 2 * page_stride)
-    map_for = functools.partial(swizzled_tensor_map, cache.device.index, cache.data_ptr(), sizes, byte_strides)
+    map_for = functools.partial(swizzled_tensor_map, device, start, sizes, byte_strides)
     # Without a rope, the back's last chunk is filled with zeros.
     return map_for((64, 8, latent // 128, 2, 1)), map_for((64, 8, latent // 128 + 1, 2, 1))
 
@@ -98,34 +100,35 @@ def _cache_maps(cache: torch.Tensor, latent: int) -> tuple[bytes, bytes] | None:
 def launch(call: DecodeCall, plan: DecodePlan) -> None:
     layout, pieces, cache = plan._layout, plan._piece_out, call.kv_cache
     tokens, heads, latent = call.q_latent.shape
-    rope, is_fp8 = call.q_rope.shape[2], cache.element_size() == 1
+    device, cache_shape, cache_strides, element_bytes = cache.device, cache.shape, cache.stride(), cache.element_size()
+    rope, is_fp8, building = cache_shape[2] - latent, element_bytes == 1, only_building()
     fp8_queries = call.q_latent.element_size() == 1
     variant = (call.out.dtype, is_fp8, fp8_queries, latent, rope, layout.tile_rows, layout.piece_tiles)
-    attend, combine = _kernels(cache.device, *variant, only_building())
+    attend, combine = _kernels(device, *variant, building)
     query_strides = (*call.q_latent.stride()[:2], *call.q_rope.stride()[:2])
-    cache_maps = _cache_maps(cache, latent)
+    cache_maps = _cache_maps(device.index, cache.data_ptr(), cache_shape, cache_strides, is_fp8, latent, building)
     tensors = (
         *(call.q_latent, call.q_rope, cache),
         *(call.block_table, call.table_rows, call.seq_lens, call.cu_seqlens_q),
         *(call.sink, call.q_scale, call.kv_scale),
         *(plan._cuts, call.out, call.lse, pieces),
     )
-    fields: tuple[bytes | float, ...] = (
+    parameter = attend.pack(
         *(cache_maps or (NO_TENSOR_MAP, NO_TENSOR_MAP)),
-        *map(address, tensors),
+        *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
         pieces.data_ptr() + 2 * latent * (layout.piece_rows + layout.ring_rows),  # the statistics follow the pieces
         *([stride // 2 for stride in query_strides] if fp8_queries else query_strides),
-        *(stride * cache.element_size() for stride in cache.stride()[:2]),
+        *(cache_strides[0] * element_bytes, cache_strides[1] * element_bytes),
         *call.block_table.stride(),
         *call.out.stride()[:2],
         *lse_strides(call.lse),
         *divisor_fields(heads),
-        *divisor_fields(cache.shape[1]),
-        *(layout.workers, call.requests, tokens, call.seqlen_q, cache.shape[0]),
+        *divisor_fields(cache_shape[1]),
+        *(layout.workers, call.requests, tokens, call.seqlen_q, cache_shape[0]),
         *(call.block_table.shape[0], call.most_keys, call.causal, cache_maps is not None),
         *(call.logit_scale, call.value_scale),
     )
     grid = (layout.workers if tokens else 0, layout.group_tiles)
-    attend(grid, *fields)
+    attend.launch(grid, parameter)
     if layout.piece_rows or call.cu_seqlens_q is not None:  # else there are neither pieces nor padding
-        combine(grid, *fields)
+        combine.launch(grid, parameter)
