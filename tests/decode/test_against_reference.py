@@ -32,12 +32,17 @@ def test_pages_and_widths(device, page_size, latent, rope):
 
 @pytest.mark.parametrize("q_is_fp8", [False, True])
 @pytest.mark.parametrize("new_tokens", [1, 4])
-def test_fp8_cache(device, q_is_fp8, new_tokens):
+def test_fp8_cache(device, tier, q_is_fp8, new_tokens):
     batch = random_batch([500, 70], device, new_tokens=new_tokens)
     batch |= {"kv_cache": (batch["kv_cache"] * 20).to(torch.float8_e4m3fn), "kv_scale": 0.05}
     if q_is_fp8:
         batch |= {"q": (batch["q"] * 8).to(torch.float8_e4m3fn), "q_scale": torch.tensor([0.125], device=device)}
-    assert_matches_reference(batch)
+    if q_is_fp8 and tier == "hopper":  # its fp8 products keep 14 bits
+        (out, lse), (want, want_lse) = decode(batch), decode_reference(**batch)
+        assert_attention_close(out.bfloat16(), None, want, None)
+        torch.testing.assert_close(lse.double(), want_lse, atol=1e-2, rtol=0)
+    else:
+        assert_matches_reference(batch)
 
 
 @pytest.mark.gpu
@@ -53,6 +58,12 @@ def test_fp8_cache_round_the_stages(device, dtype, latent, rope, page_size, new_
     size = 2.0**20 if dtype == torch.bfloat16 else 1.0
     batch |= {"q": batch["q"] * size, "q_scale": 1 / size, "sink": torch.randn(16, device=device)}
     assert_matches_reference(batch | {"kv_cache": (batch["kv_cache"] * 64).to(torch.float8_e4m3fn), "kv_scale": 2**-6})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 128, 320])
+def test_extends_of_many_row_groups(device, heads):
+    assert_matches_reference(random_batch([3000, 41, 900], device, heads=heads, new_tokens=[203, 41, 6]))
 
 
 @pytest.mark.parametrize("slope", [-0.05, 0.002, 0.05])

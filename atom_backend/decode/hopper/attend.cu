@@ -16,12 +16,12 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) atom_decode_hoppe
         for (int stage = 0; stage < STAGES; ++stage) {
             shared.loaded[stage][FRONT].init(WARPGROUP + 1);  // each thread's copies, and the description
             shared.loaded[stage][BACK].init(WARPGROUP);
-            shared.weights_ready[stage].init(SCORING_WARPS);
-            shared.factors_ready[stage].init(SCORING_WARPS);
-            shared.empty[stage][FRONT].init(SUMMING_WARPS);
-            shared.empty[stage][BACK].init(SUMMING_WARPS);
+            shared.weights_ready[stage].init(SCORING_THREADS);
+            shared.factors_ready[stage].init(SCORING_THREADS);
+            shared.empty[stage][FRONT].init(SUMMING_THREADS);
+            shared.empty[stage][BACK].init(SUMMING_THREADS);
         }
-        shared.queries_free.init(SCORING_WARPS);
+        shared.queries_free.init(SCORING_THREADS);
         fence_async_proxy();
     } else if (threadIdx.x == 32 && call.has_cache_maps) {
         prefetch_tensor_map(call.cache_maps[FRONT]);

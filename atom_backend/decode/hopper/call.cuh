@@ -65,6 +65,12 @@ DEVICE QuerySpan query_span(const Call& call, int request) {
 // blockIdx.y is the block's row tile within a group.
 DEVICE int first_row_of(int group) { return (group * gridDim.y + blockIdx.y) * TILE_ROWS; }
 
+// A request's later rows see more keys. Its groups come from the two ends in turn, so that neighbours even out.
+DEVICE int first_row_of(int group, int rows) {
+    if (BATCH_INVARIANT || group == 0 || group * gridDim.y * TILE_ROWS >= rows) return first_row_of(group);
+    return first_row_of(group % 2 ? u32(rows - 1) / TILE_ROWS / gridDim.y - group / 2 : group / 2);
+}
+
 // In batch-invariant mode, a slot is the place of a piece's first row among all rows of the scratch.
 DEVICE Element* piece_row(const Call& call, int slot, int row) {
     if constexpr (BATCH_INVARIANT) return call.piece_out + i64(slot + row) * LATENT;

@@ -8,7 +8,8 @@ DEVICE SplitUnit find_unit(const Call& call) {
     const Cut cut = call.cuts[blockIdx.x];
     if (cut.tile == 0 || cut.request >= call.requests) return {};
     const QuerySpan span = query_span(call, cut.request);
-    const int first_row = first_row_of(cut.group), rows = min(span.tokens * call.heads.value - first_row, TILE_ROWS);
+    const int all_rows = span.tokens * call.heads.value, first_row = first_row_of(cut.group, all_rows);
+    const int rows = min(all_rows - first_row, TILE_ROWS);
     return {int(blockIdx.x) - cut.rank, cut.count, cut.rank, span.first_token, first_row, rows};
 }
 

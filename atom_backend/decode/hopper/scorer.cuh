@@ -36,7 +36,7 @@ struct Scorer : Weigher {
             const int stage = step % STAGES;
             shared.loaded[stage][FRONT].wait(step / STAGES);
             const Tile tile = shared.notes[stage].tile;
-            if (tile.flags & NO_MORE_TILES) return shared.weights_ready[stage].arrive_as_warp();
+            if (tile.flags & NO_MORE_TILES) return shared.weights_ready[stage].arrive();
 
             pin(logits);
             multiply<FRONT>(tile, stage);
@@ -44,16 +44,16 @@ struct Scorer : Weigher {
             multiply<BACK>(tile, stage);
             wait_for_products();
             pin(logits);
-            if (tile.flags & ENDS_RUN) shared.queries_free.arrive_as_warp();
+            if (tile.flags & ENDS_RUN) shared.queries_free.arrive();
             scale_logits(factors.of_logits);
             hide_keys(tile, stage);
             const u32 weights = shared_address(shared.keys[stage]) + WEIGHTS_OFFSET;  // in place of the rope
             store_weights(tile, shared.notes[stage], weights, group_bytes(BACK));
-            shared.weights_ready[stage].arrive_as_warp();
+            shared.weights_ready[stage].arrive();
             count_weights();
             if (tile.flags & ENDS_RUN) {
                 end_run(tile, shared.notes[stage], factors.of_values);
-                shared.factors_ready[runs++ % STAGES].arrive_as_warp();
+                shared.factors_ready[runs++ % STAGES].arrive();
                 softmax.start();
             }
         }

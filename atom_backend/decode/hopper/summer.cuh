@@ -45,9 +45,9 @@ struct Summer : Sums<PRODUCTS, SUMS> {
         multiply(stage, FRONT);
         multiply(stage, BACK);
         wait_for_products<1>();
-        if (!is_last) shared.empty[stage][FRONT].arrive_as_warp();
+        if (!is_last) shared.empty[stage][FRONT].arrive();
         wait_for_products();
-        if (!is_last) shared.empty[stage][BACK].arrive_as_warp();
+        if (!is_last) shared.empty[stage][BACK].arrive();
         pin_sums();
     }
 
@@ -105,8 +105,8 @@ struct Summer : Sums<PRODUCTS, SUMS> {
             write_rows<false>(stage, factors);
         }
         fence_async_proxy();
-        shared.empty[stage][FRONT].arrive_as_warp();
-        shared.empty[stage][BACK].arrive_as_warp();
+        shared.empty[stage][FRONT].arrive();
+        shared.empty[stage][BACK].arrive();
     }
 
     METHOD void run() {

@@ -7,6 +7,8 @@
 
 constexpr int TILE_KEYS = 64;
 constexpr int SCORING_WARPS = 4, SUMMING_WARPS = 8;
+// Every thread arrives at a barrier for itself: racecheck cannot follow one lane that arrives for its warp.
+constexpr int SCORING_THREADS = WARPGROUP, SUMMING_THREADS = 2 * WARPGROUP;
 
 // A run is the tiles of one unit that this block takes.
 enum TileFlag { STARTS_RUN = 1, ENDS_RUN = 2, TAKES_SINK = 4, NO_MORE_TILES = 8, IN_BULK = 16 };

@@ -93,8 +93,8 @@ DEVICE void walk(const Call& call, Loader& loader) {
         const Pages pages = look_up_pages(call, table_row, first_key);
         Tile tile;
         tile.span = query_span(call, request);
-        tile.first_row = first_row_of(group);
         const int rows = tile.span.tokens * call.heads.value;
+        tile.first_row = first_row_of(group, rows);
         if (tile.first_row < rows) {
             const bool is_cut_short = request == end.request && group == end.group;
             tile.flags = first_key == 0 ? STARTS_RUN | TAKES_SINK : STARTS_RUN;

@@ -23,12 +23,12 @@ extern "C" __global__ void __launch_bounds__((LOADING_GROUPS + 3) * WARPGROUP, 1
         for (int stage = 0; stage < STAGES; ++stage) {
             for (int part = FRONT; part <= BACK; ++part) {
                 shared.loaded[stage][part].init(LOADING_WARPS * (32 + 1));
-                shared.empty[stage][part].init(SUMMING_WARPS);
+                shared.empty[stage][part].init(SUMMING_THREADS);
             }
-            shared.weights_ready[stage].init(SCORING_WARPS);
-            shared.factors_ready[stage].init(SCORING_WARPS);
+            shared.weights_ready[stage].init(SCORING_THREADS);
+            shared.factors_ready[stage].init(SCORING_THREADS);
         }
-        shared.queries_free.init(SCORING_WARPS);
+        shared.queries_free.init(SCORING_THREADS);
     }
     if (role < 0) Walk(call).prefetch_first_indices();
     __syncthreads();

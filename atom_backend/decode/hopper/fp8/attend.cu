@@ -16,9 +16,9 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     if (const int stage = threadIdx.x; stage < STAGES) {
         shared.described[stage].init(1);
         shared.loaded[stage].init(WARPGROUP);
-        shared.weights_ready[stage].init(SCORING_WARPS);
-        shared.factors_ready[stage].init(SCORING_WARPS);
-        shared.empty[stage].init(SUMMING_WARPS);
+        shared.weights_ready[stage].init(SCORING_THREADS);
+        shared.factors_ready[stage].init(SCORING_THREADS);
+        shared.empty[stage].init(SUMMING_THREADS);
         fence_async_proxy();
     } else if (threadIdx.x == 32 && call.has_cache_maps) {
         prefetch_tensor_map(call.cache_maps[0]);

@@ -71,7 +71,7 @@ struct Scorer : Weigher {
         for (u32 step = 0, runs = 0;; ++runs) {
             shared.described[step % STAGES].wait(step / STAGES);
             const Tile first = shared.notes[step % STAGES].tile;
-            if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive_as_warp();
+            if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive();
             if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES)) stage_queries(call, shared.queries, first, of_queries);
             softmax.start();
             for (;;) {
@@ -84,14 +84,14 @@ struct Scorer : Weigher {
                 hide_unseen_keys(tile);
                 store_weights(tile, shared.notes[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
                 ++step;
-                shared.weights_ready[stage].arrive_as_warp();
+                shared.weights_ready[stage].arrive();
                 count_weights();
                 if (tile.flags & ENDS_RUN) {
                     end_run(tile, shared.notes[stage], factors.of_values);
                     break;
                 }
             }
-            shared.factors_ready[runs % STAGES].arrive_as_warp();
+            shared.factors_ready[runs % STAGES].arrive();
         }
     }
 };

@@ -96,11 +96,11 @@ struct Summer : Sums<PRODUCTS, TILE_ROWS / 2> {
                 if (flags & NO_MORE_TILES) return;
                 add_tile(stage);
                 if (flags & ENDS_RUN) break;
-                shared.empty[stage].arrive_as_warp();
+                shared.empty[stage].arrive();
             }
             const Folder folder{shared.notes[step % STAGES].tile};
             end_run(shared.notes[step % STAGES], runs);  // the last tile keeps its stage for the notes
-            shared.empty[step++ % STAGES].arrive_as_warp();
+            shared.empty[step++ % STAGES].arrive();
             folder.run(call);
         }
     }
