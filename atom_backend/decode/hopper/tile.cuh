@@ -53,9 +53,7 @@ DEVICE int own_row(int index) {
 // Which of them an accumulator's element belongs to.
 DEVICE constexpr int row_index(int element) { return WIDE ? element / 2 % 2 : element / 4 * 2 + element % 2; }
 
-// The key of the tile that an element of the logits belongs to.
-DEVICE int own_key(int element) {
-    const int lane = threadIdx.x % 32;
-    return WIDE ? element / 4 * 8 + 2 * (lane % 4) + element % 2
-                : 16 * warp_in_group() + lane / 4 + element / 2 % 2 * 8;
-}
+// The key of the tile that an element of the logits belongs to. The step from the thread's first key is a constant.
+DEVICE int first_own_key() { return WIDE ? 2 * (threadIdx.x % 4) : 16 * warp_in_group() + threadIdx.x % 32 / 4; }
+DEVICE constexpr int key_step(int element) { return WIDE ? element / 4 * 8 + element % 2 : element / 2 % 2 * 8; }
+DEVICE int own_key(int element) { return first_own_key() + key_step(element); }

@@ -36,12 +36,12 @@ struct Weigher {
         for (int i = 0; i < LOGITS; ++i) {
             const int token = call.heads.quotient(tile.first_row + own_row(row_index(i)));
             const int visible = min(seen_by_all + token, tile.length);
-            if (own_key(i) >= visible - tile.first_key) logits[i] = negative_infinity();
+            if (key_step(i) >= visible - tile.first_key - first_own_key()) logits[i] = negative_infinity();
         }
     }
 
-    // Stores the weights as an operand of TILE_ROWS rows, whose blocks lie `group_bytes` apart.
-    METHOD void store_weights(const Tile& tile, StageNotes& notes, u32 weights, u32 group_bytes) {
+    // The weights take the place of the logits.
+    METHOD void weigh(const Tile& tile, StageNotes& notes) {
         float highest[OWN_ROWS];
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) highest[i] = negative_infinity();
@@ -51,6 +51,11 @@ struct Weigher {
         if (threadIdx.x % 32 == 0) notes.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_RUN);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.tops[row_index(i)]);
+    }
+
+    // Stores the weights as an operand of TILE_ROWS rows, whose blocks lie `group_bytes` apart.
+    METHOD void store_weights(const Tile& tile, StageNotes& notes, u32 weights, u32 group_bytes) {
+        weigh(tile, notes);
         if constexpr (WIDE) store_64_columns<BFLOAT16_WEIGHTS>(weights, group_bytes, logits);
         else store_transposed<BFLOAT16_WEIGHTS, TILE_ROWS>(weights, group_bytes, logits);
         fence_async_proxy();
