@@ -39,11 +39,6 @@ struct Barrier {
     METHOD void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
-    // One arrival for the whole warp.
-    METHOD void arrive_as_warp() {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) arrive();
-    }
     METHOD void expect(u32 bytes) {
         asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }

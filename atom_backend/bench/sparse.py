@@ -11,7 +11,12 @@ from atom_backend.bench.inputs import offsets
 from atom_backend.bench.op import OURS, Contender, Op, Outputs
 from atom_backend.bench.sparse_cases import KV_LORA_RANK, PAGE_SIZE, SCALE, SparseInputs, parse_sparse
 
-_ROUNDED_SCALES = 16  # a slack: the engines round V3.2's scales to bfloat16 before they multiply
+# Slacks for V3.2's scales. A scaled key may be rounded to bfloat16, and FlashMLA rounds the scale as well.
+_ROUNDED_KEYS, _ROUNDED_SCALES = 4, 16
+
+
+def _slack(inputs: SparseInputs, for_v32: float) -> float:
+    return for_v32 if inputs.case.kv_format == "deepseek_v32" else 1
 
 
 def ours(inputs: SparseInputs) -> Contender:
@@ -20,7 +25,7 @@ def ours(inputs: SparseInputs) -> Contender:
         assert lse is not None
         return out, lse
 
-    return Contender(call)
+    return Contender(call, slack=_slack(inputs, _ROUNDED_KEYS))
 
 
 def _padded(by_head: torch.Tensor, dim: int, supported: tuple[int, ...]) -> torch.Tensor:
@@ -28,10 +33,6 @@ def _padded(by_head: torch.Tensor, dim: int, supported: tuple[int, ...]) -> torc
     heads = by_head.shape[dim]
     wanted = min((count for count in supported if count >= heads), default=heads)
     return by_head.index_select(dim, torch.arange(wanted, device=by_head.device) % heads)
-
-
-def _slack(inputs: SparseInputs) -> float:
-    return _ROUNDED_SCALES if inputs.case.kv_format == "deepseek_v32" else 1
 
 
 def flashmla_packed(inputs: SparseInputs) -> Contender | None:
@@ -52,7 +53,7 @@ def flashmla_packed(inputs: SparseInputs) -> Contender | None:
         return out[:, 0, : case.heads], lse if sink is None else torch.logaddexp(lse, sink)
 
     if sink is None:
-        return Contender(lambda copy: attend(indices=indices[0][copy]), arrange, slack=_slack(inputs))
+        return Contender(lambda copy: attend(indices=indices[0][copy]), arrange, slack=_slack(inputs, _ROUNDED_SCALES))
     attend = functools.partial(attend, attn_sink=_padded(sink, 0, (64, 128)), extra_k_cache=cache)
     attend = functools.partial(attend, topk_length=inputs.lengths[0], extra_topk_length=inputs.lengths[1])
     return Contender(lambda copy: attend(indices=indices[0][copy], extra_indices_in_kvcache=indices[1][copy]), arrange)
@@ -88,7 +89,7 @@ def flashmla_bf16(inputs: SparseInputs) -> Contender | None:
         out, _, lse = flash_mla_sparse_fwd(q, keys[:, None], indices[copy], SCALE)
         return out[:, : case.heads], lse[:, : case.heads]
 
-    return Contender(call, slack=_slack(inputs))
+    return Contender(call, slack=_slack(inputs, _ROUNDED_KEYS))
 
 
 def fa3(inputs: SparseInputs) -> Contender | None:

@@ -9,7 +9,7 @@ _Picks = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 _KEYS_AT_ONCE = 2**16
 
 
-def _gather(picks: _Picks, tokens: slice, layout: KvFormat, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _gather(picks: _Picks, tokens: slice, layout: KvFormat) -> tuple[torch.Tensor, torch.Tensor]:
     """The keys `[tokens, k, width]`, with zeros for those that are skipped, and which ones count."""
     cache, indices, lengths = picks[0], picks[1][tokens].long(), picks[2]
     pages, page_size, _ = cache.shape
@@ -20,7 +20,7 @@ def _gather(picks: _Picks, tokens: slice, layout: KvFormat, dtype: torch.dtype) 
     if layout == KvFormat.PLAIN:
         rows = cache[slots // page_size, slots % page_size].double()
     else:
-        rows = unpack(cache, layout, slots).to(dtype).double()  # rounded, as in the engines' own dequantisation
+        rows = unpack(cache, layout, slots)
     keys = rows.new_zeros(*indices.shape, rows.shape[1])
     keys[seen] = rows
     return keys, seen
@@ -47,7 +47,7 @@ def sparse_reference(
         lse[:] = sink.double().clamp(max=LARGEST_SINK.value)
     step = max(_KEYS_AT_ONCE // max(sum(source[1].shape[1] for source in sources), 1), 1)
     for tokens in (slice(start, start + step) for start in range(0, len(q), step)):
-        gathered = [_gather(source, tokens, FORMATS[kv_format], q.dtype) for source in sources]
+        gathered = [_gather(source, tokens, FORMATS[kv_format]) for source in sources]
         keys, seen = (torch.cat(parts, dim=1) for parts in zip(*gathered, strict=True))
         keys *= 1.0 if kv_scale is None else float(kv_scale)
         logits = (q[tokens].double() @ keys.mT * scale).masked_fill(~seen[:, None], -torch.inf)  # [tokens, heads, keys]

@@ -3,7 +3,6 @@
 import torch
 
 from atom_backend import sparse_mla
-from atom_backend.bench.compare import ROW_TOLERANCE
 from atom_backend.sparse.formats import FORMATS, PACKINGS, KvFormat, pack
 from atom_backend.sparse.reference import sparse_reference
 from atom_backend.sparse.workspace import workspace_bytes
@@ -88,8 +87,9 @@ def run(batch, **options):
 def assert_matches_reference(batch, **options):
     out, lse = run(batch, **options)
     want_out, want_lse = sparse_reference(**batch)
-    if batch.get("kv_format") == "deepseek_v32" and out.dtype in ROW_TOLERANCE:
-        # A product that lies almost midway between two bfloat16 values may round to either.
-        torch.testing.assert_close(lse.double(), want_lse, atol=3e-3, rtol=0)
-        lse = None
+    if batch.get("kv_format") == "deepseek_v32" and out.dtype == BF16:
+        # Most kernels round a scaled key to bfloat16, as the engines' own do.
+        torch.testing.assert_close(lse.double(), want_lse, atol=3e-2, rtol=0)
+        assert ((out - want_out).norm(dim=-1) <= 3e-2 * want_out.norm(dim=-1)).all()
+        return
     assert_attention_close(out, lse, want_out, want_lse)

@@ -26,4 +26,5 @@ def test_standard_cases_keep_their_names_and_sizes(op, name, nbytes, flops):
 @pytest.mark.parametrize("name", ["v4 fp8 h2 b2 k150", "v3.2 fp8 h2 q2 kv1k k20", "v3.2 bf16 h2 b1 k20"])
 def test_only_the_last_copy_passes_the_judge(device, name):
     inputs = dataclasses.replace(parse_sparse(name), slots=1024).build(RandomPool(device), copies=2)
-    assert [inputs.judge(ours(inputs).call(copy), 1).passed for copy in (0, 1)] == [False, True]
+    contender = ours(inputs)
+    assert [inputs.judge(contender.call(copy), contender.slack).passed for copy in (0, 1)] == [False, True]

@@ -5,8 +5,6 @@
 #include "decode/hopper/summer.cuh"
 #include "sparse/hopper/loader.cuh"
 
-constexpr int LOADING_GROUPS = LOADING_WARPS / 4;
-
 DEVICE void hide_skipped_keys(float (&logits)[LOGITS], const bool* seen) {
     if (__all_sync(ALL_LANES, reinterpret_cast<const u32*>(seen)[threadIdx.x % 16] == 0x01010101)) return;
 #pragma unroll
@@ -14,15 +12,15 @@ DEVICE void hide_skipped_keys(float (&logits)[LOGITS], const bool* seen) {
         if (!seen[own_key(i)]) logits[i] = negative_infinity();
 }
 
-extern "C" __global__ void __launch_bounds__((LOADING_GROUPS + 3) * WARPGROUP, 1)
+extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     atom_sparse_hopper(const __grid_constant__ SparseCall call) {
     extern __shared__ __align__(1024) char memory[];
     SparseShared& shared = *reinterpret_cast<SparseShared*>(memory);
-    const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0) - LOADING_GROUPS;  // as in dense decode
+    const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
     if (threadIdx.x == blockDim.x - 1) {
         for (int stage = 0; stage < STAGES; ++stage) {
             for (int part = FRONT; part <= BACK; ++part) {
-                shared.loaded[stage][part].init(LOADING_WARPS * (32 + 1));
+                shared.loaded[stage][part].init(2 * WARPGROUP);
                 shared.empty[stage][part].init(SUMMING_THREADS);
             }
             shared.weights_ready[stage].init(SCORING_THREADS);
@@ -30,23 +28,23 @@ extern "C" __global__ void __launch_bounds__((LOADING_GROUPS + 3) * WARPGROUP, 1
         }
         shared.queries_free.init(SCORING_THREADS);
     }
-    if (role < 0) Walk(call).prefetch_first_indices();
+    if (role == 0) Walk(call).prefetch_first_indices();
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
 
     constexpr bool SUMS_NEED_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
-    constexpr int LOADER_REGISTERS = HAS_FP8 ? 120 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;
-    if (role < 0) {
+    constexpr int LOADER_REGISTERS = FP8_CACHE ? 120 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;
+    if (role == 0) {
         if constexpr (SUMS_NEED_REGISTERS) lower_registers<LOADER_REGISTERS>();
         Walk walk(call);
         GatheringLoader{call, shared, walk}.run();
-    } else if (role == 0) {
+    } else if (role == 1) {
         if constexpr (SUMS_NEED_REGISTERS) lower_registers<SCORER_REGISTERS>();
         Scorer scorer{{call.rows, shared.meeting}, shared};
         scorer.run([&](const Tile&, int stage) { hide_skipped_keys(scorer.logits, shared.seen[stage]); });
     } else {
         if constexpr (SUMS_NEED_REGISTERS) raise_registers<160>();
-        Summer{{}, call.rows, shared, role - 1}.run();
+        Summer{{}, call.rows, shared, role - 2}.run();
     }
 }

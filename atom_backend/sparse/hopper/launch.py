@@ -17,6 +17,7 @@ from atom_backend.sparse.workspace import widest_tile, workspace_for
 _SOURCE_FIELDS = "3P4qiII2i4x"
 _CALL_FIELDS = f"128s128s15P12qiIIiII9i2f36x{_SOURCE_FIELDS * 2}2iiIIQ"  # `SparseCall` in call.cuh
 _NOTES_BYTES = 5 * 1024  # what `SparseShared` holds beside keys and queries
+_ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 LAB: dict[str, int] = {}
 
@@ -44,19 +45,19 @@ def _kernels(
 ) -> tuple[CudaKernel, CudaKernel]:
     """`building` keeps kernels that were only compiled apart from loaded ones."""
     variant = {"BFLOAT16": dtype == torch.bfloat16, "LATENT": latent, "TILE_ROWS": tile_rows}
-    shared_bytes = (2 * 64 + tile_rows) * (latent + 64) * 2 + _NOTES_BYTES
-    loading_warps = LAB.get("LOADING_WARPS", 8 if fp8 and tile_rows < 64 else 4)
-    cache = {"ROPE": rope, "FORMAT": kv_format, "FP8_CACHE": fp8, "LOADING_WARPS": loading_warps}
-    cache |= {"PREFETCH": int(fp8), "HINT": 0, "CHEAP": 0, "L1_ALLOCATE": 0}
-    cache |= {name: value for name, value in LAB.items() if name.isupper()}
+    key = {"ROPE": rope, "FORMAT": kv_format, "FP8_CACHE": fp8}
+    roles = {"WIDE": tile_rows == 64, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
+    keeps_fp8 = fp8 and tile_rows == 16
+    shared_bytes = _ALL_SHARED_BYTES if keeps_fp8 else (2 * 64 + tile_rows) * (latent + 64) * 2 + _NOTES_BYTES
+    key |= {"READ_AHEAD": 0, "INDEX_FIRST": 1, "HALVES": 1, "BATCH": 1, "ALL_ARRIVE": 1, "STAGE_COUNT": 4}
+    key |= {name: value for name, value in LAB.items() if name.isupper()}
+    shared_bytes = LAB.get("SHARED", shared_bytes)
     attend = CudaKernel(
-        "sparse/hopper/attend.cu",
-        "atom_sparse_hopper",
-        variant
-        | cache
-        | {"WIDE": tile_rows == 64, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16, "SHARED_BYTES": shared_bytes},
+        "sparse/hopper/fp8/attend.cu" if keeps_fp8 else "sparse/hopper/attend.cu",
+        "atom_sparse_hopper_fp8" if keeps_fp8 else "atom_sparse_hopper",
+        variant | key | roles | {"SHARED_BYTES": shared_bytes},
         fields=_CALL_FIELDS,
-        threads=32 * loading_warps + 384,
+        threads=512,
         shared_bytes=shared_bytes,
         device=device,
     )
@@ -86,7 +87,8 @@ def _source_fields(source: Source, kv_format: KvFormat) -> tuple[int, ...]:
 
 def launch(call: SparseCall) -> None:
     (tokens, heads, latent), device = call.out.shape, call.out.device
-    tile_rows, is_fp8 = LAB.get("tile_rows", widest_tile(heads)), call.cache_dtype.itemsize == 1
+    is_fp8 = call.cache_dtype.itemsize == 1
+    tile_rows = LAB.get("tile_rows", 16 if is_fp8 and heads <= 32 else widest_tile(heads))
     attend, combine = _kernels(
         device, call.out.dtype, call.kv_format, is_fp8, latent, call.q_rope.shape[2], tile_rows, only_building()
     )

@@ -17,17 +17,11 @@ struct GatheringLoader {
     METHOD int stage() const { return steps % STAGES; }
     METHOD u32 stage_keys() const { return shared_address(shared.keys[stage()]); }
     METHOD void wait_until_empty(int part) { shared.empty[stage()][part].wait(steps / STAGES - 1); }
-    METHOD u64 policy() const { return call.key_policy; }
 
-    // Once for the copies of each thread, and once for the stores of each warp.
+    // Once for the copies of each thread, and once for the stores.
     METHOD void hand_over(int part) {
         shared.loaded[stage()][part].arrive_after_copies();
-        shared.loaded[stage()][part].arrive_as_warp();
-    }
-
-    static METHOD Tile description(int token, int flags) {
-        const int slot = !(flags & IS_PIECE) ? -1 : int(flags & TAKES_SINK ? gridDim.x + blockIdx.x : blockIdx.x);
-        return {flags, 0, 0, first_row_of(0), {token, 1}, slot};
+        shared.loaded[stage()][part].arrive();
     }
 
     METHOD void describe(const Located& tile) {
@@ -37,7 +31,7 @@ struct GatheringLoader {
 
     METHOD void load_queries(int token) {
         shared.queries_free.wait(runs++ - 1);
-        if (threadIdx.x < WARPGROUP) copy_queries(call.rows, shared.queries, description(token, 0));
+        copy_queries(call.rows, shared.queries, description(token, 0));
     }
 
     // The queries' buffer falls free only just before they are needed, so they should be near by then.
@@ -45,7 +39,8 @@ struct GatheringLoader {
         if (!(step.flags & STARTS_RUN)) return;
         const int head = first_row_of(0) + threadIdx.x / 32 + threadIdx.x % 32 * LOADING_WARPS;
         if (head >= min(first_row_of(0) + TILE_ROWS, call.rows.heads.value)) return;
-        prefetch_bytes(call.rows.q_latent + step.token * call.rows.latent_token + head * call.rows.latent_head, 2 * LATENT);
+        const Element* latent = call.rows.q_latent + step.token * call.rows.latent_token + head * call.rows.latent_head;
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(latent), "n"(2 * LATENT) : "memory");
         if (ROPE) prefetch_line(call.rows.q_rope + step.token * call.rows.rope_token + head * call.rows.rope_head);
     }
 
@@ -73,45 +68,67 @@ struct GatheringLoader {
         ++steps;
     }
 
-    METHOD void copy_tiles(const Step& first) {
-        load_queries(first.token);
-        Located tile(call, first);
-        Step pending = look_ahead();
-        while (!(tile.flags & NO_MORE_TILES)) {
+    // Loads come back in order, so the next tile's indices are asked for ahead of this tile's keys.
+    METHOD void copy_tiles(Step pending) {
+        load_queries(pending.token);
+        while (!(pending.flags & NO_MORE_TILES)) {
+            const Located tile(call, pending);
+            if (INDEX_FIRST) pending = look_ahead();
             load_tile(tile, [&](int part) {
-                tile.copy(stage_keys(), first_chunk(part), end_chunk(part), 128 * first_chunk(part), policy());
+                const int first = first_chunk(part);
+                copy_chunks(tile, stage_keys(), first, end_chunk(part), 128 * first, call.key_policy);
             });
-            tile = Located(call, pending);
-            if (steps > 1) tile.prefetch();
-            pending = look_ahead();
+            if (!INDEX_FIRST) pending = look_ahead();
         }
     }
 
-    // While one tile comes from L2 into the registers, the next comes into L2. A warp that waits for one load waits
-    // for all that it has asked for, so each turn asks for its keys and indices together, and waits once.
+    // One part is widened while the other comes from L2, and the next tile into L2. A warp that waits for one load
+    // waits for all that it has asked for, so it waits for a part before it asks for the other.
     METHOD void widen_tiles(const Step& first) {
         Step pending = look_ahead();
         load_queries(first.token);
+        Fp8Part<FRONT> front;
+        Fp8Part<BACK> back;
         Located tile(call, first);
-        if (FORMAT != PLAIN && tile.key) prefetch_line(reinterpret_cast<const char*>(tile.key) + KEY_BYTES - 16);
+        front.read(call, tile);
+        tile.prefetch();
+#if HALVES == 2
+        Located next(call, pending);
+        next.prefetch();
+        pending = look_ahead();
+#endif
         while (!(tile.flags & NO_MORE_TILES)) {
-            const Located next(call, pending);
-            const Fp8Keys keys(tile, call.rows.q_latent + tile.token * call.rows.latent_token, policy());
-            next.prefetch();
+            if (HALVES) front.wait();
+#if HALVES == 2
+            const Located third(call, pending);
+            back.read(call, tile);
             pending = look_ahead();
+            third.prefetch();
+#else
+            const Located next(call, pending);
+            back.read(call, tile);
+            pending = look_ahead();
+            next.prefetch();
+#endif
             load_tile(tile, [&](int part) {
-                if (FORMAT != PLAIN && part == BACK)
-                    tile.copy(stage_keys(), FP8_CHUNKS, CHUNKS, PACKED_ROPE_OFFSET, policy());
-                keys.write(part, stage_keys());
+                if (part == FRONT) return front.write(tile, stage_keys());
+                if (FORMAT != PLAIN)
+                    copy_chunks(tile, stage_keys(), FP8_CHUNKS, CHUNKS, PACKED_ROPE_OFFSET, call.key_policy);
+                if (HALVES) back.wait(), front.read(call, next);
+                back.write(tile, stage_keys());
             });
+            if (!HALVES) front.read(call, next);
             tile = next;
+#if HALVES == 2
+            next = third;
+#endif
         }
     }
 
     METHOD void run() {
         walk.ask_for_lengths();
         if (const Step first = walk.next(); !(first.flags & NO_MORE_TILES)) {
-            if constexpr (HAS_FP8) widen_tiles(first);
+            if constexpr (FP8_CACHE) widen_tiles(first);
             else copy_tiles(first);
         }
         wait_until_empty(BACK);

@@ -1,10 +1,10 @@
 // The tiles of a worker, in order. Every loading warp walks them for itself, a few tiles ahead of its copies, and each
 // of its lanes looks up one of the warp's keys.
 
-#include "decode/hopper/stages.cuh"
+#include "decode/hopper/tile.cuh"
 #include "sparse/hopper/call.cuh"
 
-constexpr int WARP_KEYS = TILE_KEYS / LOADING_WARPS;
+constexpr int LOADING_WARPS = 4, WARP_KEYS = TILE_KEYS / LOADING_WARPS;
 
 DEVICE int planned_key() { return threadIdx.x / 32 * WARP_KEYS + threadIdx.x % WARP_KEYS; }
 
@@ -15,6 +15,11 @@ struct Step {
     int token, flags;
     int slot;  // of this lane's key, or -1. It may still be on its way.
 };
+
+DEVICE Tile description(int token, int flags) {
+    const int slot = !(flags & IS_PIECE) ? -1 : int(flags & TAKES_SINK ? gridDim.x + blockIdx.x : blockIdx.x);
+    return {flags, 0, 0, first_row_of(0), {token, 1}, slot};
+}
 
 DEVICE void prefetch_line(const void* start) { asm volatile("prefetch.global.L2 [%0];" ::"l"(start)); }
 
@@ -59,6 +64,7 @@ struct Walk {
         lengths[0] = call.sources[0].width, lengths[1] = call.sources[1].width;
         enter(share_of(call.deal, 0));
         if (const int* index = index_of_key()) prefetch_line(index);
+        if (const int* counts = call.sources[threadIdx.x % 2].lengths; counts && token >= 0) prefetch_line(counts + token);
     }
 
     // A run has at least one tile, if only a masked one, so that its rows are always written.
