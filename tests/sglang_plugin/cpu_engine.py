@@ -16,7 +16,7 @@ def _stand_in_for_the_gpu():
     without_gpu.install()
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
     from sglang.srt import batch_invariant_ops
-    from sglang.srt.distributed import bootstrap
+    from sglang.srt.distributed import bootstrap, parallel_state
     from sglang.srt.layers.rotary_embedding import base, factory
 
     from tests.sglang_plugin import cpu_graphs
@@ -28,6 +28,9 @@ def _stand_in_for_the_gpu():
     cache_locs._is_xpu = spec_tree._is_xpu = True  # the drafts' bookkeeping in Triton
     batch_invariant_ops.enable_batch_invariant_mode = lambda: None  # replaces GPU matrix products
     bootstrap._bind_threads_if_cpu = lambda device: None
+    parallel_state._is_cpu = True  # collectives over Gloo
+    tensor = torch.tensor
+    torch.tensor = lambda *args, pin_memory=False, **kwargs: tensor(*args, **kwargs)
     torch.cuda.synchronize = lambda device=None: None
     torch.set_num_threads(1)
     cpu_graphs.install()

@@ -59,10 +59,7 @@ class Probes:
         self._watch(
             f"{layer}.dispatch_attn_forward_method", lambda form, _, batch: f"{batch.forward_mode.name} {form.name}"
         )
-        self._watch(
-            "sglang.srt.model_executor.model_runner.ModelRunner.forward",
-            lambda _, runner, batch, *__: f"{batch.forward_mode.name} batch",
-        )
+        self._watch(f"{_SCHEDULER}.run_batch", lambda _, scheduler, batch, *__: f"{batch.forward_mode.name} batch")
         self._watch(
             "sglang.srt.model_executor.forward_batch_info.ForwardBatch.prepare_chunked_prefix_cache_info",
             lambda _, batch, *__: f"{batch.num_prefix_chunks} chunks",

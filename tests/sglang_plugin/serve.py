@@ -11,6 +11,6 @@ probes.install()
 if __name__ == "__main__":
     if importlib.util.find_spec("sglang.multimodal_gen"):
         sys.argv[1:1] = ["serve", "--model-type", "llm"]
-        runpy.run_module("sglang.cli.main", run_name="__main__")
+        importlib.import_module("sglang.cli.main").main()
     else:  # the command needs SGLang's diffusion package; this is what it runs for a language model
         runpy.run_module("sglang.launch_server", run_name="__main__")

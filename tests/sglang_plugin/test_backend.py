@@ -15,7 +15,13 @@ from tests.support import assert_attention_close
 pytestmark = pytest.mark.sglang_on_cpu
 
 HEADS, CACHED = 2, [0, 70, 17]
-NEW_TOKENS = {"DECODE": [1] * 3, "EXTEND": [9, 1, 20], "TARGET_VERIFY": [4] * 3, "DRAFT_EXTEND_V2": [4] * 3}
+NEW_TOKENS = {
+    "DECODE": [1] * 3,
+    "EXTEND": [9, 1, 20],
+    "MIXED": [30, 1, 1],
+    "TARGET_VERIFY": [4] * 3,
+    "DRAFT_EXTEND_V2": [4] * 3,
+}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +68,31 @@ def offsets_of(lengths):
 @pytest.mark.parametrize("cache", ["run", "run_paged_fp8"])
 def test_the_absorbed_form(request, cache, mode):
     assert_attention_close(*request.getfixturevalue(cache)(absorbed, mode))
+
+
+def drafting(runner):
+    """Each pass of EAGLE's loop adds a token, and leaves the batch's lengths as they were."""
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    steps, layer = DraftBackendFactory(runner, 1, 3).create_decode_backend(), mla_layer(runner).attn_mqa
+    batch, results = new_batch(runner, "DECODE", CACHED, [2] * 3, seq_lens=torch.tensor(CACHED)), []
+    steps.init_forward_metadata(batch)
+    cache, table = runner.token_to_kv_pool.get_key_buffer(0), runner.req_to_token_pool.req_to_token
+    for step, slots in enumerate(batch.out_cache_loc.view(3, 2).T.contiguous()):
+        q, k, batch.out_cache_loc = torch.randn(3, HEADS, 576).half(), torch.randn(3, 1, 576).half(), slots
+        with forward_context(ForwardContext(attn_backend=steps.attn_backends[step])):
+            out = layer(q, k, k[..., :512], batch)
+        lengths = torch.tensor(CACHED, dtype=torch.int32) + step + 1
+        want, _ = decode_reference(q, cache, table[batch.req_pool_indices], lengths, scale=layer.scaling)
+        results.append((out.view(3, HEADS, 512), None, want, None))
+    return results
+
+
+def test_each_drafting_step_sees_the_drafts_before_it(run):
+    first, second = run(drafting)
+    assert_attention_close(*first)
+    assert_attention_close(*second)
 
 
 def test_queries_and_keys_may_come_joined(run):

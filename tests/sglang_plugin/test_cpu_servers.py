@@ -102,9 +102,9 @@ def test_eagle_drafts_verifies_and_extends_with_and_without_graphs(small_model, 
         server.probe("stop_replaying_graphs")
         eager = served(server, prompts, 6)
     assert in_graphs["draft graph"] and in_graphs["decode graph"] and in_graphs["draft extend graph"]
-    assert eager["DECODE batch"] and eager["DRAFT_EXTEND_V2 batch"] and not eager["decode graph"]
-    for counts in in_graphs, eager:  # a wrong draft would only be rejected
-        assert counts["spec_num_correct_drafts"] >= counts["spec_num_proposed_drafts"] / 2 > 0
+    assert eager["TARGET_VERIFY MLA"] and eager["DRAFT_EXTEND_V2 MLA"] and not eager["decode graph"]
+    for counts in in_graphs, eager:  # the draft never sees a prompt's first token, so some guesses miss
+        assert counts["spec_num_correct_drafts"] >= counts["spec_num_proposed_drafts"] / 3 > 0
 
 
 def test_an_mtp_layer_drafts_on_atom_for_a_stock_target(small_model, tmp_path):
@@ -114,11 +114,11 @@ def test_an_mtp_layer_drafts_on_atom_for_a_stock_target(small_model, tmp_path):
         assert server.our_builds()
 
 
-def test_an_fp8_cache_serves_mixed_batches(small_model, tmp_path):
-    with serving(small_model, tmp_path, *ATOM, *FP8, "--enable-mixed-chunk") as server:
-        prompts = random_prompts([150, 300], seed=7)  # whichever comes first decodes beside the other's last chunk
-        counts = served(server, prompts, 3, tolerance=FP8_TOLERANCE)
-    assert counts["MIXED batch"] and most_chunks(counts) >= 2
+def test_an_fp8_cache_is_written_and_read_in_both_forms(small_model, tmp_path):
+    with serving(small_model, tmp_path, *ATOM, *FP8) as server:
+        counts = served(server, [LONG], tolerance=FP8_TOLERANCE)
+    assert counts["decode graph"] and most_chunks(counts) == 2
+    assert "fp8 cache" in server.log_path.read_text()
 
 
 @pytest.mark.parametrize(("phase", "kernels"), [("decode", {"decode"}), ("prefill", {"decode", "prefill", "merge"})])
