@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import attention_backends
 
 from atom_backend import merge_states
 from atom_sglang import NAME, sparse
@@ -35,7 +36,8 @@ def _use_our_merge() -> None:
         output_lse: torch.Tensor | None = None,
     ) -> Any:
         states = prefix_output, prefix_lse, suffix_output, suffix_lse
-        if get_attn_backend().prefill_attention_backend_str != NAME:
+        # A draft's backend may differ from the server's. Those of two-batch overlap's halves carry no name.
+        if (get_attn_backend().prefill_attention_backend_str or attention_backends()[0]) != NAME:
             return stock(*states, output, output_lse)
         return merge_states(*states, out=output, out_lse=output_lse)
 
