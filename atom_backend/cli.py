@@ -101,6 +101,28 @@ def accuracy(
 
 
 @app.command()
+def warmup(
+    model: Annotated[str, typer.Argument(help="A model's folder, its config.json, or its name on the Hub.")],
+    tp: Annotated[int, typer.Option(min=1, help="Over how many GPUs the attention heads are divided.")] = 1,
+    dtype: Annotated[str, typer.Option(help="bfloat16 or float16. By default, the model's.")] = "auto",
+    kv_cache_dtype: Annotated[str, typer.Option(help="As the server will be given it.")] = "auto",
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="For that mode instead.")] = False,
+    gpu: Annotated[
+        str | None,
+        typer.Option(help="Build without a GPU, for sm_80, sm_89, sm_90, sm_100, sm_120, gfx942 or gfx950."),
+    ] = None,
+) -> None:
+    """Build a model's kernels into the disk caches ahead of time, as for a container image."""
+    os.environ.pop("TRITON_INTERPRET", None)
+    from atom_backend.warmup import CannotWarmUp, run_warmup
+
+    try:
+        run_warmup(model, _console(), tp=tp, dtype=dtype, cache=kv_cache_dtype, gpu=gpu, batch_invariant=batch_invariant)
+    except CannotWarmUp as error:
+        _refuse(str(error))
+
+
+@app.command()
 def bench(
     ops: Annotated[
         list[str] | None,
@@ -135,4 +157,35 @@ def bench(
         passed = run_bench(ops or [], cases or [], name_filter, json_path, _console(), on_host)
     except CannotRun as error:
         _refuse(str(error))
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def tune(
+    heads: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", help="Heads on one GPU, times query tokens. Repeatable. Default: 16, 32, 64, 128."),
+    ] = None,
+    caches: Annotated[
+        list[str] | None, typer.Option("--cache", metavar="FORMAT", help="bf16 or fp8. Default: both.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw heat maps of the sweep.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Measure again the points kept from earlier runs.")] = False,
+    show: Annotated[bool, typer.Option("--show", help="Only print the tuning that a server here would use.")] = False,
+) -> None:
+    """Time split counts and tiles on this GPU, fit decode's policy, and write its table to your folder."""
+    from atom_backend.bench.runner import CannotRun
+    from atom_backend.tuning.command import run_tune, show_tuning
+
+    if show and (heads or caches or plot or fresh):
+        _refuse("--show measures nothing; drop it or the other options")
+    try:
+        if show:
+            return show_tuning(_console())
+        passed = run_tune(heads or [], caches or [], plot, fresh, _console())
+    except CannotRun as error:
+        _refuse(str(error))
+    except KeyboardInterrupt:
+        typer.echo("Stopped. Run the same command without --fresh to go on from the finished points.", err=True)
+        raise typer.Exit(130) from None
     raise typer.Exit(0 if passed else 1)

@@ -1,6 +1,7 @@
 """Tests run on the GPU where there is one, and otherwise on CPU tensors in Triton's interpreter."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capabil
 
 # SGLang cannot share a process with vLLM, so its tests run only when they are named.
 collect_ignore = ["sglang_plugin"]
+
+os.environ["ATOM_TUNING_DIR"] = str(Path(__file__).parent)  # it holds no table, whatever the user has tuned
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported

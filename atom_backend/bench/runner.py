@@ -58,11 +58,11 @@ def select(op_names: Sequence[str], own_cases: Sequence[str], name_filter: str) 
     return selection
 
 
-def timing_device() -> torch.device:
+def timing_device(command: str = "bench") -> torch.device:
     if not torch.cuda.is_available():
-        raise CannotRun("bench needs a GPU, and torch finds none. `atom-backend check` works without one.")
+        raise CannotRun(f"{command} needs a GPU, and torch finds none. `atom-backend check` works without one.")
     if INTERPRETED.value:
-        raise CannotRun("bench cannot time Triton's interpreter; unset TRITON_INTERPRET")
+        raise CannotRun(f"{command} cannot time Triton's interpreter; unset TRITON_INTERPRET")
     return torch.device("cuda", torch.cuda.current_device())
 
 

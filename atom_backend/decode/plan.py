@@ -1,7 +1,6 @@
 """`DecodePlan`: the schedule and scratch that all layers of a step share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
@@ -9,66 +8,17 @@ from atom_backend._runtime import checks
 from atom_backend._runtime.devices import Processor, processor_of
 from atom_backend._runtime.placeholders import or_placeholder
 from atom_backend.decode import invariant
-from atom_backend.decode.policy import split_policy
+from atom_backend.decode.layout import choose_layout, tile_choices
 from atom_backend.decode.schedule import CUT_INTS, atom_decode_schedule
+from atom_backend.tuning.lookup import Tuning, tuning_for
 
 CACHE_DTYPES = (*checks.ACTIVATION_DTYPES, *checks.FP8_DTYPES)
 LATENT_WIDTHS = (32, 64, 128, 256, 512)
-_MOST_GROUP_TILES = 4
 _MOST_SPLITS = 1024
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The grid of the decode kernels, and the sizes that follow from it."""
-
-    tile_rows: int  # query rows (tokens x heads) that one block computes
-    group_tiles: int  # blocks that walk the same keys side by side, so that all but one read them from L2
-    workers: int
-    piece_rows: int  # rows of pieces that the scratch holds for the second kernel
-    piece_tiles: int = 0  # above 0 in batch-invariant mode: the size of a unit's first pieces
-    ring_rows: int = 0  # in that mode, the further float16 rows in which Hopper blocks fold their own pieces
-
-    @property
-    def group_rows(self) -> int:
-        return self.tile_rows * self.group_tiles
 
 
 def check_kv_lora_rank(value: object) -> int:
     return checks.check_choice("kv_lora_rank", checks.check_count("kv_lora_rank", value, 1), LATENT_WIDTHS)
-
-
-def _ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def choose_layout(
-    processor: Processor,
-    requests: int,
-    heads: int,
-    seqlen_q: int,
-    tokens: int,
-    kv_dtype: torch.dtype,
-    num_splits: int | None,
-    batch_invariant: bool = False,
-) -> Layout:
-    rows = heads * seqlen_q
-    widest = 64 if processor.shared_bytes >= 160 * 1024 and kv_dtype != torch.float32 else 16
-    tile_rows = min(widest, max(16, 1 << (rows - 1).bit_length()))
-    group_tiles = _ceil_div(rows, tile_rows)
-    if group_tiles > _MOST_GROUP_TILES:  # a plan this long also serves single tokens, which must fill a group
-        group_tiles = min(_ceil_div(heads, tile_rows), _MOST_GROUP_TILES)
-    workers = max(processor.sm_count // group_tiles, 1)
-    group_rows = tile_rows * group_tiles
-    if batch_invariant:
-        pool_rows, ring_rows = (
-            invariant.POOL_ROWS_PER_SM * processor.sm_count,
-            invariant.RING_PIECES * group_rows * workers,
-        )
-        return Layout(tile_rows, group_tiles, workers, pool_rows, invariant.first_piece_tiles(heads), ring_rows)
-    if num_splits is not None and num_splits > 1:
-        workers = num_splits * min(requests * _ceil_div(rows, group_rows), requests + tokens * heads // group_rows)
-    return Layout(tile_rows, group_tiles, workers, piece_rows=0 if num_splits == 1 else 2 * workers * group_rows)
 
 
 class DecodePlan:
@@ -113,10 +63,14 @@ class DecodePlan:
             raise ValueError(f"num_splits={num_splits} was given with batch_invariant=True; drop one of them")
         processor = processor_of(torch.device(device))
         tokens = max_requests * max_seqlen_q if max_tokens is None else checks.check_count("max_tokens", max_tokens, 0)
+        tuning, tiles = self._tuning(processor), tile_choices(processor, heads * max_seqlen_q, kv_dtype)
+        # A tile affects the bits, which in batch-invariant mode must not change with the table.
+        tuned = None if batch_invariant else tuning.tile_rows.get(heads * max_seqlen_q)
+        tile_rows = tuned if tuned in tiles else tiles[0]
         self._layout = layout = choose_layout(
-            processor, max_requests, heads, max_seqlen_q, tokens, kv_dtype, num_splits, self._batch_invariant
+            processor, max_requests, heads, max_seqlen_q, tokens, tile_rows, num_splits, self._batch_invariant
         )
-        self._policy = split_policy(processor, layout.tile_rows)
+        self._policy = tuning.policies[tile_rows]
         self._cuts = torch.empty(layout.workers + 1, CUT_INTS.value, dtype=torch.int32, device=device)
         self._device = self._cuts.device
         self._has_schedule = False
@@ -131,6 +85,9 @@ class DecodePlan:
         layout, latent = self._layout, self._kv_lora_rank
         # The portable tier stores float32 and an LSE; the Hopper tier float16, an LSE and a scale.
         return max(layout.piece_rows * (4 * latent + 4), (layout.piece_rows + layout.ring_rows) * (2 * latent + 8))
+
+    def _tuning(self, processor: Processor) -> Tuning:
+        return tuning_for(processor, self._kv_dtype in checks.FP8_DTYPES)
 
     def _allocate(self, allocate_workspace: Callable[[int], torch.Tensor] | None) -> torch.Tensor:
         if allocate_workspace is None:

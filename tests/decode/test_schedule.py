@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from atom_backend import DecodePlan
 from atom_backend._runtime import devices
-from atom_backend.decode.policy import shipped_tables, split_policy
 from tests.decode.batches import ints
 
 
@@ -81,12 +80,3 @@ def test_scratch_for_forced_splits_follows_the_tokens(device):
     plan = DecodePlan(max_requests=64, heads=16, max_seqlen_q=64, max_tokens=64, num_splits=2, device=device)
     units = 64 + 64 * 16 // 64  # one for each request, and one for each full tile of rows
     assert plan.workspace_bytes == 2 * (2 * units) * 64 * 513 * 4
-
-
-def test_every_gpu_gets_a_policy():
-    unknown = devices.Processor("an unknown GPU", "cuda", 100, sm_count=148, shared_bytes=232_448)
-    for tile_rows in (16, 32, 64):
-        assert split_policy(unknown, tile_rows) in [table.decode[tile_rows] for table in shipped_tables()]
-        for table in shipped_tables():
-            known = devices.Processor(table.gpu, "cuda", 90, table.sm_count, shared_bytes=232_448)
-            assert split_policy(known, tile_rows) is table.decode[tile_rows]

@@ -28,4 +28,4 @@ def graphs(device, monkeypatch):
         return timing.Captured(replay, outputs)
 
     monkeypatch.setattr(timing, "capture", capture)
-    monkeypatch.setattr(runner, "timing_device", lambda: device)
+    monkeypatch.setattr(runner, "timing_device", lambda *_: device)

@@ -1,0 +1,103 @@
+"""Finds the tuning of a GPU: in the user's folder first, then among the shipped tables."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from atom_backend._runtime.devices import Processor
+from atom_backend.tuning.table import DamagedTable, SplitPolicy, TuningTable, UnknownFormat, read_table
+
+logger = logging.getLogger("atom_backend")
+
+SHIPPED_FOLDER = Path(__file__).parent.parent / "configs" / "tuning"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """For one kind of cache."""
+
+    policies: Mapping[int, SplitPolicy]  # by the rows of a tile
+    tile_rows: Mapping[int, int]  # by a request's query rows
+
+
+def _named_folder() -> str:
+    return os.environ.get("ATOM_TUNING_DIR", "").strip()
+
+
+def user_folder() -> Path:
+    return _folder(_named_folder(), os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+
+
+@functools.cache
+def _folder(named: str, configs: str) -> Path:
+    # Unlike pathlib's, this does not raise for a container's user who has no home.
+    return Path(os.path.expanduser(named or Path(configs, "atom-backend", "tuning")))  # noqa: PTH111
+
+
+def table_paths(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json" and path.name[0] != ".")
+
+
+def given_twice(paths: Iterable[Path]) -> DamagedTable:
+    return DamagedTable(f"tuning tables {' and '.join(map(str, paths))}: field gpu is the same in each; keep one")
+
+
+def _users_tables(folder: Path, processor: Processor) -> dict[Path, TuningTable]:
+    try:
+        paths = table_paths(folder)
+    except OSError as error:
+        if _named_folder():
+            logger.warning("ATOM_TUNING_DIR is %s (%s); using the shipped tables", folder, error.strerror)
+        return {}
+    tables = {}
+    for path in paths:
+        try:
+            tables[path] = read_table(path)
+        except UnknownFormat as error:  # servers of two releases may share the folder
+            logger.warning("%s; it is not used", error)
+    own = {path: table for path, table in tables.items() if table.is_for(processor.name, processor.sm_count)}
+    if len(own) > 1:
+        raise given_twice(own)
+    for path, table in () if own else tables.items():
+        logger.warning(
+            "tuning table %s is not used: fields gpu and sm_count are %r and %d, but this is %r with %d SMs",
+            *(path, table.gpu, table.sm_count, processor.name, processor.sm_count),
+        )
+    return own
+
+
+def shipped_tables(processor: Processor) -> dict[Path, TuningTable]:
+    """The GPU's own first, and then by nearness in SM count."""
+
+    def distance(table: TuningTable) -> tuple[bool, int]:
+        return not table.is_for(processor.name, processor.sm_count), abs(table.sm_count - processor.sm_count)
+
+    tables = [(path, read_table(path)) for path in table_paths(SHIPPED_FOLDER)]
+    return dict(sorted(tables, key=lambda entry: distance(entry[1])))
+
+
+@functools.cache
+def tables_for(processor: Processor, folder: Path) -> dict[Path, TuningTable]:
+    """In the order in which they are consulted. A process reads them once."""
+    tables = _users_tables(folder, processor) | shipped_tables(processor)
+    logger.info("decode is tuned by %s", next(iter(tables)))
+    return tables
+
+
+@functools.cache
+def _merged(processor: Processor, folder: Path, is_fp8: bool) -> Tuning:
+    """Each entry comes from the first table that has it. Tiles come only from this GPU's own."""
+    policies: dict[int, SplitPolicy] = {}
+    tile_rows: dict[int, int] = {}
+    for table in reversed(tables_for(processor, folder).values()):
+        policies.update({**table.decode, **(table.decode_fp8 if is_fp8 else {})}.items())
+        if table.is_for(processor.name, processor.sm_count):
+            tile_rows.update(table.tile_rows_fp8 if is_fp8 else table.tile_rows)
+    return Tuning(policies, tile_rows)
+
+
+def tuning_for(processor: Processor, is_fp8: bool) -> Tuning:
+    return _merged(processor, user_folder(), is_fp8)
