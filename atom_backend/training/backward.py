@@ -1,8 +1,10 @@
 """Chooses the backward's tiles, and launches its kernels."""
 
+import contextvars
 import functools
 
 import torch
+import triton
 from torch import Tensor
 
 from atom_backend._runtime.devices import Processor, processor_of
@@ -13,9 +15,9 @@ from atom_backend.training.kernels import atom_backward_keys, atom_backward_quer
 
 # For the queries' kernel and the keys', by the most that the two padded head sizes add up to.
 _HOPPER_TILES = {
-    128: (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3)),
-    256: (Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 3)),
-    320: (Tiles(128, 64, 8, 3), Tiles(32, 128, 8, 3)),
+    128: (Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    256: (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)),
+    320: (Tiles(128, 64, 8, 3), Tiles(32, 64, 4, 3)),
 }
 # Unmeasured: these fit in 64 KiB of shared memory.
 _SMALL_TILES = {
@@ -46,6 +48,22 @@ def _constants(tiles: Tiles) -> dict[str, int]:
     return {"TILE_ROWS": tiles.rows, "TILE_KEYS": tiles.keys, "num_warps": tiles.warps, "num_stages": tiles.stages}
 
 
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy of it if a tensor descriptor could not follow its strides."""
+    if are_aligned(tensor) and 0 not in tensor.stride():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _context_with_scratch(device: torch.device) -> contextvars.Context:
+    """Triton keeps descriptors in memory from its allocator. Ours is set in a copy, so that the caller's stays."""
+    context = contextvars.copy_context()
+    context.run(
+        triton.set_allocator, lambda size, _alignment, _stream: torch.empty(size, dtype=torch.uint8, device=device)
+    )
+    return context
+
+
 def run_backward(
     grad_out: Tensor,
     out: Tensor,
@@ -61,8 +79,7 @@ def run_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (q_tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim) = q.shape, v.shape
     requests, processor = len(cu_seqlens_q) - 1, processor_of(q.device)
-    # Every row is read many times, so a copy costs less than narrow loads would.
-    q, k, v = (tensor if are_aligned(tensor) else tensor.contiguous() for tensor in (q, k, v))
+    q, k, v, grad_out, out = map(_readable, (q, k, v, grad_out.contiguous(), out.contiguous()))
     grad_q, grad_k, grad_v = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
     means, sink_terms = lse.new_empty(2, heads, q_tokens)
 
@@ -71,19 +88,25 @@ def run_backward(
     query_tiles, key_tiles = choose_tiles(processor, qk_main + qk_tail + v_block, q.dtype)
     common = (
         *(q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2]),
-        *(grad_out.contiguous(), lse.contiguous(), means, cu_seqlens_q, cu_seqlens_k),
+        *(grad_out, lse.contiguous(), means, cu_seqlens_q, cu_seqlens_k),
         *(scale, int(causal), requests, q_tokens, k_tokens, heads, kv_heads),
     )
+    launch = _context_with_scratch(q.device).run
     slots, heads_per_pass = _slots_and_pass(q_tokens, query_tiles.rows, requests, heads, processor)
-    atom_backward_queries(
+    launch(
+        atom_backward_queries,
         (slots * heads,),
-        *(*common, slots, heads_per_pass, out.contiguous()),
+        *(*common, slots, heads_per_pass, out),
         *(or_placeholder(sink, torch.float32, q.device), int(sink is not None), grad_q, sink_terms),
         **sizes,
         **_constants(query_tiles),
     )
     slots, heads_per_pass = _slots_and_pass(k_tokens, key_tiles.keys, requests, kv_heads, processor)
-    atom_backward_keys(
-        (slots * kv_heads,), *common, slots, heads_per_pass, grad_k, grad_v, **sizes, **_constants(key_tiles)
+    launch(
+        atom_backward_keys,
+        (slots * kv_heads,),
+        *(*common, slots, heads_per_pass, grad_k, grad_v),
+        **sizes,
+        **_constants(key_tiles),
     )
     return grad_q, grad_k, grad_v, sink_terms.sum(dim=1)

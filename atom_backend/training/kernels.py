@@ -4,7 +4,8 @@ With `dp = grad_out . v` and a row's mean `m = sum(p * dp)`, a logit's gradient 
 value 0, so its gradient is `-exp(sink - lse) * m`. One kernel sums over keys and the other over queries: every result
 has one writer, and there are no atomics. The grid has the slots and segments of `prefill/portable.py`.
 
-`out`, `grad_out` and the gradients are contiguous. `lse`, `means` and `sink_terms` are float32 `[heads, tokens]`.
+Every row starts on 16 bytes. `out`, `grad_out` and the gradients are contiguous. `lse`, `means` and `sink_terms` are
+float32 `[heads, tokens]`.
 """
 
 import triton.language as tl
@@ -46,6 +47,30 @@ def _other_side(
     """The first and the count of a segment's keys, or of its queries. The two outer segments have none."""
     start = _offset(cu_seqlens, tl.maximum(segment - 1, 0), tokens)
     return start, _offset(cu_seqlens, tl.minimum(segment, requests), tokens) - start
+
+
+@device_function
+def _key_tiles(
+    first: tl.tensor, keys: tl.tensor, stride: tl.tensor, DIM: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor_descriptor:
+    """Loads `[KEYS, COLUMNS]` of one request and head, by TMA where there is one, with zeros past their ends."""
+    return tl.make_tensor_descriptor(first, [tl.maximum(keys, 1), DIM], [stride, 1], [KEYS, COLUMNS])
+
+
+@device_function
+def _query_tiles(
+    first: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    head_stride: tl.tensor,
+    row_stride: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor_descriptor:
+    """Likewise, `[1, ROWS, COLUMNS]` of any head."""
+    rows = tl.maximum(rows, 1)
+    return tl.make_tensor_descriptor(first, [heads, rows, DIM], [head_stride, row_stride, 1], [1, ROWS, COLUMNS])
 
 
 @device_function
@@ -123,23 +148,23 @@ def atom_backward_queries(
     rough_mean = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
     mean = tl.zeros([TILE_ROWS], tl.float32)
 
-    first_tokens = (k_start + tl.arange(0, TILE_KEYS)).to(tl.int64)
-    k += head // (heads // kv_heads) * k_head_stride + first_tokens * k_token_stride
-    v += head // (heads // kv_heads) * v_head_stride + first_tokens * v_token_stride
+    k += k_start * k_token_stride + head // (heads // kv_heads) * k_head_stride
+    v += k_start * v_token_stride + head // (heads // kv_heads) * v_head_stride
+    k_main_tiles = _key_tiles(k, keys, k_token_stride, QK_DIM, TILE_KEYS, QK_MAIN)
+    if QK_TAIL > 0:
+        k_tail_tiles = _key_tiles(k, keys, k_token_stride, QK_DIM, TILE_KEYS, QK_TAIL)
+    v_tiles = _key_tiles(v, keys, v_token_stride, V_DIM, TILE_KEYS, V_BLOCK)
+    in_tile = tl.arange(0, TILE_KEYS)
     for first_key in range(0, most, TILE_KEYS):
-        key = first_key + tl.arange(0, TILE_KEYS)
-        k_rows = k + tl.cast(first_key, tl.int64) * k_token_stride
-        v_rows = v + tl.cast(first_key, tl.int64) * v_token_stride
-        k_main = load_columns(k_rows, key < most, 1, 0, QK_MAIN, QK_DIM)
-        values = load_columns(v_rows, key < most, 1, 0, V_BLOCK, V_DIM)
+        k_main, values = k_main_tiles.load([first_key, 0]), v_tiles.load([first_key, 0])
         scores = dot(q_main, tl.trans(k_main), tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32))
         if QK_TAIL > 0:
-            k_tail = load_columns(k_rows, key < most, 1, QK_MAIN, QK_TAIL, QK_DIM)
+            k_tail = k_tail_tiles.load([first_key, QK_MAIN])
             scores = dot(q_tail, tl.trans(k_tail), scores)
         grad_weights = dot(upstream, tl.trans(values), tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32))
         exponents = scores * (scale * LOG2_E) - (row_lse * LOG2_E)[:, None]
         if first_key + TILE_KEYS > fewest:
-            exponents = tl.where(key[None, :] < visible[:, None], exponents, float("-inf"))
+            exponents = tl.where(in_tile[None, :] < (visible - first_key)[:, None], exponents, float("-inf"))
         weights = tl.exp2(exponents)
         mean += tl.sum(weights * grad_weights, 1)
         grad_scores = rounded(weights * (grad_weights - rough_mean[:, None]), k_main.dtype)
@@ -218,28 +243,32 @@ def atom_backward_keys(
     values = load_columns(v + key * v_token_stride + kv_head * v_head_stride, in_keys, 1, 0, V_BLOCK, V_DIM)
     grad_values = tl.zeros([TILE_KEYS, V_BLOCK], tl.float32)
 
+    q += q_start * q_token_stride
+    grad_out += q_start.to(tl.int64) * heads * V_DIM
+    q_main_tiles = _query_tiles(q, heads, rows, q_head_stride, q_token_stride, QK_DIM, TILE_ROWS, QK_MAIN)
+    if QK_TAIL > 0:
+        q_tail_tiles = _query_tiles(q, heads, rows, q_head_stride, q_token_stride, QK_DIM, TILE_ROWS, QK_TAIL)
+    upstream_tiles = _query_tiles(grad_out, heads, rows, V_DIM, heads * V_DIM, V_DIM, TILE_ROWS, V_BLOCK)
     group, in_tile = heads // kv_heads, tl.arange(0, TILE_ROWS)
     for member in range(group):
-        head = kv_head * group + member
+        head = kv_head.to(tl.int32) * group + member
+        head_start = head.to(tl.int64) * q_tokens + q_start
         for first_row in range(earliest, rows, TILE_ROWS):
             # Rows past the end load as zeros, which add nothing.
-            token, in_rows = tl.cast(q_start + first_row, tl.int64), in_tile < rows - first_row
-            q_rows = q + (token * q_token_stride + head * q_head_stride) + in_tile * q_token_stride
-            upstream_rows = grad_out + (token * heads + head) * V_DIM + in_tile * (heads * V_DIM)
-            q_main = load_columns(q_rows, in_rows, 1, 0, QK_MAIN, QK_DIM)
-            upstream = load_columns(upstream_rows, in_rows, 1, 0, V_BLOCK, V_DIM)
-            row_lse = tl.load(lse + (head * q_tokens + token) + in_tile, in_rows, 0.0)
-            mean = tl.load(means + (head * q_tokens + token) + in_tile, in_rows, 0.0)
+            q_main = q_main_tiles.load([head, first_row, 0]).reshape(TILE_ROWS, QK_MAIN)
+            upstream = upstream_tiles.load([head, first_row, 0]).reshape(TILE_ROWS, V_BLOCK)
+            row_lse = tl.load(lse + head_start + (first_row + in_tile), in_tile < rows - first_row, 0.0)
+            mean = tl.load(means + head_start + (first_row + in_tile), in_tile < rows - first_row, 0.0)
             scores = dot(k_main, tl.trans(q_main), tl.zeros([TILE_KEYS, TILE_ROWS], tl.float32))
             if QK_TAIL > 0:
-                q_tail = load_columns(q_rows, in_rows, 1, QK_MAIN, QK_TAIL, QK_DIM)
+                q_tail = q_tail_tiles.load([head, first_row, QK_MAIN]).reshape(TILE_ROWS, QK_TAIL)
                 scores = dot(k_tail, tl.trans(q_tail), scores)
+            grad_weights = dot(values, tl.trans(upstream), tl.zeros([TILE_KEYS, TILE_ROWS], tl.float32))
             exponents = scores * (scale * LOG2_E) - (row_lse * LOG2_E)[None, :]
             if first_row < latest:
                 exponents = tl.where(in_tile[None, :] >= (first_viewer - first_row)[:, None], exponents, float("-inf"))
             weights = tl.exp2(exponents)
             grad_values = dot(rounded(weights, upstream.dtype), upstream, grad_values)
-            grad_weights = dot(values, tl.trans(upstream), tl.zeros([TILE_KEYS, TILE_ROWS], tl.float32))
             grad_scores = rounded(weights * (grad_weights - mean[None, :]), q_main.dtype)
             grad_main = dot(grad_scores, q_main, grad_main)
             if QK_TAIL > 0:

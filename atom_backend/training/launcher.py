@@ -3,8 +3,8 @@
 import torch
 
 from atom_backend._runtime import checks
-from atom_backend.prefill.launcher import check_offsets, check_qkv, check_softmax_scale
-from atom_backend.training.operators import attend
+from atom_backend.prefill.launcher import check_offsets, check_softmax_scale
+from atom_backend.training.operators import attend, check_packed
 
 
 def sink_attention(
@@ -20,10 +20,11 @@ def sink_attention(
 ) -> torch.Tensor:
     """Attention with gradients for `q`, `k`, `v` and `sink`, which have the same bits on every run.
 
-    A row that sees no key, or belongs to no request, gives 0 and adds nothing to any gradient.
+    Head sizes are multiples of 8, up to 256. A row that sees no key, or belongs to no request, gives 0 and adds nothing
+    to any gradient.
 
     Args:
-        q: `[batch, tokens, heads, qk_dim]`, or `[tokens, heads, qk_dim]` with the offsets. Head sizes go up to 256.
+        q: `[batch, tokens, heads, qk_dim]`, or `[tokens, heads, qk_dim]` with the offsets.
         k, v: Likewise, with `kv_heads` that divide `heads`, and `v_dim` for `v`. Their length may differ from `q`'s.
         sink: `[heads]` logits that join each softmax's denominator, shared by the batch and not scaled.
         scale: The positive factor on `q . k`; `qk_dim ** -0.5` by default.
@@ -37,13 +38,13 @@ def sink_attention(
     if cu_seqlens_q is None and cu_seqlens_k is None:
         _check_batched(q, k, v)
         packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        check_qkv(*packed)
+        check_packed(*packed)
         sink, scale = _check_sink_and_scale(q, sink, scale)
         starts_q = _even_offsets(q)
         starts_k = starts_q if k.shape[1] == q.shape[1] else _even_offsets(k)
     elif cu_seqlens_q is not None and cu_seqlens_k is not None:
         packed = q, k, v
-        check_qkv(*packed)
+        check_packed(*packed)
         check_offsets(cu_seqlens_q, cu_seqlens_k, q.device)
         sink, scale = _check_sink_and_scale(q, sink, scale)
         # No two requests may share a key: one block writes its gradient, for one request.

@@ -10,6 +10,13 @@ from atom_backend.prefill.launcher import check_offsets, check_qkv, mla_prefill
 from atom_backend.training.backward import run_backward
 
 
+def check_packed(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_qkv(q, k, v)
+    for name, tensor in (("q", q), ("v", v)):
+        if tensor.shape[2] % 8:  # the backward reads rows in pieces of 16 bytes
+            raise ValueError(f"{name}'s head size is {tensor.shape[2]}; supported: multiples of 8")
+
+
 def _new_outputs(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     tokens, heads, _dim = q.shape
     return q.new_empty(tokens, heads, v.shape[2]), q.new_empty(heads, tokens, dtype=torch.float32)
@@ -51,7 +58,7 @@ def attend_backward(
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k`, `v` and the sink. The last is float32 `[heads]`, and 0 if there is no sink."""
-    check_qkv(q, k, v)
+    check_packed(q, k, v)
     (tokens, heads, _), device = q.shape, q.device
     check_offsets(cu_seqlens_q, cu_seqlens_k, device)
     sink = checks.check_sink(sink, heads, device)

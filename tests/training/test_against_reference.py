@@ -32,7 +32,7 @@ def test_without_a_sink(device, causal):
     assert_accurate(packed_call(Q_LENGTHS, K_LENGTHS, device, heads=1, kv_heads=1) | {"sink": None, "causal": causal})
 
 
-@pytest.mark.parametrize("dims", [(41, 23), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(40, 24), (256, 256)], ids=str)
 def test_other_head_sizes(device, dims):
     assert_accurate(packed_call([40, 3], [35, 20], device, heads=1, kv_heads=1, dims=dims))
 
@@ -50,6 +50,11 @@ def test_any_strides(device):
     for layout in LAYOUTS[1:]:
         got = differentiate(call | {name: laid_out(call[name], layout) for name in ("q", "k", "v", "grad_out")})
         torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3)
+
+
+def test_expanded_views(device):
+    call = packed_call([19], [23], device, heads=2)
+    assert_accurate(call | {name: call[name][:, :1].expand(-1, 2, -1) for name in ("q", "k", "grad_out")})
 
 
 def test_offsets_that_fall_or_leave_the_tensors(device):

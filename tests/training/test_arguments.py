@@ -16,6 +16,7 @@ WRONG_ANYWHERE = [
     (lambda c: {"k": c["k"].float()}, TypeError, "k has dtype torch.float32; supported: torch.float16"),
     (lambda c: {"q": c["q"][..., :3, :]}, ValueError, "k has 2 heads; supported: the divisors of q's 3"),
     (lambda c: {name: c[name][..., :0] for name in "qk"}, ValueError, "q's head size is 0; supported: 1 to 256"),
+    (lambda c: {"v": c["v"][..., :20]}, ValueError, "v's head size is 20; supported: multiples of 8"),
     (lambda c: {"scale": 0}, ValueError, "scale is 0.0; it must be positive"),
 ]
 WRONG_IN_A_BATCH = [
