@@ -39,6 +39,11 @@ struct Barrier {
     METHOD void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
+    // Has no branch, so it can stand between products.
+    METHOD void arrive_if(bool wanted) {
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                     ::"r"(shared_address(this)), "r"(u32(wanted)) : "memory");
+    }
     METHOD void expect(u32 bytes) {
         asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
@@ -49,6 +54,12 @@ struct Barrier {
     // Arrives once this thread's earlier `copy_vector`s have landed.
     METHOD void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+    METHOD bool has_ended(int phase) {
+        u32 ended;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
+        return ended;
     }
     // Waits for the end of phase number `phase`. Phase -1 has ended from the start.
     METHOD void wait(int phase) {

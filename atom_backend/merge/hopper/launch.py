@@ -10,8 +10,8 @@ from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import are_aligned, lse_strides
 
 _THREADS = 128
-# How many lanes share a row, for each head size. Eight read one cache line at a time.
-_ROW_LANES = {128: 8, 192: 8, 256: 8, 512: 16}
+# How many lanes share a row, for each head size.
+_ROW_LANES = {128: 16, 192: 8, 256: 8, 512: 16}
 _FIELDS = "Pqq" * 6 + "iII2i"  # `Arguments` in kernel.cu
 
 

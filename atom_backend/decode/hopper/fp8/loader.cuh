@@ -3,6 +3,8 @@
 #include "decode/hopper/fp8/stages.cuh"
 #include "decode/hopper/walk.cuh"
 
+constexpr u32 IN_FLIGHT = 2;  // more tiles would only make the first arrive later
+
 struct Loader {
     const Call& call;
     Shared& shared;
@@ -46,6 +48,7 @@ struct Loader {
         for (; !(tile.flags & ENDS_RUN); advance(tile), ++steps) {
             if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_RUN;
             take_stage(tile);
+            if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
             if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length)
                 copy_in_bulk(bulk_pass(call, pages, tile.first_key));
             else gather(key_rows(call, pages, tile.first_key, tile.length));

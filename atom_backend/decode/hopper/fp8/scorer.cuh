@@ -5,6 +5,12 @@
 
 struct Scorer : Weigher {
     Shared& shared;
+    // If the next tile is there already, a tile's weights are held back until its products are nearly all issued.
+    // The summers then have the tensor cores during its softmax, when they would stand idle.
+    bool holds_weights;
+    int held_stage;
+
+    METHOD void release_held_weights() { shared.weights_ready[held_stage].arrive_if(holds_weights); }
 
     // 64 columns of this warp's 16 keys.
     static METHOD void read_chunk(u32 (&bytes)[8], u32 keys, int chunk) {
@@ -32,6 +38,7 @@ struct Scorer : Weigher {
                 else product_from_registers<false, true>(logits, pairs + 4 * k, columns);
             }
             commit_products();
+            if (chunk == QUERY_CHUNKS - 3) release_held_weights();
         }
     }
 
@@ -53,6 +60,7 @@ struct Scorer : Weigher {
             }
             commit_products();
         }
+        release_held_weights();
     }
 
     METHOD void multiply(int stage) {
@@ -72,19 +80,23 @@ struct Scorer : Weigher {
             shared.described[step % STAGES].wait(step / STAGES);
             const Tile first = shared.notes[step % STAGES].tile;
             if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive();
-            if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES)) stage_queries(call, shared.queries, first, of_queries);
+            if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES))
+                stage_queries(call, shared.queries, first, of_queries);
             softmax.start();
             for (;;) {
                 const int stage = step % STAGES;
-                shared.described[stage].wait(step / STAGES);
-                shared.loaded[stage].wait(step / STAGES);
+                if (!holds_weights) shared.loaded[stage].wait(step / STAGES);
                 multiply(stage);
+                shared.described[stage].wait(step / STAGES);
                 const Tile tile = shared.notes[stage].tile;
                 scale_logits(of_products);
                 hide_unseen_keys(tile);
                 store_weights(tile, shared.notes[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
                 ++step;
-                shared.weights_ready[stage].arrive();
+                const bool has_next = __all_sync(ALL_LANES, shared.loaded[step % STAGES].has_ended(step / STAGES));
+                holds_weights = has_next && !(tile.flags & ENDS_RUN);
+                held_stage = stage;
+                shared.weights_ready[stage].arrive_if(!holds_weights);
                 count_weights();
                 if (tile.flags & ENDS_RUN) {
                     end_run(tile, shared.notes[stage], factors.of_values);
