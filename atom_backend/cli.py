@@ -117,7 +117,9 @@ def warmup(
     from atom_backend.warmup import CannotWarmUp, run_warmup
 
     try:
-        run_warmup(model, _console(), tp=tp, dtype=dtype, cache=kv_cache_dtype, gpu=gpu, batch_invariant=batch_invariant)
+        run_warmup(
+            model, _console(), tp=tp, dtype=dtype, cache=kv_cache_dtype, gpu=gpu, batch_invariant=batch_invariant
+        )
     except CannotWarmUp as error:
         _refuse(str(error))
 
@@ -128,8 +130,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="OP",
-            help="decode, decode_page1, ragged, extend, prefill, merge, topk, sparse_decode, sparse_prefill "
-            "or training. Default: all.",
+            help="decode, decode_page1, decode_geometry, invariant, ragged, extend, prefill, merge, topk, "
+            "sparse_decode, sparse_prefill or training. Default: all.",
         ),
     ] = None,
     cases: Annotated[

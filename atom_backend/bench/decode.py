@@ -9,40 +9,44 @@ import triton
 
 import atom_backend
 from atom_backend._runtime.devices import processor_of
+from atom_backend._serving.plans import gains_from_fp8_queries
 from atom_backend.bench.decode_cases import KV_LORA_RANK, ROPE_DIM, SCALE, DecodeInputs, parse_decode
 from atom_backend.bench.inputs import offsets
 from atom_backend.bench.op import OURS, Contender, Op, Outputs
 
 # A server sizes its block table and its plan for its limits, whatever the batch at hand.
-SERVER_CONTEXT, SERVER_REQUESTS = 160 * 1024, 256
+SERVER_CONTEXT, SERVER_REQUESTS, SERVER_STEP_TOKENS = 160 * 1024, 256, 8192
 
 
-def ours(inputs: DecodeInputs) -> Contender:
+def ours(inputs: DecodeInputs, batch_invariant: bool = False, max_seqlen_q: int = 1) -> Contender:
     """As a server runs it: captured before the lengths are known, then planned and replayed at the real ones."""
     case, device = inputs.case, inputs.q.device
     spare_columns = max(0, math.ceil(SERVER_CONTEXT / case.page_size) - inputs.tables.shape[-1])
     tables = torch.nn.functional.pad(inputs.tables, (0, spare_columns))
     seq_lens = torch.full_like(inputs.seq_lens, case.seqlen_q)
     kv_scale = torch.ones(1, device=device) if case.kv_format == "fp8" else None
+    q, slack = inputs.q, 1
+    if case.kv_format == "fp8" and gains_from_fp8_queries(case.heads * case.seqlen_q):
+        q, slack = q.to(inputs.cache.dtype), 8  # as in vLLM; Hopper's fp8 products keep 14 bits
     plan = atom_backend.DecodePlan(
         max_requests=max(len(seq_lens), SERVER_REQUESTS),
         heads=case.heads,
         device=device,
-        max_seqlen_q=case.seqlen_q,
+        max_seqlen_q=max(case.seqlen_q, max_seqlen_q),
         kv_dtype=inputs.cache.dtype,
+        batch_invariant=batch_invariant,
     )
-    plan.update(seq_lens)
+    update = functools.partial(plan.update, seqlen_q=case.seqlen_q)
+    update(seq_lens)
 
     def call(copy: int) -> Outputs:
         out, lse = atom_backend.mla_decode(
-            inputs.q, inputs.cache, tables[copy], seq_lens, scale=SCALE, kv_scale=kv_scale, plan=plan
+            q, inputs.cache, tables[copy], seq_lens, scale=SCALE, kv_scale=kv_scale, plan=plan
         )
         assert lse is not None
         return out, lse
 
-    return Contender(
-        call, after_capture=lambda: plan.update(seq_lens.copy_(inputs.seq_lens)), plan=lambda: plan.update(seq_lens)
-    )
+    return Contender(call, after_capture=lambda: update(seq_lens.copy_(inputs.seq_lens)), plan=lambda: update(seq_lens), slack=slack)
 
 
 def flashmla(inputs: DecodeInputs) -> Contender | None:
@@ -149,6 +153,28 @@ PAGE1 = Op(
     tuple(f"bf16 h16 q1 {batch}" for batch in _BATCHES),
     functools.partial(parse_decode, page_size=1),
     _CONTENDERS,
+)
+_GEOMETRY_BATCHES = ("1x70k", "32x4k", "128k+63x1k")
+GEOMETRY = Op(
+    "decode_geometry",
+    (
+        *(f"bf16 h{heads} q1 {batch}" for heads in (8, 12, 20, 32, 96) for batch in _GEOMETRY_BATCHES),
+        *(f"bf16 h16 q1 {batch} page{size}" for size in (16, 256) for batch in _GEOMETRY_BATCHES),
+    ),
+    parse_decode,
+    _CONTENDERS,
+)
+INVARIANT = Op(
+    "invariant",
+    tuple(f"bf16 h16 q1 {batch}" for batch in _BATCHES),
+    parse_decode,
+    {
+        OURS: functools.partial(ours, batch_invariant=True),
+        "normal_mode": ours,
+        # The plugins' one plan in this mode also serves prompts, and so has the widest tile.
+        "prompt_plan": functools.partial(ours, batch_invariant=True, max_seqlen_q=SERVER_STEP_TOKENS),
+    },
+    yardsticks=("prompt_plan",),
 )
 RAGGED = Op(
     "ragged", tuple(f"bf16 h16 q{1 if seed < 10 else 4} seed{seed}" for seed in range(20)), parse_decode, _CONTENDERS

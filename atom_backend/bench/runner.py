@@ -20,6 +20,8 @@ OPS = {
     for op in (
         decode.DECODE,
         decode.PAGE1,
+        decode.GEOMETRY,
+        decode.INVARIANT,
         decode.RAGGED,
         decode.EXTEND,
         prefill.PREFILL,

@@ -57,8 +57,10 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         call.most_keys,
     )
     workers = layout.workers if tokens else 0
+    # A batch-invariant block holds two sets of sums, which do not fit at 64 rows.
+    tile_rows = min(layout.tile_rows, 32) if layout.piece_tiles else layout.tile_rows
     atom_decode_portable(
-        (workers, layout.group_tiles),
+        (workers, layout.group_rows // tile_rows),
         *shared,
         _as_stored(call.q_latent),
         *call.q_latent.stride(),
@@ -79,7 +81,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         LATENT=latent,
         PIECE_TILES=layout.piece_tiles,
         ROPE=call.q_rope.shape[2],
-        TILE_ROWS=layout.tile_rows,
+        TILE_ROWS=tile_rows,
         FNUZ=call.kv_cache.dtype == torch.float8_e4m3fnuz,
         **_tiling(processor_of(device), layout.tile_rows, call.out.dtype, call.is_aligned()),
     )

@@ -50,4 +50,5 @@ def mix_pool_row(
             place, real = first_place + (first + ahead) * piece_rows, first + ahead < pieces
             piece = tl.load(piece_out + place * LATENT + tl.arange(0, LATENT), real, 0.0)
             top, total, sums = add_piece(top, total, sums, tl.load(piece_lse + place, real, float("-inf")), piece)
-    return finish_mix(top, total, sums)
+    row_out, row_lse = finish_mix(top, total, sums)
+    return row_out, row_lse

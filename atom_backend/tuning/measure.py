@@ -99,7 +99,7 @@ def measure_point(name: str, trials: Sequence[Trial], pool: RandomPool, sm_count
     pool.rewind()
     batch = _Batch(case.build(pool, timing.copies_for(case.nbytes)))
     workers = max(sm_count // -(-case.heads // tile_rows), 1)
-    forced_us, outcomes = {}, {}
+    forced_us, outcomes = {}, dict[str, Outcome]()
     for count in forced_counts(len(case.lengths), max(case.lengths), workers):
         _plan, graph = batch.capture(trials[0], count)  # the plan owns the graph's scratch
         forced_us[count] = batch.time_us(graph, f"num_splits={count}")

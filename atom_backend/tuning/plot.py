@@ -45,6 +45,6 @@ def check_plot_path(path: Path) -> None:
     """Raises ValueError before the sweep, rather than after it."""
     formats = Figure().canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats:
-        raise ValueError(f"--plot {path} has no image suffix; use .png, .svg or .pdf")
+        raise ValueError(f"the plot {path} has no image suffix; use .png, .svg or .pdf")
     if not path.parent.is_dir() or path.is_dir():
-        raise ValueError(f"--plot {path} is not a file in an existing folder")
+        raise ValueError(f"the plot {path} is not a file in an existing folder")

@@ -3,13 +3,11 @@
 import json
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-
-FORMAT_VERSIONS = (1, 2)
-TILE_ROWS = (16, 32, 64)
 
 
 class DamagedTable(ValueError):
@@ -88,6 +86,8 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for spelling, value in pairs:
         name = spelling.strip().lower()
+        with suppress(ValueError):
+            name = str(_number(name))
         if name in fields:
             raise ValueError(f"field {name} is given twice")
         fields[name] = value

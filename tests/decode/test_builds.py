@@ -17,17 +17,17 @@ from atom_backend._runtime import builds, devices
 from atom_backend.decode.warmup import warm_up_decode
 with devices.building_for({processor}):
     for tokens, dtype, kv_dtype, latent, rope in {models}:
-        plan = DecodePlan(
-            max_requests=4, heads=16, device="cpu", max_seqlen_q=tokens, kv_lora_rank=latent, kv_dtype=kv_dtype
-        )
+        settings = dict(max_seqlen_q=tokens, kv_lora_rank=latent, kv_dtype=kv_dtype, batch_invariant={invariant})
+        plan = DecodePlan(max_requests=4, heads=16, device="cpu", **settings)
         warm_up_decode(plan, dtype=dtype, rope_dim=rope)
 print(json.dumps([(build.kernel, build.shared_bytes, len(build.binary)) for build in builds.history]))
 """
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
-def built_for(processor, models):
-    return json.loads(run_without_interpreter(BUILD_FOR.format(processor=processor, models=models)))
+def built_for(processor, models, invariant=False):
+    code = BUILD_FOR.format(processor=processor, models=models, invariant=invariant)
+    return json.loads(run_without_interpreter(code))
 
 
 def test_hopper_kernels_compile():
@@ -46,11 +46,18 @@ def test_portable_kernels_compile_within_shared_memory(arch, shared_bytes):
     assert all(size > 0 and used <= shared_bytes for _, used, size in built)
 
 
-@pytest.mark.parametrize("kv_dtype", [FP16, FP8])
-def test_nothing_builds_after_warm_up(device, tier, kv_dtype):
+def test_batch_invariant_kernels_compile_within_shared_memory():
+    """Each warm-up also builds the portable tier's general variant."""
+    built = built_for("devices.H100", [(4, BF16, BF16, 512, 64), (1, BF16, FP8, 512, 64)], invariant=True)
+    assert [kernel for kernel, _, _ in built].count("atom_decode_hopper_invariant_combine") == 2
+    assert all(size > 0 and used <= (232_448 if "hopper" in kernel else 166_912) for kernel, used, size in built)
+
+
+@pytest.mark.parametrize(("kv_dtype", "batch_invariant"), [(FP16, False), (FP8, False), (FP16, True)])
+def test_nothing_builds_after_warm_up(device, tier, kv_dtype, batch_invariant):
     batch = random_batch([70, 3], device, heads=3, latent=256)
     batch["kv_cache"] = batch["kv_cache"].to(kv_dtype)
-    plan = plan_for(batch, max_requests=17, max_seqlen_q=4099)
+    plan = plan_for(batch, max_requests=17, max_seqlen_q=4099, batch_invariant=batch_invariant)
     warm_up_decode(plan, dtype=FP16, rope_dim=64)
     extras = [{}, {"sink": torch.zeros(3, device=device), "kv_scale": torch.ones(1, device=device), "causal": False}]
     with new_builds() as built:

@@ -32,6 +32,8 @@ def merge_contenders(monkeypatch):
         ("decode", "bf16 h16 q1 200+2x30"),
         ("decode", "fp8 h16 q4 130+9"),
         ("decode_page1", "bf16 h16 q1 70+3"),
+        ("decode_geometry", "bf16 h20 q1 300 page256"),
+        ("invariant", "bf16 h16 q1 200"),
         ("extend", "bf16 h16 q8 2x40"),
         ("prefill", "h2 2x q20 kv50 causal=True"),
         ("prefill", "h2 1x q50 kv20 causal=False"),

@@ -1,0 +1,85 @@
+"""Draws the scoreboard from the lines of `atom-backend bench --json`: each row's ratio, and each group's mean."""
+
+import argparse
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from atom_backend.bench.measure import Row
+from atom_backend.bench.op import OURS
+from atom_backend.bench.runner import OPS
+from atom_backend.tuning.plot import check_plot_path
+
+_WITHOUT_PEERS = ("invariant",)
+_TICKS = (0.25, 0.5, 0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4, 8)
+
+
+def read_rows(paths: list[Path]) -> tuple[str, list[Row]]:
+    """The GPU, and the latest row of each case in which our kernel and a peer's were timed on it."""
+    gpus, rows = set(), {}
+    for path in paths:
+        for number, text in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1):
+            if not text.strip():
+                continue
+            try:
+                line = json.loads(text)
+                op, name = OPS[line["op"]], line["case"]
+                row = Row(op, name, op.parse(name), {each: float(line[each]) for each in op.contenders if each in line})
+                if line.get("clock") != "host" and op.name not in _WITHOUT_PEERS and row.ratio:
+                    rows[op.name, name] = row
+                    gpus.add(line["gpu"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"{path}, line {number}, is not from `atom-backend bench` ({error!r})") from None
+    if len(gpus) != 1:
+        raise ValueError(f"the rows are from {' and '.join(sorted(gpus))}" if gpus else "no row has a ratio to a peer")
+    return gpus.pop(), sorted(rows.values(), key=lambda row: list(OPS).index(row.op.name))
+
+
+def ratios_by_group(rows: list[Row]) -> dict[str, list[float]]:
+    """Only dense decode, which has most of the rows, is broken down."""
+    groups = defaultdict(list)
+    for row in rows:
+        assert row.ratio
+        detail = row.case.groups[-1] if row.op.name == "decode" else ""
+        groups[f"{row.op.name} {detail}".strip()].append(row.ratio)
+    return groups
+
+
+def draw(gpu: str, groups: dict[str, list[float]]) -> Figure:
+    figure = Figure(figsize=(9, 1.5 + 0.36 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    places, ratios = zip(*((place, ratio) for place, own in enumerate(groups.values()) for ratio in own), strict=True)
+    means = [statistics.geometric_mean(own) for own in groups.values()]
+    axes.axvline(1, color="gray", linewidth=1)
+    axes.scatter(ratios, places, c=["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios], alpha=0.55)
+    axes.scatter(means, range(len(means)), marker="|", s=260, color="black")
+    axes.set_xscale("log")
+    ticks = [tick for tick in _TICKS if min(1, *ratios) / 1.05 <= tick <= max(1, *ratios) * 1.05]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.set_ylim(len(groups) - 0.4, -0.6)
+    axes.grid(axis="y", alpha=0.2)
+    axes.set_title(f"{OURS} against the fastest peer on {gpu}")
+    axes.set_xlabel("The peer's time over ours. A dot is a shape, and a bar is the geometric mean.")
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+", help="files that `bench --json` wrote")
+    parser.add_argument("image", type=Path, help="the .png, .svg or .pdf to write")
+    options = parser.parse_args()
+    try:
+        check_plot_path(options.image)
+        gpu, rows = read_rows(options.results)
+        draw(gpu, ratios_by_group(rows)).savefig(options.image, dpi=130)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
