@@ -15,7 +15,7 @@ from cuda.bindings import driver
 from cuda.core import Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
 
-from atom_backend._runtime import builds
+from atom_backend._runtime import builds, caches
 from atom_backend._runtime.devices import only_building
 
 logger = logging.getLogger("atom_backend")
@@ -36,7 +36,7 @@ def read_source(path: str, included: set[str]) -> str:
 def compile_cubin(source: str, name: str) -> bytes:
     program = Program(source, "c++", ProgramOptions(name=name, arch="sm_90a", std="c++17"))
     try:
-        with FileStreamProgramCache() as cache:
+        with FileStreamProgramCache(caches.nvrtc_cache_folder()) as cache:
             return bytes(program.compile("cubin", cache=cache).code)
     except OSError as error:
         logger.warning("the kernel cache cannot be used (%s); building %s without it", error, name)

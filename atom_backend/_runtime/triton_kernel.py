@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from atom_backend._runtime import builds
+from atom_backend._runtime import builds, caches
 from atom_backend._runtime.devices import Processor, only_building, processor_of
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
@@ -94,11 +94,21 @@ class TritonKernel:
         processor = processor_of(device)
         if processor.backend == "interpreter":
             raise ValueError("CPU tensors run in Triton's interpreter: set TRITON_INTERPRET=1 before starting Python")
-        kernel = self._compile(processor, aligned, args, constants)
+
+        def compile_and_load() -> Any:
+            kernel = self._compile(processor, aligned, args, constants)
+            if not only_building():
+                with torch.cuda.device(device.index):
+                    kernel[(1, 1, 1)]  # loads the binary, so that a warm-up with an empty grid leaves nothing to do
+            return kernel
+
+        try:
+            kernel = compile_and_load()
+        except OSError:  # Triton cannot build without a cache to write to
+            with triton.knobs.cache.scope():
+                triton.knobs.cache.dir = caches.spare_folder(triton.knobs.cache.dir).name
+                kernel = compile_and_load()
         builds.record(builds.Build(self._name, variant, kernel.kernel, kernel.metadata.shared))
-        if not only_building():
-            with torch.cuda.device(device.index):
-                kernel[(1, 1, 1)]  # loads the binary, so that a warm-up with an empty grid leaves nothing to do
         return kernel
 
     def _compile(self, processor: Processor, aligned: bool, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:

@@ -3,13 +3,14 @@
 import torch
 
 from atom_backend._runtime.devices import processor_of
+from atom_backend._runtime.platforms import fp8_dtype
 from atom_backend.merge.launcher import merge_states
 from atom_backend.merge.layouts import rows_in_both_layouts
 
 
 def warm_up_merge(*, head_dim: int, dtype: torch.dtype, device: torch.device, fp8_out: bool = False) -> None:
     """`fp8_out` adds the kernels that write the platform's e4m3."""
-    fp8 = torch.float8_e4m3fnuz if processor_of(device).arch == "gfx942" else torch.float8_e4m3fn
+    fp8 = fp8_dtype(processor_of(device))
     lse = torch.empty(0, 1, dtype=torch.float32, device=device)
     for rows in rows_in_both_layouts(head_dim, dtype, device):
         merge_states(rows, lse, rows, lse, out=rows)
