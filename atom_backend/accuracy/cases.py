@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 RANDOM = "random:"
-RANDOM_MODELS = ("v3", "v3-tiny", "v32", "glm", "v4")
+RANDOM_MODELS = ("v3", "v3-tiny", "v32", "glm", "v4", "v4-h64")
 _OUR_FLAGS = ("--host", "--port", "--model", "--model-path", "--served-model-name", "--profiler-config")
 
 

@@ -55,7 +55,8 @@ def _parse(path: Path) -> Any:
         raise BadCases(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadCases(f"{path}{place}: {error.problem}") from None
+        hint = "; text that holds ': ' goes on lines of its own, after >-" if "mapping values" in str(error) else ""
+        raise BadCases(f"{path}{place}: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise BadCases(f"{path}: not YAML: {error}") from None
 

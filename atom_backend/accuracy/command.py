@@ -15,7 +15,7 @@ from atom_backend.accuracy.cases import Case
 from atom_backend.accuracy.catalog import BadCases
 from atom_backend.accuracy.processes import interruptible
 from atom_backend.accuracy.reports import printable, write_reports
-from atom_backend.accuracy.results import Result, Status
+from atom_backend.accuracy.results import Check, Result, Status
 from atom_backend.accuracy.runner import Runner
 from atom_backend.accuracy.servers import Progress
 
@@ -64,12 +64,15 @@ def _progress(console: Console, name: str) -> Iterator[Progress]:
     yield report
 
 
+def _print_check(check: Check, console: Console) -> None:
+    line = printable(f"  {check.label:8}{check.name}: {check.detail}")
+    console.print(line, style="red" if check.passed is False else "", soft_wrap=True)
+
+
 def _print_result(result: Result, console: Console) -> None:
     style = "" if result.status == Status.PASSED else "red"
     console.print(f"{result.case.name}: {result.status.label}, in {result.seconds:.0f} s", style=style)
-    lines = [f"  {check.label:8}{check.name}: {check.detail}" for check in result.checks]
-    if result.stopped:
-        lines.append(f"  {result.reason}")
+    lines = [f"  {result.reason}"] if result.stopped else []
     if result.log_tail:
         lines += ["  The end of the log:", *(f"    {line}" for line in result.log_tail.splitlines())]
     console.print(printable("\n".join(lines)), soft_wrap=True)
@@ -103,11 +106,11 @@ def run_cases(
         runner = Runner(output, models or Path(scratch), url, server_log, stock_url)
         for place, case in enumerate(cases):
             with _progress(console, case.name) as runner.progress:
-                results[place] = runner.run(case)
+                results[place] = runner.run(case, lambda check: _print_check(check, console))
             write_reports(results, output)
             _print_result(results[place], console)
             if results[place].status == Status.INTERRUPTED:
                 break
     passed = sum(result.status == Status.PASSED for result in results)
-    console.print(f"\n{passed} of {len(results)} passed. The reports and logs are in {output}.", soft_wrap=True)
+    console.print(f"{passed} of {len(results)} passed. The reports and logs are in {output}.", soft_wrap=True)
     return max(result.status for result in results)

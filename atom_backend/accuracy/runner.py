@@ -1,9 +1,9 @@
 """Takes each case from starting its servers to stopping them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,15 +25,15 @@ class Runner:
     server_log: Path | None = None
     stock_url: str | None = None
     progress: Progress = lambda _: None
-    _written: set[str] = field(default_factory=set)
 
-    def run(self, case: Case) -> Result:
+    def run(self, case: Case, show: Callable[[Check], None]) -> Result:
         """Whatever happens, Ctrl-C included, becomes a result."""
         result, started, servers = Result(case), time.monotonic(), list[Server]()
         try:
             with ExitStack() as stack:
                 for check in self._checks(case, servers, stack):
                     result.checks.append(check)
+                    show(check)
         except KeyboardInterrupt:
             result.stopped, result.reason = Status.INTERRUPTED, "interrupted"
         except NeverCameUp as error:
@@ -80,17 +80,17 @@ class Runner:
         else:
             yield lm_evaluation.evaluate(case, ours.client, folder, self.progress)
             lengths, only_ours = [5, 300], False  # a hybrid model's other layers are the engine's
-        self.progress("profiling")
+        self.progress("looking for our kernels")
         yield from watch.checks(parity.random_prompts(lengths, seed=3), only_ours=only_ours)
 
     def _model(self, case: Case) -> str:
         if not (name := case.random_model):
             return case.model
-        if name not in self._written:
+        folder = (self.models / name).absolute()
+        if not folder.exists():  # a running server may have mapped the weights that are there
             self.progress(f"writing {case.model}")
-            write_model(name, self.models / name)
-            self._written.add(name)
-        return str((self.models / name).absolute())
+            write_model(name, folder.with_name(f".{name}")).rename(folder)
+        return str(folder)
 
     def _wait_for_stock(self, stock: Server, case: Case) -> None:
         try:

@@ -89,12 +89,12 @@ cases:
   - <<: *sparse_case
     name: sglang-v4
     level: main
-    model: random:v4
+    model: random:v4-h64
     args: &v4 [*sparse, --swa-full-tokens-ratio 0.5 --kv-cache-dtype fp8_e4m3]
     parity: *long_prompts
 
   - <<: *sparse_case
     name: sglang-v4-eagle
-    model: random:v4
+    model: random:v4-h64
     args: [*v4, *eagle]
     parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}

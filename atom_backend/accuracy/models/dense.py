@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, logging
 
 from atom_backend.accuracy.clients import Tokens
 from atom_backend.accuracy.models.files import VOCABULARY, write_tokenizer, write_variant
@@ -59,6 +59,8 @@ class Float32Judge:
 
     def __init__(self, folder: Path) -> None:
         self._device, self._lock = "cuda" if torch.cuda.is_available() else "cpu", threading.Lock()
+        logging.set_verbosity_error()  # it would list the MTP layer's tensors as unexpected
+        logging.disable_progress_bar()
         self._model = DeepseekV3ForCausalLM.from_pretrained(folder, dtype=torch.float32).to(self._device).eval()
 
     def __call__(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> list[list[float]]:

@@ -55,6 +55,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "architectures": ["DeepseekV4ForCausalLM"],
         "model_type": "deepseek_v4",
         "hidden_size": 4096,
+        "intermediate_size": 256,  # transformers takes it for the experts' size
         "first_k_dense_replace": 0,
         "num_key_value_heads": 1,
         "head_dim": 512,
@@ -73,3 +74,5 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "rope_scaling": _YARN,
     },
 }
+# SGLang pads heads to the 64 that its stock kernels need only under tensor parallelism.
+CONFIGS["v4-h64"] = CONFIGS["v4"] | {"num_attention_heads": 64, "o_groups": 8}
