@@ -1,5 +1,6 @@
 """The gate: for a model, a GPU and a set of flags, the kernels that will run, or the reason why none will."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from atom_backend._runtime.devices import Processor, hopper_tier_allowed
+from atom_backend._runtime.platforms import PLATFORMS, platform_name
 from atom_backend._serving.setup import Setup
 
 logger = logging.getLogger("atom_backend")
@@ -150,11 +152,23 @@ REFUSALS = (
         "atom does not serve --kv-cache-dtype {cache} with a {dtype} model",
         sglang="use --kv-cache-dtype auto or fp8_e4m3",
     ),
+    # AMD's model code. Its other dense layers call the backend as NVIDIA's do.
     Refusal(
-        lambda s: s.model_type == "kimi_linear" and s.fp8_cache and torch.version.hip,
+        lambda s: s.on_amd and s.model_type == "kimi_linear" and s.fp8_cache,
         "on ROCm, Kimi's layer takes an fp8 cache past atom's interface",
         vllm="drop --kv-cache-dtype",
     ),
+    Refusal(
+        lambda s: s.on_amd and s.flags.get("decode_backend") == "latency_specialized",
+        "on ROCm, Kimi's latency_specialized decode runs its own attention kernels",
+        vllm=f"drop decode_backend from --additional-config, or {_DROP}",
+    ),
+    Refusal(
+        lambda s: s.on_amd and s.platform not in ("rocm", "gfx942") and s.flags.get("SGLANG_USE_AITER"),
+        "on {platform} with AITER, SGLang leaves the rope to a fused kernel that it does not run for atom",
+        sglang=f"set SGLANG_USE_AITER=0, or {_DROP}",
+    ),
+    # Kimi on NVIDIA
     Refusal(
         lambda s: s.model_type == "kimi_linear" and s.fp8_cache and s.our_prefill,
         "over an fp8 cache Kimi's layer needs an fp8 prefill, which atom lacks",
@@ -257,6 +271,9 @@ def kernels(setup: Setup, processor: Processor) -> dict[str, str]:
 
 def admit(setup: Setup, processor: Processor) -> None:
     """Refuse, or log the decision: once, however many layers and backends of a process ask."""
+    platform = platform_name(processor)
+    if processor.backend != "interpreter":
+        setup = dataclasses.replace(setup, platform=platform)
     check(setup)
     tiers = ", ".join(f"{tier} {operation}" for operation, tier in kernels(setup, processor).items())
     cache = setup.cache.removesuffix("_e4m3") if setup.fp8_cache else str(setup.dtype).removeprefix("torch.")
@@ -265,6 +282,9 @@ def admit(setup: Setup, processor: Processor) -> None:
     if not any(gpu in processor.name for gpu in MEASURED_GPUS):
         slower = f"may be slower there than {setup.engine}'s own backends"
         _log_once(logging.WARNING, f"atom is unmeasured on {processor.name}, and {slower}")
+    if processor.backend != "interpreter" and not processor.is_hopper:
+        proof = "have been compiled but never run" if platform in PLATFORMS else "have been neither compiled nor run"
+        _log_once(logging.WARNING, f"for {platform}, atom's kernels {proof}; try `atom-backend check` first")
 
 
 @functools.cache

@@ -39,6 +39,7 @@ class Setup:
     our_decode: bool = True
     our_topk: bool = True
     on_hopper: bool = True
+    platform: str = field(default_factory=lambda: "rocm" if torch.version.hip else "cuda")  # later sm_90, gfx942...
     is_draft: bool = False
     drafts: str | None = None  # the speculative algorithm
     context_parallel: bool = False
@@ -48,6 +49,10 @@ class Setup:
     def sparse_family(self) -> str | None:
         """None for a dense model, and for a sparse one that atom does not serve."""
         return _SPARSE_FAMILIES.get(self.model) if self.sparse and self.model_type != "deepseek_v41" else None
+
+    @property
+    def on_amd(self) -> bool:
+        return self.platform.startswith(("rocm", "gfx"))
 
     @property
     def fp8_cache(self) -> bool:

@@ -41,6 +41,7 @@ def describe(server_args: Any, model: Any) -> Setup:
     fields = SGLANG.find("sglang.srt.arg_groups.arg_utils:record_fields")(type(server_args))
     flags = {"--" + field.name.replace("_", "-"): getattr(args, field.name) for field in fields}
     flags["--cuda-graph-backend-prefill"] = args.cuda_graph_config.prefill.backend  # however it was given
+    flags["SGLANG_USE_AITER"] = SGLANG.find("sglang.srt.environ:envs").SGLANG_USE_AITER.get()
     prefill, decode = _chosen(args)
     if model.is_draft_model and args.speculative_draft_attention_backend:
         prefill = decode = args.speculative_draft_attention_backend

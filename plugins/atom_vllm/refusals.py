@@ -32,7 +32,7 @@ def sparse_family(vllm_config: Any) -> str | None:
 
 
 def _describe_model(vllm_config: Any, model: Any) -> Setup:
-    prefill = vllm_config.attention_config.mla_prefill_backend
+    prefill, extra = vllm_config.attention_config.mla_prefill_backend, vllm_config.additional_config
     setup = Setup(
         "vLLM",
         model=model.architecture,
@@ -40,7 +40,10 @@ def _describe_model(vllm_config: Any, model: Any) -> Setup:
         has_mla=model.use_mla,
         cache=vllm_config.cache_config.cache_dtype,
         our_prefill=prefill is None or is_atom(prefill),
-        flags={"--monokernel": vllm_config.kernel_config.monokernel},
+        flags={
+            "--monokernel": vllm_config.kernel_config.monokernel,
+            "decode_backend": extra.get("decode_backend") if isinstance(extra, dict) else None,
+        },
     )
     return _as_sparse(setup, vllm_config, model) if _is_sparse(model.hf_text_config) else setup
 

@@ -1,6 +1,7 @@
 """The gate's tables, apart from any engine. Each plugin's tests reach the refusals through a real launch."""
 
 import logging
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill
 from atom_backend._runtime import devices
+from atom_backend._runtime.platforms import PLATFORMS
 from atom_backend._serving import gate
 from atom_backend._serving.setup import Setup
 
@@ -71,6 +73,25 @@ def test_layers_that_sglang_could_build_are_refused_with_a_way_out(facts, way_ou
         gate.admit(Setup("SGLang", **facts), devices.H100)
 
 
+@pytest.mark.parametrize("engine", ["vLLM", "SGLang"])
+@pytest.mark.parametrize("platform", [*PLATFORMS, "gfx90a"])
+def test_each_platform_serves_dense_models_and_says_how_well_it_is_known(platform, engine, caplog):
+    processor = PLATFORMS.get(platform, devices.Processor("MI250", "hip", "gfx90a", 104, 65_536, 64))
+    gate._log_once.cache_clear()
+    with caplog.at_level(logging.INFO, "atom_backend"):
+        gate.admit(Setup(engine, cache="fp8"), processor)
+    assert ("Hopper decode" if platform == "sm_90" else "portable decode") in caplog.text
+    assert ("compiled but never run" in caplog.text) == (platform not in ("sm_90", "gfx90a"))
+    assert ("neither compiled nor run" in caplog.text) == (platform == "gfx90a")
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_aiter_is_refused_only_where_it_takes_over_the_rope(platform):
+    refused = pytest.raises(ValueError, match=r"on gfx950 with AITER.*set SGLANG_USE_AITER=0")
+    with refused if platform == "gfx950" else nullcontext():
+        gate.admit(Setup("SGLang", flags={"SGLANG_USE_AITER": True}), PLATFORMS[platform])
+
+
 def test_the_decision_is_logged_once(caplog):
     gate._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "atom_backend"):
@@ -80,4 +101,5 @@ def test_the_decision_is_logged_once(caplog):
         "atom serves the MLA layers on NVIDIA A100",
         "atom's kernels: portable decode; fp8 cache",
         "atom is unmeasured on NVIDIA A100, and may be slower there than SGLang's own backends",
+        "for sm_80, atom's kernels have been compiled but never run; try `atom-backend check` first",
     ]
