@@ -31,6 +31,7 @@ class AtomBackend(AttentionBackend):
         self._verify_mask: Any = None
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.req_to_token_pool = runner.req_to_token_pool
+        self.max_context_len = runner.req_to_token_pool.req_to_token.shape[1]  # 0.5.23 sizes a mask of drafts by it
         for name in _SLOT_TRANSLATORS:
             if hasattr(runner, name):
                 setattr(self, name, getattr(runner, name))

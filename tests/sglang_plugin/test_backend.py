@@ -95,6 +95,23 @@ def test_each_drafting_step_sees_the_drafts_before_it(run):
     assert_attention_close(*second)
 
 
+def positions_to_verify(runner):
+    """With no graphs, and no lengths on the host, as under the overlap scheduler."""
+    from sglang.srt.speculative.eagle_utils import TreeMaskMode
+    from sglang.srt.speculative.eagle_worker_common import build_eagle_verify_input
+
+    batch = new_batch(runner, "DECODE", [9], [1], seq_lens_sum=None)
+    chain = torch.tensor([[-1, 0, 1]]), torch.tensor([[0, 1, 2]]), torch.tensor([[7, 8, 9]])
+    settings = {"topk": 1, "num_steps": 3, "num_draft_tokens": 4, "tree_mask_mode": TreeMaskMode.FULL_MASK}
+    drafted, target = SimpleNamespace(bonus_tokens=torch.tensor([6])), SimpleNamespace(model_runner=runner)
+    verify = build_eagle_verify_input(batch, drafted, *chain, None, target_worker=target, device="cpu", **settings)
+    return verify.positions.tolist()
+
+
+def test_drafts_can_be_verified_without_lengths_on_the_host(run):
+    assert run(positions_to_verify) == [10, 11, 12, 13]
+
+
 def test_queries_and_keys_may_come_joined(run):
     assert_attention_close(*run(absorbed, "DECODE", True))
 
