@@ -28,6 +28,12 @@ class DecodeShape:
     kv_dtype: torch.dtype
     batch_invariant: bool
     device: torch.device
+    fp8_queries: bool = False
+
+
+def gains_from_fp8_queries(rows: int) -> bool:
+    """Over an fp8 cache, Hopper decode is bound by arithmetic once a request's query rows fill the widest tile."""
+    return rows > _ROW_TILES[-2]
 
 
 class DecodePlans:
@@ -61,8 +67,9 @@ class DecodePlans:
         return _scratch[device][:size_bytes]
 
     def warm_up(self) -> None:
+        shape = self._shape
         for plan in self._plans.values():
-            warm_up_decode(plan, dtype=self._shape.dtype, rope_dim=self._shape.rope_dim)
+            warm_up_decode(plan, dtype=shape.kv_dtype if shape.fp8_queries else shape.dtype, rope_dim=shape.rope_dim)
 
     def for_query_len(self, longest: int) -> DecodePlan:
         for limit, plan in self._plans.items():

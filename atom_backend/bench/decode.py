@@ -46,7 +46,9 @@ def ours(inputs: DecodeInputs, batch_invariant: bool = False, max_seqlen_q: int 
         assert lse is not None
         return out, lse
 
-    return Contender(call, after_capture=lambda: update(seq_lens.copy_(inputs.seq_lens)), plan=lambda: update(seq_lens), slack=slack)
+    return Contender(
+        call, after_capture=lambda: update(seq_lens.copy_(inputs.seq_lens)), plan=lambda: update(seq_lens), slack=slack
+    )
 
 
 def flashmla(inputs: DecodeInputs) -> Contender | None:

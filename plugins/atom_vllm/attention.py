@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import max_decode_query_len
 
 from atom_backend import mla_decode, mla_prefill
+from atom_backend._runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend._serving import plans
 from atom_vllm import device, names, patches, refusals
 from atom_vllm.prefill import AtomPrefill
@@ -45,20 +46,28 @@ class AtomAttention(MLACommonImpl):
             our_prefill=self._our_prefill,
         )
         self.sinks = sinks
-        self.supports_quant_query_input = False  # over an fp8 cache, queries stay in the model's dtype
         self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
-        dtype = config.model_config.dtype
+        dtype, gpu = config.model_config.dtype, device.worker_device(config)
+        heads = self.num_heads * self.dcp_world_size  # context parallelism gathers every rank's heads
+        usual_query_len = 1 + config.num_speculative_tokens
+        self.supports_quant_query_input = (
+            self._fp8_cache
+            and dtype == torch.bfloat16  # which fp8 queries give as output
+            and hopper_tier_allowed(processor_of(gpu))
+            and plans.gains_from_fp8_queries(heads * usual_query_len)
+        )
         self.decode_shape = plans.DecodeShape(
             max_requests=config.scheduler_config.max_num_seqs,
             max_query_len=self._longest_absorbed_query(config),
-            usual_query_len=1 + config.num_speculative_tokens,
-            heads=self.num_heads * self.dcp_world_size,  # context parallelism gathers every rank's heads
+            usual_query_len=usual_query_len,
+            heads=heads,
             kv_lora_rank=self.kv_lora_rank,
             rope_dim=self.qk_rope_head_dim,
             dtype=dtype,
             kv_dtype=current_platform.fp8_dtype() if self._fp8_cache else dtype,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
-            device=device.worker_device(config),
+            device=gpu,
+            fp8_queries=self.supports_quant_query_input,
         )
         self._unprofiled_bytes = self._bytes_beyond_profile(config)
         patches.use_our_merge()
@@ -104,6 +113,7 @@ class AtomAttention(MLACommonImpl):
             max_seqlen_q=decode.longest_query,
             causal=attn_metadata.causal,
             sink=self.sinks,
+            q_scale=layer._q_scale if self.supports_quant_query_input else None,
             kv_scale=layer._k_scale if self._fp8_cache else None,
             plan=decode.plan,
             return_lse=self.need_to_return_lse_for_decode,

@@ -66,6 +66,18 @@ def test_an_fp8_cache_with_a_scale(model):
     serve_a_mixed_batch(worker)
 
 
+@pytest.mark.hopper
+def test_many_heads_over_an_fp8_cache_take_fp8_queries(model):
+    worker = Worker(engine_config(model, kv_cache_dtype="fp8"), heads=64, kv_scale=0.25)
+    assert worker.layer.impl.supports_quant_query_input
+    worker.layer._q_scale.fill_(0.125)
+    worker.tolerance = 0.3  # e4m3 queries move each logit by a few percent
+    worker.preload({0: 90, 1: 33})
+    with new_builds() as built:
+        worker.step({0: 1, 1: 5})
+    assert not built
+
+
 def test_sinks_count_once(model):
     serve_a_mixed_batch(Worker(engine_config(model), sinks=torch.tensor([5.0, 7.0], device=DEVICE)))
 

@@ -59,6 +59,7 @@ class Worker:
     def __init__(self, config, *, heads=2, rank=512, nope=128, rope=64, v_dim=128, kv_scale=None, **layer_arguments):
         self.config, self.heads, self.rank, self.nope, self.rope, self.v_dim = config, heads, rank, nope, rope, v_dim
         self._row_generator = torch.Generator().manual_seed(1)  # the same on every rank
+        self.tolerance = TOLERANCE
         self.sinks, self.kv_scale = layer_arguments.get("sinks"), kv_scale
         with set_current_vllm_config(config), set_default_torch_dtype(DTYPE), torch.no_grad():
             with DEVICE:
@@ -155,7 +156,9 @@ class Worker:
         parts = zip(batch, q[:tokens].split(list(batch.values())), strict=True)
         want = torch.cat([self._plain_attention(request, part, causal) for request, part in parts])
         error = (out[:tokens] - want).norm(dim=-1) / want.norm(dim=-1)
-        assert error.max() < TOLERANCE, f"token {int(error.nan_to_num(9).amax(1).argmax())} is off by {error.max():.3g}"
+        assert error.max() < self.tolerance, (
+            f"token {int(error.nan_to_num(9).amax(1).argmax())} is off by {error.max():.3g}"
+        )
         assert not out[tokens:].any()
         return out
 
