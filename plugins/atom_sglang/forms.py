@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_exec
 from atom_sglang import NAME
 from atom_sglang.refusals import has_sinks
 
-# Saves 0.3 ms a layer or more on an H200, which is the order of the host's time to launch a layer without a graph.
+# Saves about 0.3 ms a layer on an H200, which is the order of the host's time to launch a layer without a graph.
 _LARGE_SAVING_FLOPS = 1.5e11
 
 
