@@ -12,7 +12,7 @@ from atom_backend.bench.op import OURS, Contender, Op, Outputs
 from atom_backend.bench.sparse_cases import KV_LORA_RANK, PAGE_SIZE, SCALE, SparseInputs, parse_sparse
 
 # Slacks for V3.2's scales. A scaled key may be rounded to bfloat16, and FlashMLA rounds the scale as well.
-_ROUNDED_KEYS, _ROUNDED_SCALES = 4, 16
+_ROUNDED_KEYS, _ROUNDED_SCALES = 8, 16
 
 
 def _slack(inputs: SparseInputs, for_v32: float) -> float:

@@ -67,7 +67,7 @@ def pack(keys: torch.Tensor, kv_format: KvFormat) -> torch.Tensor:
 
     page_bytes = page_size * packing.token_bytes
     padded = fp8.new_zeros(pages, page_bytes + -page_bytes % V4_ROW_BYTES)
-    cache = padded[:, :page_bytes].view(pages, page_size, packing.token_bytes)
+    cache: torch.Tensor = padded[:, :page_bytes].view(pages, page_size, packing.token_bytes)
     rows, exponents = _v4_parts(cache)
     rows.copy_(torch.cat([fp8, rope], dim=2))
     exponents[..., :7] = scales.view(torch.int32) >> 23

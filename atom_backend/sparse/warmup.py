@@ -1,5 +1,7 @@
 """Builds every sparse kernel that a model's calls can need, so that none compiles during a request."""
 
+import functools
+
 import torch
 
 from atom_backend._runtime.checks import check_choice
@@ -19,7 +21,7 @@ def warm_up_sparse(
 ) -> None:
     """`dtype` is the queries'. `kv_dtype` (by default the same) and `rope_dim` describe a plain cache only.
 
-    `extra`, `lengths`, `sink`, `kv_scale`, `batch_invariant` and the page size need no kernels of their own.
+    `extra`, `lengths`, `sink`, `kv_scale`, `batch_invariant` and every page size are covered.
     """
     if packing := PACKINGS.get(FORMATS[check_choice("kv_format", kv_format, tuple(FORMATS))]):
         rope_dim = packing.rope
@@ -28,11 +30,11 @@ def warm_up_sparse(
         kv_cache = torch.empty(1, 2, kv_lora_rank + rope_dim, dtype=kv_dtype or dtype, device=device)
     q = torch.zeros(1, heads, kv_lora_rank + rope_dim, dtype=dtype, device=device)
     indices = torch.full((1, 128), -1, dtype=torch.int32, device=device)
-
-    def attend(q: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        return sparse_mla(q, kv_cache, indices, scale=1.0, kv_format=kv_format, kv_lora_rank=kv_lora_rank, out=out)[0]
-
-    out = attend(q, None)
+    attend = functools.partial(
+        sparse_mla, kv_cache=kv_cache, indices=indices, scale=1.0, kv_format=kv_format, kv_lora_rank=kv_lora_rank
+    )
+    out, _ = attend(q)
+    attend(q, batch_invariant=True)  # which takes the tiles of a large batch
     # A strided input selects the general variant of the first kernel only; a strided output, that of both.
-    attend(q.repeat(1, 1, 2)[..., ::2], out)
-    attend(q, out.repeat(1, 1, 2)[..., ::2])
+    attend(q.repeat(1, 1, 2)[..., ::2])
+    attend(q, out=out.repeat(1, 1, 2)[..., ::2])

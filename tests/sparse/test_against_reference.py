@@ -6,6 +6,12 @@ from tests.sparse.batches import BF16, CACHES, FP16, assert_matches_reference, i
 from tests.support import assert_attention_close, nans
 
 GPU = pytest.mark.gpu
+HOPPER_VARIANTS = [
+    (name, heads, width, dtype)
+    for name, dtype in (("bf16", BF16), ("fp16", FP16), ("fp8", BF16), ("fp8", FP16), ("v32", BF16), ("v4", BF16))
+    for heads in ((16, 32, 64) if name.endswith("16") else (8, 16, 64))
+    for width in ((256, 320, 512, 576) if CACHES[name][0] == "plain" else (CACHES[name][3],))
+]
 
 
 @pytest.mark.parametrize("name", CACHES)
@@ -29,6 +35,13 @@ def test_each_format_with_two_caches(device, tier, name, batch_invariant):
 )
 def test_odd_geometry(device, tier, name, heads, page_size, width):
     assert_matches_reference(random_batch(name, device, heads=heads, page_size=page_size, width=width))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("name", "heads", "width", "dtype"), HOPPER_VARIANTS)
+def test_every_hopper_variant(device, name, heads, width, dtype):
+    batch = random_batch(name, device, heads=heads, width=width)
+    assert_matches_reference(batch | {"q": batch["q"].to(dtype)}, batch_invariant=True)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 7])

@@ -17,7 +17,7 @@ from atom_backend._runtime import builds, devices
 from tests.sparse.batches import random_batch
 with devices.building_for({processor}):
     for name, heads, width in {models}:
-        sparse_mla(**random_batch(name, "cpu", heads=heads, width=width))
+        sparse_mla(**random_batch(name, "cpu", heads=heads, width=width), batch_invariant=True)
 print(json.dumps([(build.kernel, build.shared_bytes, len(build.binary)) for build in builds.history]))
 """
 
@@ -29,7 +29,8 @@ def built_for(processor, models):
 def test_hopper_kernels_compile():
     models = [("v4", 8, 512), ("v32", 128, 576), ("fp8", 32, 576), ("bf16", 64, 512), ("fp16", 16, 320)]
     built = built_for("devices.H100", models)
-    assert [kernel for kernel, _, _ in built].count("atom_sparse_hopper") == len(models)
+    kernels = [kernel for kernel, _, _ in built]
+    assert (kernels.count("atom_sparse_hopper"), kernels.count("atom_sparse_hopper_fp8")) == (3, 2)
     assert all(size > 0 and shared_bytes <= 232_448 for _, shared_bytes, size in built)
 
 
@@ -41,14 +42,14 @@ def test_portable_kernels_compile_within_shared_memory(arch, shared_bytes):
     assert all(size > 0 and used <= shared_bytes for _, used, size in built), built
 
 
-@pytest.mark.parametrize("name", ["fp8", "v4"])
-def test_nothing_builds_after_warm_up(device, tier, name):
+@pytest.mark.parametrize(("name", "heads"), [("fp8", 3), ("v4", 3), pytest.param("v32", 40, marks=pytest.mark.gpu)])
+def test_nothing_builds_after_warm_up(device, tier, name, heads):
     kv_format, dtype, kv_dtype, _ = CACHES[name]
-    warm_up_sparse(device, heads=3, dtype=dtype, kv_format=kv_format, kv_dtype=kv_dtype)
+    warm_up_sparse(device, heads=heads, dtype=dtype, kv_format=kv_format, kv_dtype=kv_dtype)
     with new_builds() as built:
         for turn, tokens in enumerate((1, 2, 16, 17, 4099) if device.type == "cuda" else (1, 2, 4)):
             shape = {"k": 1 + 15 * turn, "page_size": 2 << turn, "extra_k": 16 if turn % 2 else None}
-            batch = random_batch(name, device, tokens=tokens, heads=3, ragged=turn % 2 == 0, **shape)
+            batch = random_batch(name, device, tokens=tokens, heads=heads, ragged=turn % 2 == 0, **shape)
             unaligned = torch.nn.functional.pad(batch["q"], (1, 0))[..., 1:]
             sparse_mla(**batch | {"sink": None}, return_lse=False, batch_invariant=True)
             sparse_mla(**batch | {"q": unaligned})

@@ -12,7 +12,7 @@ from atom_backend.decode import invariant
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.plan import DecodePlan
 
-_CALL_FIELDS = "128s128s15P12qiIIiII9i2f"  # `Call` in call.cuh
+CALL_FIELDS = "128s128s15P12qiIIiII9i2f"  # `Call` in call.cuh
 _STAGE_NOTES_BYTES, _MEETING_BYTES = 1280, 2560  # bound what `Shared` holds beside keys, weights and queries
 _MOST_FP8_STAGES = 5
 _FP8_ROW_PADDING = 16  # see fp8/stages.cuh
@@ -60,7 +60,7 @@ def _kernels(
         "decode/hopper/fp8/attend.cu" if fp8 else "decode/hopper/attend.cu",
         "atom_decode_hopper_fp8" if fp8 else "atom_decode_hopper",
         variant | roles | {"ROPE": rope, "SHARED_BYTES": shared_bytes},
-        fields=_CALL_FIELDS,
+        fields=CALL_FIELDS,
         threads=512,
         shared_bytes=shared_bytes,
         device=device,
@@ -70,7 +70,7 @@ def _kernels(
         "decode/hopper/invariant/combine.cu" if piece_tiles else "decode/hopper/combine.cu",
         "atom_decode_hopper_invariant_combine" if piece_tiles else "atom_decode_hopper_combine",
         variant | {"THREADS": threads},
-        fields=_CALL_FIELDS,
+        fields=CALL_FIELDS,
         threads=threads,
         shared_bytes=0,
         device=device,

@@ -66,10 +66,15 @@ struct Weigher {
         for (int i = 0; i < LOGITS; ++i) softmax.totals[row_index(i)] += logits[i];
     }
 
-    // Writes each row's LSE, and leaves the summers its factor and destination.
     METHOD void end_run(const Tile& tile, StageNotes& notes, float value_factor) {
+        end_run(tile, notes, value_factor, [&](int row) { return sink_of(call, row); });
+    }
+
+    // Writes each row's LSE, and leaves the summers its factor and destination.
+    template <class SinkOfRow>
+    METHOD void end_run(const Tile& tile, StageNotes& notes, float value_factor, SinkOfRow sink_of_row) {
         const int own = softmax.row_to_finish(), row = tile.first_row + max(own, 0);
-        const float sink = tile.flags & TAKES_SINK ? sink_of(call, row) : negative_infinity();
+        const float sink = tile.flags & TAKES_SINK ? sink_of_row(row) : negative_infinity();
         const RowStats stats = softmax.finish(meeting);
         if (own < 0) return;
         notes.factor[own] = 0.0f;

@@ -1,1 +1,1 @@
-"""The Hopper tier of sparse MLA: dense decode's main loop behind a gathering loader."""
+"""The Hopper tier of sparse MLA: CUDA C++ kernels that gather their keys, built on dense decode's parts."""

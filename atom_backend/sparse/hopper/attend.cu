@@ -1,4 +1,5 @@
-// Sparse attention on Hopper: dense decode's scorer and summers, behind a loader that gathers. Each token is one run.
+// Sparse attention over a 16-bit cache, or for 64 heads over an fp8 one:
+// dense decode's scorer and summers, behind a loader that gathers. Each token is one run.
 // Grid: (workers, row tiles).
 
 #include "decode/hopper/scorer.cuh"
@@ -20,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     if (threadIdx.x == blockDim.x - 1) {
         for (int stage = 0; stage < STAGES; ++stage) {
             for (int part = FRONT; part <= BACK; ++part) {
-                shared.loaded[stage][part].init(2 * WARPGROUP);
+                shared.loaded[stage][part].init(2 * WARPGROUP);  // each thread's copies, and its stores
                 shared.empty[stage][part].init(SUMMING_THREADS);
             }
             shared.weights_ready[stage].init(SCORING_THREADS);
@@ -37,8 +38,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     constexpr int LOADER_REGISTERS = FP8_CACHE ? 120 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;
     if (role == 0) {
         if constexpr (SUMS_NEED_REGISTERS) lower_registers<LOADER_REGISTERS>();
-        Walk walk(call);
-        GatheringLoader{call, shared, walk}.run();
+        GatheringLoader{call, shared}.run();
     } else if (role == 1) {
         if constexpr (SUMS_NEED_REGISTERS) lower_registers<SCORER_REGISTERS>();
         Scorer scorer{{call.rows, shared.meeting}, shared};

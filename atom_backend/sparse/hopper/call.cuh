@@ -15,6 +15,7 @@ struct Source {
 
 // The workers take the first `whole_tokens` in turn. The other `split_tokens`, fewer than there are workers, lie on a
 // line on which each is `sharers` long, and each of that many workers takes a stretch of `split_tokens`.
+// Every worker has at least one share.
 struct Deal {
     int whole_tokens, split_tokens;
     Divisor sharers;
@@ -39,7 +40,7 @@ DEVICE Share share_of(const Deal& deal, int turn) {
     if (deal.split_tokens == 0 || worker >= whole) return {-1};
     const int start = worker * deal.split_tokens, first = deal.whole_tokens + deal.sharers.quotient(start);
     const int from = deal.sharers.remainder(start), to = from + deal.split_tokens;
-    const int late_turns = token - worker - deal.whole_tokens;  // times the workers
-    if (late_turns == 0) return {first, from, min(to, whole)};
-    return {late_turns == gridDim.x && to > whole ? first + 1 : -1, 0, to - whole};
+    if (turn * gridDim.x == deal.whole_tokens) return {first, from, min(to, whole)};
+    const bool runs_over = (turn - 1) * gridDim.x == deal.whole_tokens && to > whole;
+    return {runs_over ? first + 1 : -1, 0, to - whole};
 }

@@ -11,7 +11,8 @@ DEVICE SplitUnit find_token(const SparseCall& call) {
     const int first_cut = place * deal.sharers.value / deal.split_tokens + 1;
     const int last_cut = ((place + 1) * deal.sharers.value - 1) / deal.split_tokens;
     const int first_row = first_row_of(0), rows = min(call.rows.heads.value - first_row, TILE_ROWS);
-    return {first_cut, last_cut + 1 - first_cut, int(blockIdx.x) - first_cut, deal.whole_tokens + place, first_row, rows};
+    const int rank = blockIdx.x - first_cut;
+    return {first_cut, last_cut + 1 - first_cut, rank, deal.whole_tokens + place, first_row, rows};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -1,5 +1,6 @@
 """Deals a call's tokens to the workers. It reads no lengths, so it holds for every replay of a graph."""
 
+import functools
 from dataclasses import dataclass
 
 # In the time of one tile of keys.
@@ -16,6 +17,7 @@ class Deal:
     sharers: int = 1
 
 
+@functools.lru_cache(maxsize=1024)
 def deal_tokens(tokens: int, most_splits: int, most_workers: int) -> Deal:
     """Whole rounds of tokens go unsplit. The rest are cut into equal pieces, or shared by all workers, if that pays."""
     rest, tiles = tokens % most_workers, most_splits

@@ -11,12 +11,6 @@ constexpr int KEY_BYTES = FORMAT == DEEPSEEK_V32  ? 656
 constexpr int FP8_CHUNKS = (LATENT + ROPE) / 64 - (FORMAT != PLAIN);
 constexpr int PACKED_ROPE_OFFSET = KEY_BYTES - 128;
 
-#if READ_AHEAD
-#define AHEAD ".L2::128B"
-#else
-#define AHEAD ""
-#endif
-
 // A pass moves four keys of each warp, with eight neighbouring lanes for each.
 constexpr int PASSES = WARP_KEYS / 4;
 
@@ -28,7 +22,7 @@ DEVICE u32 in_one_register(u32 address) { return __shfl_xor_sync(ALL_LANES, addr
 
 // Like `copy_vector`, with a policy for L2 and without its reading ahead, since a key's neighbours are not wanted.
 DEVICE void copy_key_vector(u32 to, u64 from, bool real, u64 policy) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint" AHEAD " [%0], [%1], 16, %2, %3;"
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
                  ::"r"(to), "l"(from), "r"(real ? 16 : 0), "l"(policy) : "memory");
 }
 
@@ -37,7 +31,6 @@ struct Located {
     int token, flags;
     u64 key, v4_scales;  // of this lane's key. The first is 0 if it is skipped.
 
-    Located() = default;
     METHOD Located(const SparseCall& call, const Step& step) : token(step.token), flags(step.flags) {
         const Source& source = call.sources[(flags & IN_EXTRA) != 0];
         const u64 page = u64(source.cache) + source.page_size.quotient(step.slot) * source.page_bytes;

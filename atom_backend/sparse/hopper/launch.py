@@ -1,6 +1,8 @@
 """Builds and launches the Hopper sparse kernels."""
 
 import functools
+import struct
+from typing import NamedTuple
 
 import torch
 
@@ -9,17 +11,32 @@ from atom_backend._runtime.devices import only_building, processor_of
 from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import lse_strides
 from atom_backend._runtime.tensor_map import NO_TENSOR_MAP
+from atom_backend.decode.hopper.launch import CALL_FIELDS as DENSE_FIELDS
 from atom_backend.sparse.call import Source, SparseCall
 from atom_backend.sparse.formats import KvFormat, slot_stride
 from atom_backend.sparse.hopper.deal import deal_tokens
 from atom_backend.sparse.workspace import widest_tile, workspace_for
 
 _SOURCE_FIELDS = "3P4qiII2i4x"
-_CALL_FIELDS = f"128s128s15P12qiIIiII9i2f36x{_SOURCE_FIELDS * 2}2iiIIQ"  # `SparseCall` in call.cuh
+_CALL_FIELDS = f"{DENSE_FIELDS}{-struct.calcsize(DENSE_FIELDS) % 64}x{2 * _SOURCE_FIELDS}2iiIIQ"  # see call.cuh
 _NOTES_BYTES = 5 * 1024  # what `SparseShared` holds beside keys and queries
 _ALL_SHARED_BYTES = 227 * 1024
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
-LAB: dict[str, int] = {}
+_EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
+_MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
+_MOST_NARROW_TILES = 4  # for each SM, up to which fp8 tiles of 16 heads finish sooner than those of 64
+
+
+class _Variant(NamedTuple):
+    dtype: torch.dtype
+    kv_format: KvFormat
+    fp8: bool
+    latent: int
+    rope: int
+    tile_heads: int  # 8 only for fp8, in a tile of 16 rows
+
+    @property
+    def tile_rows(self) -> int:
+        return max(self.tile_heads, 16)
 
 
 def can_serve(call: SparseCall) -> bool:
@@ -32,46 +49,36 @@ def can_serve(call: SparseCall) -> bool:
     )
 
 
+def _variant_for(call: SparseCall, sm_count: int) -> _Variant:
+    (tokens, heads, latent), fp8 = call.out.shape, call.cache_dtype.itemsize == 1
+    is_small = not call.batch_invariant and tokens * heads * call.most_splits <= 16 * _MOST_NARROW_TILES * sm_count
+    tile_heads = widest_tile(heads)
+    if fp8 and (heads <= 32 or is_small):
+        tile_heads = 8 if heads <= 8 else 16
+    return _Variant(call.out.dtype, call.kv_format, fp8, latent, call.q_rope.shape[2], tile_heads)
+
+
 @functools.cache
-def _kernels(
-    device: torch.device,
-    dtype: torch.dtype,
-    kv_format: KvFormat,
-    fp8: bool,
-    latent: int,
-    rope: int,
-    tile_rows: int,
-    building: bool,
-) -> tuple[CudaKernel, CudaKernel]:
+def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[CudaKernel, CudaKernel]:
     """`building` keeps kernels that were only compiled apart from loaded ones."""
-    variant = {"BFLOAT16": dtype == torch.bfloat16, "LATENT": latent, "TILE_ROWS": tile_rows}
-    key = {"ROPE": rope, "FORMAT": kv_format, "FP8_CACHE": fp8}
-    roles = {"WIDE": tile_rows == 64, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
-    keeps_fp8 = fp8 and tile_rows == 16
-    shared_bytes = _ALL_SHARED_BYTES if keeps_fp8 else (2 * 64 + tile_rows) * (latent + 64) * 2 + _NOTES_BYTES
-    key |= {"READ_AHEAD": 0, "INDEX_FIRST": 1, "HALVES": 1, "BATCH": 1, "ALL_ARRIVE": 1, "STAGE_COUNT": 4}
-    key |= {name: value for name, value in LAB.items() if name.isupper()}
-    shared_bytes = LAB.get("SHARED", shared_bytes)
-    attend = CudaKernel(
-        "sparse/hopper/fp8/attend.cu" if keeps_fp8 else "sparse/hopper/attend.cu",
-        "atom_sparse_hopper_fp8" if keeps_fp8 else "atom_sparse_hopper",
-        variant | key | roles | {"SHARED_BYTES": shared_bytes},
-        fields=_CALL_FIELDS,
-        threads=512,
-        shared_bytes=shared_bytes,
-        device=device,
+    rows, is_bfloat16 = variant.tile_rows, variant.dtype == torch.bfloat16
+    tile = {"BFLOAT16": is_bfloat16, "LATENT": variant.latent, "TILE_ROWS": rows}
+    keys = {"ROPE": variant.rope, "FORMAT": variant.kv_format, "FP8_CACHE": variant.fp8}
+    roles: dict[str, int] = {"WIDE": rows == 64, "BFLOAT16_WEIGHTS": is_bfloat16}
+    if variant.fp8 and rows == 16:
+        path, name, shared_bytes = "sparse/hopper/fp8/attend.cu", "atom_sparse_hopper_fp8", _ALL_SHARED_BYTES
+        roles["PRODUCT_HEADS"] = variant.tile_heads
+    else:
+        path, name = "sparse/hopper/attend.cu", "atom_sparse_hopper"
+        shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _NOTES_BYTES
+    build = functools.partial(CudaKernel, fields=_CALL_FIELDS, device=device)
+    macros = {**tile, **keys, **roles, "SHARED_BYTES": shared_bytes}
+    attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)
+    threads = 512 if rows == 64 else 256
+    macros = {**tile, "THREADS": threads}
+    return attend, build(
+        "sparse/hopper/combine.cu", "atom_sparse_hopper_combine", macros, threads=threads, shared_bytes=0
     )
-    threads = 512 if tile_rows == 64 else 256
-    combine = CudaKernel(
-        "sparse/hopper/combine.cu",
-        "atom_sparse_hopper_combine",
-        variant | {"THREADS": threads},
-        fields=_CALL_FIELDS,
-        threads=threads,
-        shared_bytes=0,
-        device=device,
-    )
-    return attend, combine
 
 
 def _source_fields(source: Source, kv_format: KvFormat) -> tuple[int, ...]:
@@ -87,31 +94,30 @@ def _source_fields(source: Source, kv_format: KvFormat) -> tuple[int, ...]:
 
 def launch(call: SparseCall) -> None:
     (tokens, heads, latent), device = call.out.shape, call.out.device
-    is_fp8 = call.cache_dtype.itemsize == 1
-    tile_rows = LAB.get("tile_rows", 16 if is_fp8 and heads <= 32 else widest_tile(heads))
-    attend, combine = _kernels(
-        device, call.out.dtype, call.kv_format, is_fp8, latent, call.q_rope.shape[2], tile_rows, only_building()
-    )
-    row_tiles, sm_count = -(-heads // tile_rows), processor_of(device).sm_count
-    deal = deal_tokens(tokens, min(call.most_splits, LAB.get("splits", 1 << 30)), max(sm_count // row_tiles, 1))
+    sm_count = processor_of(device).sm_count
+    variant = _variant_for(call, sm_count)
+    attend, combine = _kernels(device, variant, only_building())
+    row_tiles = -(-heads // variant.tile_rows)
+    deal = deal_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
     workspace = workspace_for(call) if deal.split_tokens else None
-    pieces = address(workspace)
-    piece_stats = pieces + row_tiles * 2 * deal.workers * tile_rows * latent * 2
-    fields: tuple[bytes | float, ...] = (
+    pieces, piece_rows = address(workspace), row_tiles * 2 * deal.workers * variant.tile_rows
+    reads_keys_once = row_tiles == 1 and tokens <= _MOST_DECODE_ROUNDS * sm_count
+    parameter = attend.pack(
+        # Dense decode's `Call`, without its cache, table and schedule.
         *(NO_TENSOR_MAP, NO_TENSOR_MAP),
-        *map(address, (call.q_latent, call.q_rope, None, None, None, None, None)),
-        *map(address, (call.sink, None, call.kv_scale, None, call.out, call.lse)),
-        *(pieces, piece_stats),
+        *(call.q_latent.data_ptr(), call.q_rope.data_ptr(), 0, 0, 0, 0, 0),
+        *(address(call.sink), 0, address(call.kv_scale), 0, call.out.data_ptr(), address(call.lse)),
+        *(pieces, pieces + 2 * latent * piece_rows),  # the statistics follow the pieces
         *(*call.q_latent.stride()[:2], *call.q_rope.stride()[:2], 0, 0, 0, 0),
         *(*call.out.stride()[:2], *lse_strides(call.lse)),
-        *(*divisor_fields(heads), *divisor_fields(1)),
-        *(deal.workers, tokens, tokens, 1, 0, 0, 0, 0, 0),
+        *(*divisor_fields(heads), 0, 0, 0),
+        *(deal.workers, 0, 0, 0, 0, 0, 0, 0, 0),
         *(call.logit_scale, call.value_scale),
         *_source_fields(call.sources[0], call.kv_format),
         *_source_fields(call.sources[1], call.kv_format),
         *(deal.whole_tokens, deal.split_tokens, *divisor_fields(deal.sharers)),
-        _EVICT_FIRST if LAB.get("once", row_tiles == 1 and tokens <= 4 * sm_count) else _EVICT_NORMAL,
+        _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
     )
-    attend((deal.workers, row_tiles), *fields)
+    attend.launch((deal.workers, row_tiles), parameter)
     if deal.split_tokens:
-        combine((deal.sharers, row_tiles), *fields)
+        combine.launch((deal.sharers, row_tiles), parameter)

@@ -11,14 +11,13 @@ static_assert(sizeof(SparseShared) <= SHARED_BYTES);
 struct GatheringLoader {
     const SparseCall& call;
     SparseShared& shared;
-    Walk& walk;
+    Walk walk{call};
     u32 steps = 0, runs = 0;
 
     METHOD int stage() const { return steps % STAGES; }
     METHOD u32 stage_keys() const { return shared_address(shared.keys[stage()]); }
     METHOD void wait_until_empty(int part) { shared.empty[stage()][part].wait(steps / STAGES - 1); }
 
-    // Once for the copies of each thread, and once for the stores.
     METHOD void hand_over(int part) {
         shared.loaded[stage()][part].arrive_after_copies();
         shared.loaded[stage()][part].arrive();
@@ -73,12 +72,11 @@ struct GatheringLoader {
         load_queries(pending.token);
         while (!(pending.flags & NO_MORE_TILES)) {
             const Located tile(call, pending);
-            if (INDEX_FIRST) pending = look_ahead();
+            pending = look_ahead();
             load_tile(tile, [&](int part) {
                 const int first = first_chunk(part);
                 copy_chunks(tile, stage_keys(), first, end_chunk(part), 128 * first, call.key_policy);
             });
-            if (!INDEX_FIRST) pending = look_ahead();
         }
     }
 
@@ -92,45 +90,28 @@ struct GatheringLoader {
         Located tile(call, first);
         front.read(call, tile);
         tile.prefetch();
-#if HALVES == 2
-        Located next(call, pending);
-        next.prefetch();
-        pending = look_ahead();
-#endif
         while (!(tile.flags & NO_MORE_TILES)) {
-            if (HALVES) front.wait();
-#if HALVES == 2
-            const Located third(call, pending);
-            back.read(call, tile);
-            pending = look_ahead();
-            third.prefetch();
-#else
+            front.wait();
             const Located next(call, pending);
             back.read(call, tile);
             pending = look_ahead();
             next.prefetch();
-#endif
             load_tile(tile, [&](int part) {
                 if (part == FRONT) return front.write(tile, stage_keys());
                 if (FORMAT != PLAIN)
                     copy_chunks(tile, stage_keys(), FP8_CHUNKS, CHUNKS, PACKED_ROPE_OFFSET, call.key_policy);
-                if (HALVES) back.wait(), front.read(call, next);
+                back.wait();
+                front.read(call, next);
                 back.write(tile, stage_keys());
             });
-            if (!HALVES) front.read(call, next);
             tile = next;
-#if HALVES == 2
-            next = third;
-#endif
         }
     }
 
     METHOD void run() {
         walk.ask_for_lengths();
-        if (const Step first = walk.next(); !(first.flags & NO_MORE_TILES)) {
-            if constexpr (FP8_CACHE) widen_tiles(first);
-            else copy_tiles(first);
-        }
+        if constexpr (FP8_CACHE) widen_tiles(walk.next());
+        else copy_tiles(walk.next());
         wait_until_empty(BACK);
         if (threadIdx.x == 0) shared.notes[stage()].tile.flags = NO_MORE_TILES;
         hand_over(FRONT);

@@ -8,7 +8,7 @@ constexpr int LOADING_WARPS = 4, WARP_KEYS = TILE_KEYS / LOADING_WARPS;
 
 DEVICE int planned_key() { return threadIdx.x / 32 * WARP_KEYS + threadIdx.x % WARP_KEYS; }
 
-// Beside the flags of a `Tile`.
+// Beside the flags of a `Tile`, and clear of those that dense decode adds.
 enum StepFlag { IS_PIECE = 1 << 16, IN_EXTRA = 1 << 17 };
 
 struct Step {
@@ -64,7 +64,7 @@ struct Walk {
         lengths[0] = call.sources[0].width, lengths[1] = call.sources[1].width;
         enter(share_of(call.deal, 0));
         if (const int* index = index_of_key()) prefetch_line(index);
-        if (const int* counts = call.sources[threadIdx.x % 2].lengths; counts && token >= 0) prefetch_line(counts + token);
+        if (const int* counts = call.sources[threadIdx.x % 2].lengths) prefetch_line(counts + token);
     }
 
     // A run has at least one tile, if only a masked one, so that its rows are always written.

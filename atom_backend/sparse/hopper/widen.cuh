@@ -17,7 +17,9 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
 }
 
 // 2^exponent, twice.
-DEVICE constexpr u32 power_pair(int exponent) { return (BFLOAT16 ? exponent + 127 << 7 : exponent + 15 << 10) * 0x10001u; }
+DEVICE constexpr u32 power_pair(int exponent) {
+    return (BFLOAT16 ? exponent + 127 << 7 : exponent + 15 << 10) * 0x10001u;
+}
 
 // Moved into the fields of a 16-bit float, an e4m3's bits give its value over 2^BIAS. They never give NaN.
 constexpr int BIAS = BFLOAT16 ? 120 : 8;

@@ -1,5 +1,5 @@
-// Sparse attention for 16 heads over an fp8 cache. Keys stay in fp8 in shared memory, and are widened into the
-// registers of warp-level products, which for so few rows are quicker than wgmma. Four warpgroups pass each tile along:
+// Sparse attention for 8 or 16 heads over an fp8 cache. Keys stay in fp8 in shared memory, and are widened into the
+// registers of warp-level products. Four warpgroups pass each tile along:
 //
 //     loader --loaded--> scorer --weights_ready--> two summers --empty--> loader
 //
@@ -16,13 +16,13 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that its lanes agree
     if (threadIdx.x == WARPGROUP) {
         for (int stage = 0; stage < STAGES; ++stage) {
-            shared.loaded[stage].init(WARPGROUP + LOADING_WARPS * PER_WARP);
-            shared.weights_ready[stage].init(SCORING_WARPS * PER_WARP);
-            shared.factors_ready[stage].init(SCORING_WARPS * PER_WARP);
-            shared.empty[stage].init(SUMMING_WARPS * PER_WARP);
+            shared.loaded[stage].init(2 * WARPGROUP);  // each thread's copies, and its stores
+            shared.weights_ready[stage].init(SCORING_THREADS);
+            shared.factors_ready[stage].init(SCORING_THREADS);
+            shared.empty[stage].init(SUMMING_THREADS);
         }
         shared.queries_loaded.init(WARPGROUP);
-        shared.queries_free.init(SCORING_WARPS * PER_WARP);
+        shared.queries_free.init(SCORING_THREADS);
     }
     if (warp < LOADING_WARPS) Walk(call).prefetch_first_indices();
     __syncthreads();

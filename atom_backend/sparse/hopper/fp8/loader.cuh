@@ -7,12 +7,6 @@ struct Loader {
     Shared& shared;
     u32 steps = 0, runs = 0;
 
-    // Once for the copies of each thread, and once for its stores.
-    static METHOD void hand_over(Barrier& barrier) {
-        barrier.arrive_after_copies();
-        signal(barrier);
-    }
-
     // Eight neighbouring threads take a row.
     METHOD void load_queries(int token) {
         shared.queries_free.wait(runs++ - 1);
@@ -54,7 +48,8 @@ struct Loader {
         shared.empty[stage].wait(steps / STAGES - 1);
         gather(tile, stage);
         if (threadIdx.x == 0) shared.notes[stage].tile = description(tile.token, tile.flags);
-        hand_over(shared.loaded[stage]);
+        shared.loaded[stage].arrive_after_copies();
+        shared.loaded[stage].arrive();
         if (tile.flags & STARTS_RUN && steps > 0) load_queries(tile.token);
         ++steps;
     }
@@ -64,18 +59,11 @@ struct Loader {
         Walk walk(call);
         walk.ask_for_lengths();
         load_queries(share_of(call.deal, 0).token);
-        Step pending[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) pending[i] = walk.next();
-        while (!(pending[0].flags & NO_MORE_TILES)) {
-            Located tiles[BATCH];
-#pragma unroll
-            for (int i = 0; i < BATCH; ++i) tiles[i] = Located(call, pending[i]);
-#pragma unroll
-            for (int i = 0; i < BATCH; ++i) pending[i] = walk.next();
-#pragma unroll
-            for (int i = 0; i < BATCH; ++i)
-                if (i == 0 || !(tiles[i].flags & NO_MORE_TILES)) load_tile(tiles[i]);
+        // The first turn only asks for indices. Code runs slowly the first time, so this has one copy of the walk.
+        for (Step pending = {-1, 0, -1}; !(pending.flags & NO_MORE_TILES);) {
+            const Located tile(call, pending);
+            pending = walk.next();
+            if (tile.token >= 0) load_tile(tile);
         }
         wait_for_copies();
     }

@@ -8,19 +8,19 @@ constexpr int COLUMN_STEPS = (LATENT + ROPE) / 16, FP8_STEPS = 4 * FP8_CHUNKS;
 struct Scorer : Weigher {
     Shared& shared;
     // A thread takes four neighbouring columns of each 16, of queries and keys alike. Their order is nothing to a sum.
-    uint2 queries[COLUMN_STEPS][2];
+    uint2 queries[COLUMN_STEPS][HEAD_GROUPS];
     float scales[2][SCALES];  // of this thread's two keys
 
     METHOD void read_queries() {
+        const u32 lift = power_pair(QUERY_LIFT);
         const char* own = shared.queries[threadIdx.x % 32 / 4] + threadIdx.x % 4 * 8;
 #pragma unroll
         for (int k = 0; k < COLUMN_STEPS; ++k)
 #pragma unroll
-            for (int j = 0; j < 2; ++j) {
+            for (int j = 0; j < HEAD_GROUPS; ++j) {
                 const uint2 pairs = *reinterpret_cast<const uint2*>(own + 8 * j * QUERY_BYTES + 32 * k);
-                constexpr u32 LIFT_PAIR = (QUERY_LIFT + 127 << 7) * 0x10001u;
                 if (k >= FP8_STEPS || QUERY_LIFT == 0) queries[k][j] = pairs;
-                else queries[k][j] = {multiply_pairs(pairs.x, LIFT_PAIR), multiply_pairs(pairs.y, LIFT_PAIR)};
+                else queries[k][j] = {multiply_pairs(pairs.x, lift), multiply_pairs(pairs.y, lift)};
             }
     }
 
@@ -44,7 +44,7 @@ struct Scorer : Weigher {
 
     METHOD void add_products(float (&sums)[LOGITS], const u32 (&keys)[4], int k) {
 #pragma unroll
-        for (int j = 0; j < 2; ++j) warp_product(sums + 4 * j, keys, queries[k][j].x, queries[k][j].y);
+        for (int j = 0; j < HEAD_GROUPS; ++j) warp_product(sums + 4 * j, keys, queries[k][j].x, queries[k][j].y);
     }
 
     METHOD void multiply(int stage) {
@@ -67,7 +67,7 @@ struct Scorer : Weigher {
                 }
             }
 #pragma unroll
-            for (int i = 0; i < LOGITS; ++i) of_fp8[i] += sums[i] * scales[i / 2 % 2][group];
+            for (int i = 0; i < 4 * HEAD_GROUPS; ++i) of_fp8[i] += sums[i] * scales[i / 2 % 2][group];
         }
         float of_rope[LOGITS] = {};
 #pragma unroll
@@ -84,45 +84,58 @@ struct Scorer : Weigher {
     METHOD void store_scaled_weights(u32 weights) {
 #pragma unroll
         for (int copy = 0; copy < WEIGHT_COPIES; ++copy) {
-            float scaled[LOGITS];
+            float scaled[LOGITS] = {};
 #pragma unroll
-            for (int i = 0; i < LOGITS; ++i)  // V4's rope is a value without a bias
+            for (int i = 0; i < 4 * HEAD_GROUPS; ++i)  // V4's rope is a value without a bias
                 scaled[i] = copy < SCALES ? logits[i] * power_of_two(WEIGHT_LIFT) * scales[i / 2 % 2][copy]
                                           : logits[i] * power_of_two(WEIGHT_LIFT - BIAS);
             store_transposed<BFLOAT16, TILE_ROWS>(weights + copy * WEIGHTS_BYTES, BLOCK_BYTES, scaled);
         }
     }
 
-    // Returns whether the run has ended.
-    METHOD bool score_tile(u32 step, const Factors& factors) {
-        const int stage = step % STAGES;
-        StageNotes& notes = shared.notes[stage];
-        shared.loaded[stage].wait(step / STAGES);
-        const int flags = notes.tile.flags;
+    // Returns the tile's flags.
+    METHOD int take_logits(int stage, float factor) {
         const bool seen[2] = {shared.seen[stage][own_key(0)], shared.seen[stage][own_key(2)]};
+        const int flags = shared.notes[stage].tile.flags;
         read_scales(stage);
         multiply(stage);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i)
-            logits[i] = seen[i / 2 % 2] ? __fmul_rn(logits[i], factors.of_logits) : negative_infinity();
-        weigh({flags}, notes);
-        if (step >= 2) shared.empty[(step - 2) % STAGES].wait((step - 2) / STAGES);
-        store_scaled_weights(shared_address(shared.weights[step % 2]));
-        signal(shared.weights_ready[stage]);
-        count_weights();
-        if (flags & ENDS_RUN) end_run(notes.tile, notes, factors.of_values * power_of_two(BIAS - WEIGHT_LIFT));
-        return flags & ENDS_RUN;
+            logits[i] = seen[i / 2 % 2] ? __fmul_rn(logits[i], factor) : negative_infinity();
+        return flags;
+    }
+
+    // The summers' products would slow the scorer's, whereas its softmax mostly waits. So if the next tile is there,
+    // they get their weights only once its logits are taken. Returns the run's last step.
+    METHOD u32 score_run(u32 step, float factor) {
+        for (bool holds_weights = false;; ++step) {
+            const int stage = step % STAGES;
+            shared.loaded[stage].wait(step / STAGES);
+            const int flags = take_logits(stage, factor);
+            pin(logits);
+            if (holds_weights) shared.weights_ready[(step - 1) % STAGES].arrive();
+            weigh({flags}, shared.notes[stage]);
+            if (step >= 2) shared.empty[(step - 2) % STAGES].wait((step - 2) / STAGES);
+            store_scaled_weights(shared_address(shared.weights[step % 2]));
+            holds_weights = !(flags & ENDS_RUN) && shared.loaded[(step + 1) % STAGES].has_ended((step + 1) / STAGES);
+            if (!holds_weights) shared.weights_ready[stage].arrive();
+            count_weights();
+            if (flags & ENDS_RUN) return step;
+        }
     }
 
     METHOD void run(const Deal& deal) {
         const Factors factors = factors_of(call);
-        for (u32 step = 0, runs = 0; share_of(deal, runs).token >= 0; ++runs) {
+        const float sink = sink_of(call, first_row_of(0) + max(softmax.row_to_finish(), 0));
+        for (u32 step = 0, runs = 0; share_of(deal, runs).token >= 0; ++runs, ++step) {
             shared.queries_loaded.wait(runs);
             read_queries();
-            signal(shared.queries_free);
+            shared.queries_free.arrive();
             softmax.start();
-            while (!score_tile(step++, factors)) {}
-            signal(shared.factors_ready[runs % STAGES]);
+            step = score_run(step, factors.of_logits);
+            StageNotes& notes = shared.notes[step % STAGES];
+            end_run(notes.tile, notes, factors.of_values * power_of_two(BIAS - WEIGHT_LIFT), [&](int) { return sink; });
+            shared.factors_ready[runs % STAGES].arrive();
         }
     }
 };

@@ -4,7 +4,8 @@
 #include "sparse/hopper/widen.cuh"
 
 static_assert(TILE_ROWS == 16);
-constexpr int STAGES = STAGE_COUNT;
+constexpr int STAGES = 4;
+constexpr int HEAD_GROUPS = PRODUCT_HEADS / 8;  // a product takes eight heads, and those past the last are skipped
 
 // Keys stay as the cache has them, and V4's scales follow its rows. Rows are an odd number of vectors apart, and
 // queries 32 bytes more than whole lines, so that those that are read together lie in different banks.
@@ -36,13 +37,6 @@ struct Shared {
     Barrier empty[STAGES];          // summers to loader, and to the scorer for the weights
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-constexpr int PER_WARP = ALL_ARRIVE ? 32 : 1;
-DEVICE void signal(Barrier& barrier) {
-    if (ALL_ARRIVE) return barrier.arrive();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier.arrive();
-}
 
 // d += A B^T in one warp, for A of 16 x 16 and B of 8 x 16. Two of them lie as a warp's part of a wgmma does.
 DEVICE void warp_product(float* d, const u32 (&a)[4], u32 b_low, u32 b_high) {

@@ -32,7 +32,8 @@ struct Summer : Sums<PRODUCTS, TILE_ROWS / 2> {
     }
 
     METHOD void read_rope_values(u32 (&values)[PRODUCTS][4], int stage, int k) const {
-        const char* own = shared.keys[stage][16 * k + threadIdx.x % 4 * 2] + PACKED_ROPE_OFFSET + threadIdx.x % 32 / 4 * 4;
+        const u32 lane = threadIdx.x % 32;
+        const char* own = shared.keys[stage][16 * k + lane % 4 * 2] + PACKED_ROPE_OFFSET + lane / 4 * 4;
 #pragma unroll
         for (int product = 0; product < PRODUCTS; ++product)
 #pragma unroll
@@ -46,29 +47,32 @@ struct Summer : Sums<PRODUCTS, TILE_ROWS / 2> {
     template <bool IS_ROPE>
     METHOD void add_tile(u32 step) {
         const int lane = threadIdx.x % 32, copy = FORMAT == PLAIN ? 0 : warp / GROUP_CHUNKS;
-        const u32 own_weights = shared_address(shared.weights[step % 2][copy]) + lane / 8 % 2 * BLOCK_BYTES;
+        const u32 own_weights = shared_address(shared.weights[step % 2][copy]) + lane / 16 * BLOCK_BYTES;
 #pragma unroll
         for (int k = 0; k < TILE_KEYS / 16; ++k) {
             u32 weights[4], values[PRODUCTS][4];
-            load_16x16(weights, own_weights + swizzled_offset(lane % 8, 2 * k + lane / 16));
+            load_16x16(weights, own_weights + swizzled_offset(lane % 8, 2 * k + lane / 8 % 2));
             if constexpr (IS_ROPE) read_rope_values(values, step % STAGES, k);
             else widen_values(values, step % STAGES, k);
 #pragma unroll
-            for (int i = 0; i < 2 * PRODUCTS; ++i)
-                warp_product(sums[i / 2] + i % 2 * 4, values[i / 2], weights[i % 2], weights[i % 2 + 2]);
+            for (int i = 0; i < HEAD_GROUPS * PRODUCTS; ++i) {
+                const int product = i / HEAD_GROUPS, j = i % HEAD_GROUPS;
+                warp_product(sums[product] + 4 * j, values[product], weights[2 * j], weights[2 * j + 1]);
+            }
         }
     }
 
     template <bool AS_BFLOAT16>
     METHOD void write_rows(const StageNotes& notes, const float (&factors)[OWN_ROWS]) {
 #pragma unroll
-        for (int row = 0; row < OWN_ROWS; ++row) {
+        for (int row = 0; row < 2 * HEAD_GROUPS; ++row) {
             Element* out = notes.out[own_row(row)];
             if (!out) continue;
             const int element = row / 2 * 4 + row % 2, column = warp * WARP_COLUMNS + threadIdx.x % 32 / 4 * 2;
 #pragma unroll
             for (int i = 0; i < PRODUCTS; ++i) {
-                const u32 pair = pack_pair<AS_BFLOAT16>(sums[i][element] * factors[row], sums[i][element + 2] * factors[row]);
+                const float* own = sums[i] + element;
+                const u32 pair = pack_pair<AS_BFLOAT16>(own[0] * factors[row], own[2] * factors[row]);
                 asm volatile("st.global.u32 [%0], %1;" ::"l"(out + column + 16 * i), "r"(pair));
             }
         }
@@ -97,7 +101,7 @@ struct Summer : Sums<PRODUCTS, TILE_ROWS / 2> {
                 if (FORMAT == DEEPSEEK_V4 && warp == FP8_CHUNKS) add_tile<true>(step);
                 else add_tile<false>(step);
                 if (is_last) end_run(notes, runs);
-                signal(shared.empty[step % STAGES]);
+                shared.empty[step % STAGES].arrive();
             }
         }
     }
