@@ -20,8 +20,10 @@ _CONTINUATIONS = (270, 3, 270, 40)
 
 
 def random_prompts(lengths: Sequence[int], seed: int) -> list[Tokens]:
-    draw = random.Random(seed)
-    return [draw.choices(range(3, VOCABULARY), k=length) for length in lengths]
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, VOCABULARY, (length,), generator=generator).tolist() for length in lengths]
 
 
 def continued(prompts: Sequence[Tokens]) -> list[Tokens]:

@@ -76,12 +76,13 @@ class Runner:
             self._wait_for_stock(stock, case)
             judge = self._judge(case, stock)
             yield from parity.evaluate(settings, case.threshold, ours.client, stock.client, judge, self.progress)
-            lengths, only_ours = [min(settings.prompt_lengths), max(settings.prompt_lengths)], settings.only_our_kernels
+            profiled = parity.random_prompts([min(settings.prompt_lengths), max(settings.prompt_lengths)], seed=3)
         else:
             yield lm_evaluation.evaluate(case, ours.client, folder, self.progress)
-            lengths, only_ours = [5, 300], False  # a hybrid model's other layers are the engine's
+            profiled = [list(range(100, 105)), list(range(200, 500))]
         self.progress("looking for our kernels")
-        yield from watch.checks(parity.random_prompts(lengths, seed=3), only_ours=only_ours)
+        # A released model may be a hybrid, whose other layers run the engine's kernels.
+        yield from watch.checks(profiled, only_ours=case.task == "parity" and settings.only_our_kernels)
 
     def _model(self, case: Case) -> str:
         if not (name := case.random_model):

@@ -55,10 +55,10 @@ def write_v3(folder: Path, dtype: torch.dtype = torch.bfloat16, heads: int = 16,
 
 
 class Float32Judge:
-    """Transformers' own implementation, on the GPU if there is one."""
+    """Transformers' own implementation; by default on the GPU, if there is one."""
 
-    def __init__(self, folder: Path) -> None:
-        self._device, self._lock = "cuda" if torch.cuda.is_available() else "cpu", threading.Lock()
+    def __init__(self, folder: Path, device: torch.device | str | None = None) -> None:
+        self._device, self._lock = device or ("cuda" if torch.cuda.is_available() else "cpu"), threading.Lock()
         logging.set_verbosity_error()  # it would list the MTP layer's tensors as unexpected
         logging.disable_progress_bar()
         self._model = DeepseekV3ForCausalLM.from_pretrained(folder, dtype=torch.float32).to(self._device).eval()
