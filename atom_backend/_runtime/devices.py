@@ -74,6 +74,11 @@ def _gpu(index: int) -> Processor:
     return Processor(gpu.name, "cuda", arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
+def tier_setting() -> tuple[str | None, Processor | None]:
+    """What, besides a call's arguments, decides on its kernels."""
+    return os.environ.get("ATOM_KERNELS"), _build_target
+
+
 def hopper_tier_allowed(processor: Processor) -> bool:
     setting = os.environ.get("ATOM_KERNELS", "").strip().lower() or "auto"
     if setting not in ("auto", "portable"):

@@ -35,5 +35,14 @@ class DecodeCall:
         """What a row of the table can hold. Longer lengths are cut to it."""
         return min(self.block_table.shape[1] * self.kv_cache.shape[1], 2**30)
 
+    @property
+    def inputs(self) -> tuple[torch.Tensor | None, ...]:
+        """In the order of `Call` in hopper/call.cuh."""
+        return (
+            *(self.q_latent, self.q_rope, self.kv_cache),
+            *(self.block_table, self.table_rows, self.seq_lens, self.cu_seqlens_q),
+            *(self.sink, self.q_scale, self.kv_scale),
+        )
+
     def is_aligned(self) -> bool:
         return are_aligned(self.q_latent, self.q_rope, self.kv_cache, self.out)

@@ -2,8 +2,9 @@
 
 Every unit is computed in pieces whose edges lie at fixed key positions, and the pieces are summed in one fixed order.
 A token's bits therefore depend on the keys that it sees and on nothing else: not on its neighbours, not on which
-workers took its pieces, and not on how its request was cut into steps. Pieces double in size from one *level* to the
-next, so that a short request has enough of them to fill the GPU and a long one not too many.
+workers took its pieces, and not on how its request was cut into steps. After the first pieces come *levels* of pieces
+2, 3, 4, 6, 8, 12... times as large, two levels to an *octave*, so that a short request has enough pieces to fill the
+GPU and a long one not too many.
 
 The schedule only decides who computes what. A unit with no cut inside is folded by its worker as it goes. A unit with
 cuts stores all its pieces in the *pool* for the second kernel, so the pool's size limits which units may be cut: the
@@ -19,15 +20,15 @@ from atom_backend._runtime.triton_kernel import TritonKernel, device_function
 from atom_backend.decode.schedule import REQUEST_BLOCK, measure_requests, query_span, store_cut
 
 # Changing any of these three changes the results' bits.
-FIRST_LEVEL_PIECES = tl.constexpr(32)
-LEVEL_PIECES = tl.constexpr(48)
+FIRST_PIECES = tl.constexpr(32)
+LEVEL_PIECES = tl.constexpr(36)
 CHAPTER_PIECES = 8  # that the Hopper tier sums at a time
 
 RING_PIECES = CHAPTER_PIECES + 3  # a Hopper block's own scratch: a chapter, and the float32 sums of those before it
-POOL_ROWS_PER_SM = 640  # at 16 heads on 132 SMs, room for 33 requests of 70k keys
-PIECE_COSTS = {16: 2, 32: 3, 64: 4}  # what ending a piece costs, in quarters of a tile, by the rows of a tile
+POOL_ROWS_PER_SM = 640  # in float32; the Hopper tier has room for twice as many in float16
+PIECE_COSTS = {16: 1, 32: 3, 64: 4}  # what ending a piece costs, in quarters of a tile, by the rows of a tile
 
-_MOST_PIECES = tl.constexpr(1024)  # of a unit with 2^31 keys
+_MOST_TILES, _MOST_PIECES = tl.constexpr(2**20), tl.constexpr(1024)  # a longer unit outgrows its schedule
 _THRESHOLDS = tl.constexpr(32)
 _TILE_COST = tl.constexpr(4)  # the line is measured in quarters of a tile
 
@@ -42,7 +43,7 @@ def macros(piece_tiles: int) -> dict[str, int]:
     return {
         "BATCH_INVARIANT": True,
         "PIECE_TILES": piece_tiles,
-        "FIRST_LEVEL_PIECES": FIRST_LEVEL_PIECES.value,
+        "FIRST_PIECES": FIRST_PIECES.value,
         "LEVEL_PIECES": LEVEL_PIECES.value,
         "CHAPTER_PIECES": CHAPTER_PIECES,
         "RING_PIECES": RING_PIECES,
@@ -51,16 +52,19 @@ def macros(piece_tiles: int) -> dict[str, int]:
 
 @device_function
 def first_tile_of(piece: tl.tensor, piece_tiles: tl.tensor) -> tl.tensor:
-    place = piece + (LEVEL_PIECES - FIRST_LEVEL_PIECES)
-    start = (place % LEVEL_PIECES + LEVEL_PIECES) << (place // LEVEL_PIECES)
-    return (start - (2 * LEVEL_PIECES - FIRST_LEVEL_PIECES)) * piece_tiles
+    later = tl.maximum(piece - FIRST_PIECES, 0)
+    octave, place = later // (2 * LEVEL_PIECES), later % (2 * LEVEL_PIECES)
+    start = place * 2 + tl.maximum(place - LEVEL_PIECES, 0) + 5 * LEVEL_PIECES
+    return (tl.minimum(piece, FIRST_PIECES) + (start << octave) - 5 * LEVEL_PIECES) * piece_tiles
 
 
 @device_function
 def piece_of(tile: tl.tensor, piece_tiles: tl.tensor) -> tl.tensor:
-    place = tile // piece_tiles + (2 * LEVEL_PIECES - FIRST_LEVEL_PIECES)
-    level = ((place // LEVEL_PIECES).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its logarithm
-    return (place >> level) + (level - 2) * LEVEL_PIECES + FIRST_LEVEL_PIECES
+    start = tl.maximum(tile // piece_tiles - FIRST_PIECES, 0) + 5 * LEVEL_PIECES
+    octave = ((start // (5 * LEVEL_PIECES)).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its logarithm
+    within = (start >> octave) - 5 * LEVEL_PIECES
+    later = octave * (2 * LEVEL_PIECES) + tl.minimum(within // 2, (within + LEVEL_PIECES) // 3)
+    return tl.minimum(tile // piece_tiles, FIRST_PIECES) + later
 
 
 @device_function
@@ -77,6 +81,7 @@ def _measure(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """For a block of requests: their units, a unit's tiles and cost, and the rows that they need in the pool."""
     units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+    tiles = tl.minimum(tiles, _MOST_TILES)
     request = tl.minimum(first + tl.arange(0, REQUEST_BLOCK), requests - 1)
     _, tokens = query_span(cu_seqlens_q, seqlen_q, request, 2**30 // heads)
     units, pieces = units.to(tl.int64), piece_of(tiles - 1, piece_tiles) + 1

@@ -4,6 +4,8 @@ import torch
 
 from atom_backend._runtime import checks
 from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend._runtime.placeholders import address
+from atom_backend._runtime.repeats import Blank, describe
 from atom_backend.decode import portable
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.hopper import launch as hopper
@@ -59,6 +61,19 @@ def mla_decode(
         `out`, `[tokens, heads, kv_lora_rank]` in q's dtype (bfloat16 by default for an fp8 q), and the float32 natural
         log-sum-exp `[tokens, heads]`, or None without `return_lse`. A row that sees no key gives (0, -inf).
     """
+    q_parts = q if isinstance(q, tuple) and len(q) == 2 else (q, None)
+    settings = (scale, kv_lora_rank, max_seqlen_q, causal, num_splits, batch_invariant, return_lse, q_parts is q)
+    tensors = (kv_cache, block_table, table_rows, seq_lens, cu_seqlens_q, sink, q_scale, kv_scale, out, out_lse)
+    signature, addresses = describe((*q_parts, *tensors), settings)
+    if isinstance(plan, DecodePlan) and (repeat := plan._repeats.find(signature)):
+        launch, rope_offset, new_out, new_lse = repeat
+        if q_parts is not q:
+            addresses[1] = addresses[0] + rope_offset
+        out = new_out() if out is None else out
+        out_lse = new_lse() if new_lse and out_lse is None else out_lse
+        launch(addresses[:-2], out.data_ptr(), address(out_lse))
+        return out, out_lse
+
     kv_cache = checks.check_tensor("kv_cache", kv_cache, ["pages", "page_size", "width"], CACHE_DTYPES)
     device = kv_cache.device
     checks.check_count("kv_cache's page size", kv_cache.shape[1], 1)
@@ -96,7 +111,14 @@ def mla_decode(
     processor = processor_of(device)
     on_hopper = hopper_tier_allowed(processor) and hopper.can_serve(call)
     announce_tier("mla_decode", "Hopper" if on_hopper else "portable", processor.name)
-    (hopper if on_hopper else portable).launch(call, plan)
+    if not on_hopper:
+        portable.launch(call, plan)
+        return call.out, call.lse
+    launch = hopper.Launch(call, plan)
+    launch(list(map(address, call.inputs)), call.out.data_ptr(), address(call.lse))
+    if call.sink is sink and (q_parts is q or isinstance(q, torch.Tensor)):  # else `addresses` lacks some
+        blanks = Blank(call.out), None if call.lse is None else Blank(call.lse)
+        plan._repeats.keep(signature, settings, (launch, kv_lora_rank * q_latent.element_size(), *blanks))
     return call.out, call.lse
 
 

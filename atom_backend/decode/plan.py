@@ -1,12 +1,14 @@
 """`DecodePlan`: the schedule and scratch that all layers of a step share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from atom_backend._runtime import checks
 from atom_backend._runtime.devices import Processor, processor_of
 from atom_backend._runtime.placeholders import or_placeholder
+from atom_backend._runtime.repeats import Repeats
 from atom_backend.decode import invariant
 from atom_backend.decode.layout import choose_layout, tile_choices
 from atom_backend.decode.schedule import CUT_INTS, atom_decode_schedule
@@ -74,6 +76,7 @@ class DecodePlan:
         self._cuts = torch.empty(layout.workers + 1, CUT_INTS.value, dtype=torch.int32, device=device)
         self._device = self._cuts.device
         self._has_schedule = False
+        self._repeats: Repeats[Any] = Repeats()  # of `mla_decode`
 
         rows = layout.piece_rows
         scratch = self._allocate(allocate_workspace)[: self.workspace_bytes].view(torch.float32)
@@ -84,7 +87,7 @@ class DecodePlan:
         """The size of the scratch. It does not depend on the lengths."""
         layout, latent = self._layout, self._kv_lora_rank
         # The portable tier stores float32 and an LSE; the Hopper tier float16, an LSE and a scale.
-        return max(layout.piece_rows * (4 * latent + 4), (layout.piece_rows + layout.ring_rows) * (2 * latent + 8))
+        return max(layout.piece_rows * (4 * latent + 4), layout.float16_rows * (2 * latent + 8))
 
     def _tuning(self, processor: Processor) -> Tuning:
         return tuning_for(processor, self._kv_dtype in checks.FP8_DTYPES)
@@ -122,7 +125,7 @@ class DecodePlan:
         )
         grid = (layout.workers + 1,)
         if self._batch_invariant:
-            pieces = (layout.piece_tiles, invariant.PIECE_COSTS[layout.tile_rows], layout.piece_rows)
+            pieces = (layout.piece_tiles, invariant.PIECE_COSTS[layout.tile_rows], layout.pool_rows)
             invariant.atom_decode_invariant_schedule(grid, *step, *pieces, num_warps=4)
         else:
             constants = (policy.least_tiles, policy.slack, policy.start_cost, policy.margin)

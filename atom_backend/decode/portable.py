@@ -55,6 +55,7 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         call.table_rows is not None,
         call.seq_lens,
         call.most_keys,
+        layout.piece_rows,
     )
     workers = layout.workers if tokens else 0
     # A batch-invariant block holds two sets of sums, which do not fit at 64 rows.

@@ -36,6 +36,7 @@ def atom_decode_portable(
     has_table_rows: params.Int,
     seq_lens: params.Pointer,
     most_keys: params.Int,
+    pool_rows: params.Int,
     q_latent: params.Rows,
     latent_token: params.RowStride,
     latent_head: params.RowStride,
@@ -102,7 +103,8 @@ def atom_decode_portable(
             if PIECE_TILES > 0:
                 cut = tl.where(tile > 0, cuts - CUT_INTS, cuts)
                 pieces = pieces_for(length, PIECE_TILES)
-                is_shared &= fits_pool(cut, pieces, new_tokens * heads - group * group_rows, group_rows)
+                unit_rows = tl.minimum(new_tokens * heads - group * group_rows, group_rows)
+                is_shared &= fits_pool(cut, pieces, unit_rows, pool_rows)
                 own_end = tl.where(is_cut_short, tl.minimum(piece_of(end_tile, PIECE_TILES), pieces), pieces)
                 first_piece = piece_of(tile, PIECE_TILES)
                 end_piece = tl.where(is_shared, own_end, tl.where(tile > 0, 0, pieces_for(end_of_keys, PIECE_TILES)))

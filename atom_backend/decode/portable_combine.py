@@ -67,6 +67,7 @@ def atom_decode_portable_combine(
     has_table_rows: params.Int,
     seq_lens: params.Pointer,
     most_keys: params.Int,
+    pool_rows: params.Int,
     LATENT: tl.constexpr,
     PIECE_TILES: tl.constexpr,  # 0 unless batch-invariant
 ) -> None:
@@ -82,7 +83,7 @@ def atom_decode_portable_combine(
         if PIECE_TILES > 0:
             _, length = key_span(table_height, table_rows, has_table_rows, seq_lens, most_keys, request)
             pieces = pieces_for(length, PIECE_TILES)
-            rows = tl.where(fits_pool(cuts, pieces, rows, group_rows), rows, 0)
+            rows = tl.where(fits_pool(cuts, pieces, rows, pool_rows), rows, 0)
         for row in range(share * cut_count + rank, rows, shares * cut_count):
             if PIECE_TILES > 0:
                 row_out, row_lse = mix_pool_row(piece_out, piece_lse, cuts, pieces, row, LATENT)

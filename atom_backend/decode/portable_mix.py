@@ -16,9 +16,13 @@ def pieces_for(keys: tl.tensor, piece_tiles: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def fits_pool(cut: tl.tensor, pieces: tl.tensor, rows_left: tl.tensor, group_rows: tl.tensor) -> tl.tensor:
-    """False if the lengths have outgrown the schedule. The worker with the unit's first piece then takes them all."""
-    return (pieces <= tl.load(cut + 6)) & (tl.minimum(rows_left, group_rows) <= tl.load(cut + 7))
+def fits_pool(cut: tl.tensor, pieces: tl.tensor, rows: tl.tensor, pool_rows: tl.tensor) -> tl.tensor:
+    """False if the lengths have outgrown the schedule, or if it counted on the Hopper tier's larger pool.
+
+    The worker with the unit's first piece then takes them all.
+    """
+    first_slot, most_pieces, piece_rows = tl.load(cut + 5), tl.load(cut + 6), tl.load(cut + 7)
+    return (pieces <= most_pieces) & (rows <= piece_rows) & (first_slot + most_pieces * piece_rows <= pool_rows)
 
 
 @device_function

@@ -4,12 +4,16 @@ import torch
 
 from atom_backend._runtime import checks
 from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend._runtime.placeholders import address
+from atom_backend._runtime.repeats import Blank, Repeats, describe
 from atom_backend.merge.layouts import check_in_place
-from atom_backend.prefill.hopper.launch import hopper_serves, prefill_hopper
+from atom_backend.prefill.hopper.launch import Launch, hopper_serves
 from atom_backend.prefill.portable import prefill_portable
 from atom_backend.prefill.problem import Prefill
 
 MAX_HEAD_DIM = 256
+
+_repeats: Repeats[tuple[Launch, Blank, Blank | None]] = Repeats()
 
 
 def mla_prefill(
@@ -51,6 +55,17 @@ def mla_prefill(
     Returns:
         `(out, lse)`: `[tokens, heads, v_dim]` and float32 `[tokens, heads]`, natural log, or None for the second.
     """
+    state_parts = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+    settings = (scale, causal, max_seqlen_q, state_tokens, batch_invariant, return_lse, state_parts is state)
+    signature, addresses = describe((q, k, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse), settings)
+    signature += (addresses[-4] == addresses[-2], addresses[-3] == addresses[-1])  # whether it writes in place
+    if repeat := _repeats.find(signature):
+        launch, new_out, new_lse = repeat
+        out = new_out() if out is None else out
+        out_lse = new_lse() if new_lse and out_lse is None else out_lse
+        launch(addresses[:-2], out.data_ptr(), address(out_lse))
+        return out, out_lse
+
     check_qkv(q, k, v)
     (tokens, heads, _), device = q.shape, q.device
     out_shape = (tokens, heads, v.shape[2])
@@ -58,16 +73,19 @@ def mla_prefill(
     scale = check_softmax_scale(scale)
     if max_seqlen_q is not None:
         checks.check_count("max_seqlen_q", max_seqlen_q, 0)
-    sink = checks.check_sink(sink, heads, device)
+    float_sink = checks.check_sink(sink, heads, device)
     out = checks.check_output("out", out, out_shape, (q.dtype,), device)
     lse = checks.check_lse_output(out_lse, return_lse, tokens, heads, device)
     earlier = _check_state(state, state_tokens, out, lse)
 
-    call = Prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), sink, *earlier)
+    call = Prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), float_sink, *earlier)
     processor = processor_of(device)
     if hopper_tier_allowed(processor) and hopper_serves(call):
         announce_tier("mla_prefill", "Hopper", processor.name)
-        prefill_hopper(call, processor, may_split=not batch_invariant)
+        launch = Launch(call, processor, may_split=not batch_invariant)
+        launch(list(map(address, call.inputs)), out.data_ptr(), address(lse))
+        if float_sink is sink and (state is None or state_parts is state):  # else `addresses` lacks some
+            _repeats.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
     else:
         announce_tier("mla_prefill", "portable", processor.name)
         prefill_portable(call)

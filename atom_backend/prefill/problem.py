@@ -22,5 +22,9 @@ class Prefill:
     state_tokens: int
 
     @property
+    def inputs(self) -> tuple[torch.Tensor | None, ...]:
+        return self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k, self.sink, self.state_out, self.state_lse
+
+    @property
     def requests(self) -> int:
         return self.cu_seqlens_q.shape[0] - 1

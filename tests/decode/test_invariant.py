@@ -53,10 +53,9 @@ def cuts_inside(plan):
     ("heads", "new_tokens", "fp8"),
     [
         (16, 1, False),
-        (12, 4, False),
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
-            for case in [(16, 2, False), (128, 1, False), (20, 9, False), (16, 1, True), (16, 4, True)]
+            for case in [(12, 4, False), (16, 2, False), (128, 1, False), (20, 9, False), (16, 1, True), (16, 4, True)]
         ),
     ],
 )
@@ -89,7 +88,7 @@ def test_a_unit_is_the_same_folded_by_one_worker_or_shared(device, monkeypatch, 
     assert cuts_inside(plan) == 0
 
 
-@pytest.mark.parametrize("length", [133, 1029, pytest.param(4101, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("length", [133, *(pytest.param(keys, marks=pytest.mark.gpu) for keys in (1029, 4101, 13_317))])
 @pytest.mark.parametrize("heads", [16, pytest.param(20, marks=pytest.mark.gpu)])
 def test_a_token_is_the_same_however_its_request_is_cut_into_steps(device, heads, length):
     """The new tokens straddle the edge of a piece, or of a chapter, and one has values far above the others'."""
@@ -127,6 +126,16 @@ def test_padding_empty_requests_and_table_rows(device):
 
 
 @pytest.mark.gpu
+def test_a_full_pool_gives_the_same_bits(device):
+    """On a Hopper GPU, fifty long requests fit the Hopper tier's pool and overflow the portable tier's."""
+    alone = batch_of([70_000], device)
+    many = alone | {"q": alone["q"].expand(50, -1, -1), "seq_lens": alone["seq_lens"].repeat(50)}
+    many["table_rows"] = ints([0] * 50, device)
+    for among, own in zip(decode(many, batch_invariant=True), decode(alone, batch_invariant=True), strict=True):
+        assert torch.equal(among, own.expand_as(among))
+
+
+@pytest.mark.gpu
 def test_a_prompt_is_the_same_whole_and_in_chunks(device):
     batch = batch_of([3000], device, new_tokens=3000)
     plan = plan_for(batch, batch_invariant=True)
@@ -144,7 +153,7 @@ def test_scratch_does_not_grow_with_the_capacity(device):
         ).workspace_bytes
         for count in (1, 32_768)
     ]
-    assert sizes[0] == sizes[1] < 200e6
+    assert sizes[0] == sizes[1] < 270e6
 
 
 def test_conflicting_settings_are_refused(device):

@@ -19,5 +19,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_decode_hopper_comb
     const SplitUnit unit = find_unit(call);
     if (call.seqlen_q < 0) fill_padding(call);
     combine_unit(call, unit);
-    wait_for_previous_kernel();  // what follows in the stream waits only for this kernel
+    // What follows in the stream waits only for this kernel, so one block must stay. The others make room.
+    if (blockIdx.x == 0) wait_for_previous_kernel();
 }

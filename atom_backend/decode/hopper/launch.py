@@ -1,6 +1,8 @@
 """Builds and launches the Hopper decode kernels."""
 
 import functools
+import struct
+from collections.abc import Sequence
 
 import torch
 
@@ -12,7 +14,9 @@ from atom_backend.decode import invariant
 from atom_backend.decode.call import DecodeCall
 from atom_backend.decode.plan import DecodePlan
 
-CALL_FIELDS = "128s128s15P12qiIIiII9i2f"  # `Call` in call.cuh
+_HEAD_FIELDS, _TAIL_FIELDS = "128s128s13P", "2P12qiIIiII9i2f"  # only the head differs between a step's layers
+CALL_FIELDS = _HEAD_FIELDS + _TAIL_FIELDS  # `Call` in call.cuh
+_HEAD, _TAIL = struct.Struct(_HEAD_FIELDS), struct.Struct(f"{_TAIL_FIELDS}64x")  # with room for the compiler's padding
 _STAGE_NOTES_BYTES, _MEETING_BYTES = 1280, 2560  # bound what `Shared` holds beside keys, weights and queries
 _MOST_FP8_STAGES = 5
 _FP8_ROW_PADDING = 16  # see fp8/stages.cuh
@@ -80,7 +84,7 @@ def _kernels(
 
 @functools.lru_cache(maxsize=1024)
 def _cache_maps(
-    device: int, start: int, shape: tuple[int, ...], strides: tuple[int, ...], is_fp8: bool, latent: int, building: bool
+    start: int, device: int, shape: tuple[int, ...], strides: tuple[int, ...], is_fp8: bool, latent: int, building: bool
 ) -> tuple[bytes, bytes] | None:
     """Let the copy engine move 16 keys: padded rows of fp8, or else the front or the back that stages.cuh describes."""
     (pages, page_size, width), (page_stride, slot_stride, _) = shape, strides
@@ -97,38 +101,39 @@ def _cache_maps(
     return map_for((64, 8, latent // 128, 2, 1)), map_for((64, 8, latent // 128 + 1, 2, 1))
 
 
-def launch(call: DecodeCall, plan: DecodePlan) -> None:
-    layout, pieces, cache = plan._layout, plan._piece_out, call.kv_cache
-    tokens, heads, latent = call.q_latent.shape
-    device, cache_shape, cache_strides, element_bytes = cache.device, cache.shape, cache.stride(), cache.element_size()
-    rope, is_fp8, building = cache_shape[2] - latent, element_bytes == 1, only_building()
-    fp8_queries = call.q_latent.element_size() == 1
-    variant = (call.out.dtype, is_fp8, fp8_queries, latent, rope, layout.tile_rows, layout.piece_tiles)
-    attend, combine = _kernels(device, *variant, building)
-    query_strides = (*call.q_latent.stride()[:2], *call.q_rope.stride()[:2])
-    cache_maps = _cache_maps(device.index, cache.data_ptr(), cache_shape, cache_strides, is_fp8, latent, building)
-    tensors = (
-        *(call.q_latent, call.q_rope, cache),
-        *(call.block_table, call.table_rows, call.seq_lens, call.cu_seqlens_q),
-        *(call.sink, call.q_scale, call.kv_scale),
-        *(plan._cuts, call.out, call.lse, pieces),
-    )
-    parameter = attend.pack(
-        *(cache_maps or (NO_TENSOR_MAP, NO_TENSOR_MAP)),
-        *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
-        pieces.data_ptr() + 2 * latent * (layout.piece_rows + layout.ring_rows),  # the statistics follow the pieces
-        *([stride // 2 for stride in query_strides] if fp8_queries else query_strides),
-        *(cache_strides[0] * element_bytes, cache_strides[1] * element_bytes),
-        *call.block_table.stride(),
-        *call.out.stride()[:2],
-        *lse_strides(call.lse),
-        *divisor_fields(heads),
-        *divisor_fields(cache_shape[1]),
-        *(layout.workers, call.requests, tokens, call.seqlen_q, cache_shape[0]),
-        *(call.block_table.shape[0], call.most_keys, call.causal, cache_maps is not None),
-        *(call.logit_scale, call.value_scale),
-    )
-    grid = (layout.workers if tokens else 0, layout.group_tiles)
-    attend.launch(grid, parameter)
-    if layout.piece_rows or call.cu_seqlens_q is not None:  # else there are neither pieces nor padding
-        combine.launch(grid, parameter)
+class Launch:
+    """Serves every call that differs from this one only in its tensors' addresses."""
+
+    def __init__(self, call: DecodeCall, plan: DecodePlan) -> None:
+        layout, cache, pieces = plan._layout, call.kv_cache, plan._piece_out.data_ptr()
+        tokens, heads, latent = call.q_latent.shape
+        (pages, page_size, width), element_bytes = cache.shape, cache.element_size()
+        is_fp8, fp8_queries, building = element_bytes == 1, call.q_latent.element_size() == 1, only_building()
+        variant = (call.out.dtype, is_fp8, fp8_queries, latent, width - latent, layout.tile_rows, layout.piece_tiles)
+        self._attend, self._combine = _kernels(cache.device, *variant, building)
+        self._combines = layout.piece_rows > 0 or call.cu_seqlens_q is not None  # else no pieces and no padding
+        self._grid, self._cuts = (layout.workers if tokens else 0, layout.group_tiles), plan._cuts.data_ptr()
+        self._cache = (cache.device.index, tuple(cache.shape), cache.stride(), is_fp8, latent, building)
+        query_strides = (*call.q_latent.stride()[:2], *call.q_rope.stride()[:2])
+        self._tail = _TAIL.pack(
+            *(pieces, pieces + 2 * latent * layout.float16_rows),  # the statistics follow the pieces
+            *([stride // 2 for stride in query_strides] if fp8_queries else query_strides),
+            *(stride * element_bytes for stride in cache.stride()[:2]),
+            *call.block_table.stride(),
+            *call.out.stride()[:2],
+            *lse_strides(call.lse),
+            *divisor_fields(heads),
+            *divisor_fields(page_size),
+            *(layout.workers, call.requests, tokens, call.seqlen_q, pages),
+            *(call.block_table.shape[0], call.most_keys, call.causal),
+            _cache_maps(cache.data_ptr(), *self._cache) is not None,
+            *(call.logit_scale, call.value_scale),
+        )
+
+    def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
+        """`inputs` are the addresses that `DecodeCall.inputs` lists."""
+        front, back = _cache_maps(inputs[2], *self._cache) or (NO_TENSOR_MAP, NO_TENSOR_MAP)
+        parameter = _HEAD.pack(front, back, *inputs, self._cuts, out, lse) + self._tail
+        self._attend.launch(self._grid, parameter)
+        if self._combines:
+            self._combine.launch(self._grid, parameter)

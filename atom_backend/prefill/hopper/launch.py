@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -55,50 +56,62 @@ def _kernel(qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device, _
     )
 
 
-def _tensor_map(tensor: torch.Tensor, box_rows: int) -> bytes:
-    """A TMA map through which a copy can stop at any token, and get zeros from there on.
+def _tensor_map(tensor: torch.Tensor, box_rows: int) -> Callable[[int], bytes]:
+    """For an address, a TMA map through which a copy can stop at any token, and get zeros from there on.
 
     Its axes are (column, row, head, end), and both `row` and `end` step by one token from `box_rows` tokens before the
     tensor. The box at row `box_rows - n` and end `t + n` is tokens `t` to `t + n`; its other rows are out of bounds.
     """
     (tokens, heads, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
     if tokens == 0:
-        return NO_TENSOR_MAP
-    return swizzled_tensor_map(
-        tensor.device.index,
-        tensor.data_ptr() - box_rows * 2 * token_stride,
-        (dim, box_rows, heads, 2**31),
-        (2 * token_stride, 2 * head_stride, 2 * token_stride),
-        (_PANEL_COLUMNS, box_rows, 1, 1),
-    )
+        return lambda _: NO_TENSOR_MAP
+    device, before = tensor.device.index, box_rows * 2 * token_stride
+    sizes, box = (dim, box_rows, heads, 2**31), (_PANEL_COLUMNS, box_rows, 1, 1)
+    byte_strides = (2 * token_stride, 2 * head_stride, 2 * token_stride)
+    return lambda start: swizzled_tensor_map(device, start - before, sizes, byte_strides, box)
 
 
-def prefill_hopper(call: Prefill, processor: Processor, *, may_split: bool) -> None:
-    (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim), device = call.q.shape, call.v.shape, call.q.device
-    kernel = _kernel(qk_dim, v_dim, call.q.dtype, device, only_building())
-    if tokens == 0:
-        return
-    counters = partials = None
-    if may_split and k_tokens >= _FEWEST_KEYS_TO_SPLIT:
-        count = _SPLIT_WAVES * processor.sm_count
-        # A row of a partial result has its sums, and a top and a total from each of its four threads.
-        partials = torch.empty(count, _TILE_ROWS, v_dim + 8, dtype=torch.float32, device=device)
-        counters = torch.zeros(1 + count * _CONSUMER_WARPS, dtype=torch.int32, device=device)
-    elif (tokens // _TILE_ROWS + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
-        counters = torch.zeros(1, dtype=torch.int32, device=device)
-    tile_keys = _TILE_KEYS[qk_dim, v_dim]
-    kernel(
-        (processor.sm_count, 1),
-        _tensor_map(call.q, _TILE_ROWS),
-        _tensor_map(call.k, tile_keys),
-        _tensor_map(call.v, tile_keys),
-        *(call.out.data_ptr(), *call.out.stride()[:2]),
-        *(call.state_out.data_ptr(), *call.state_out.stride()[:2]),
-        *(address(call.out_lse), *lse_strides(call.out_lse)),
-        *(address(call.state_lse), *lse_strides(call.state_lse)),
-        *(call.cu_seqlens_q.data_ptr(), call.cu_seqlens_k.data_ptr(), address(call.sink)),
-        *(address(counters), address(partials)),
-        call.scale * math.log2(math.e),
-        *(call.causal, call.requests, tokens, k_tokens, call.state_tokens, heads, heads // kv_heads),
-        processor.sm_count,
-    )
+class Launch:
+    """Serves every call that differs from this one only in its tensors' addresses."""
+
+    def __init__(self, call: Prefill, processor: Processor, *, may_split: bool) -> None:
+        (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim) = call.q.shape, call.v.shape
+        self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
+        self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
+        self._counters = self._partial_floats = 0
+        if may_split and k_tokens >= _FEWEST_KEYS_TO_SPLIT:
+            count = _SPLIT_WAVES * processor.sm_count
+            # A row of a partial result has its sums, and a top and a total from each of its four threads.
+            self._counters, self._partial_floats = 1 + count * _CONSUMER_WARPS, count * _TILE_ROWS * (v_dim + 8)
+        elif (tokens // _TILE_ROWS + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
+            self._counters = 1
+        tile_keys = _TILE_KEYS[qk_dim, v_dim]
+        self._maps = _tensor_map(call.q, _TILE_ROWS), _tensor_map(call.k, tile_keys), _tensor_map(call.v, tile_keys)
+        self._strides = (
+            *(call.out.stride()[:2], call.state_out.stride()[:2]),
+            *(lse_strides(call.out_lse), lse_strides(call.state_lse)),
+        )
+        self._tail = (
+            call.scale * math.log2(math.e),
+            *(call.causal, call.requests, tokens, k_tokens, call.state_tokens, heads, heads // kv_heads),
+            processor.sm_count,
+        )
+
+    def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
+        """`inputs` are the addresses that `Prefill.inputs` lists. Without a state, its two may be 0."""
+        if not self._blocks:
+            return
+        q, k, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse = inputs
+        counters = partials = None
+        if self._partial_floats:
+            partials = torch.empty(self._partial_floats, dtype=torch.float32, device=self._device)
+        if self._counters:
+            counters = torch.zeros(self._counters, dtype=torch.int32, device=self._device)
+        maps, strides = self._maps, self._strides
+        self._kernel(
+            (self._blocks, 1),
+            *(maps[0](q), maps[1](k), maps[2](v)),
+            *(out, *strides[0], state_out or out, *strides[1], lse, *strides[2], state_lse, *strides[3]),
+            *(cu_seqlens_q, cu_seqlens_k, sink, address(counters), address(partials)),
+            *self._tail,
+        )

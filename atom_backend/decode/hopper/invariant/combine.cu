@@ -4,6 +4,8 @@
 #include "decode/hopper/invariant/mix.cuh"
 #include "decode/hopper/padding.cuh"
 
+constexpr int MOST_TEAMS = 16;  // so that a team still reads whole sectors
+
 DEVICE OrderedMix mix_of_lane(const OrderedMix& own, int lane) {
     OrderedMix mix = {__shfl_sync(ALL_LANES, own.top, lane), __shfl_sync(ALL_LANES, own.total, lane)};
 #pragma unroll
@@ -18,16 +20,17 @@ DEVICE int visible_keys(const Call& call, int request, int rows_left) {
     return call.causal ? length - call.heads.quotient(max(rows_left - TILE_ROWS, 0)) : length;
 }
 
-// Teams of lanes fetch a chapter each, so that as a rule all pieces are asked for at once.
+// Teams of lanes fetch a chapter each, as far as there are idle lanes for that.
 DEVICE void combine_unit(const Call& call, const Cut& cut) {
     const QuerySpan span = query_span(call, cut.request);
     const int first_row = first_row_of(cut.group), rows_left = span.tokens * call.heads.value - first_row;
     const int pieces = pieces_for(visible_keys(call, cut.request, rows_left));
     if (!fits_pool(cut, pieces, rows_left)) return;
     const int chapters = (pieces - 1) / CHAPTER_PIECES + 1;
-    const int team_bits = max(__clz(chapters - 1) - 27, 0), team_size = 1 << team_bits, teams = 32 >> team_bits;
-    const int team = threadIdx.x % 32 >> team_bits, member = threadIdx.x & (team_size - 1);
     const int turn = threadIdx.x / 32 * cut.count + cut.rank, vectors = min(rows_left, TILE_ROWS) * ROW_VECTORS;
+    int teams = 1, team_bits = 5;
+    while (teams < min(chapters, MOST_TEAMS) && teams * vectors < THREADS * cut.count) teams *= 2, --team_bits;
+    const int team_size = 1 << team_bits, team = threadIdx.x % 32 >> team_bits, member = threadIdx.x & (team_size - 1);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int place = turn * team_size + member; place < vectors; place += THREADS / 32 * cut.count * team_size) {
@@ -53,5 +56,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const Cut cut = call.cuts[blockIdx.x];
     if (call.seqlen_q < 0) fill_padding(call);
     if (cut.tile > 0 && cut.request < call.requests) combine_unit(call, cut);
-    wait_for_previous_kernel();  // what follows in the stream waits only for this kernel
+    // What follows in the stream waits only for this kernel, so one block must stay. The others make room.
+    if (blockIdx.x == 0) wait_for_previous_kernel();
 }

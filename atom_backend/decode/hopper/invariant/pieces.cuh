@@ -3,15 +3,18 @@
 #include "decode/hopper/call.cuh"
 
 DEVICE int first_tile_of(int piece) {
-    const u32 place = piece + LEVEL_PIECES - FIRST_LEVEL_PIECES;
-    return (((place % LEVEL_PIECES + LEVEL_PIECES) << place / LEVEL_PIECES) - 2 * LEVEL_PIECES + FIRST_LEVEL_PIECES) *
-           PIECE_TILES;
+    if (piece < FIRST_PIECES) return piece * PIECE_TILES;
+    const int octave = u32(piece - FIRST_PIECES) / (2 * LEVEL_PIECES);
+    const int place = piece - FIRST_PIECES - octave * 2 * LEVEL_PIECES;
+    const int start = 5 * LEVEL_PIECES + 2 * place + max(place - LEVEL_PIECES, 0);
+    return ((start << octave) - 5 * LEVEL_PIECES + FIRST_PIECES) * PIECE_TILES;
 }
 
 DEVICE int piece_of(u32 tile) {
-    const u32 place = tile / PIECE_TILES + 2 * LEVEL_PIECES - FIRST_LEVEL_PIECES;
-    const u32 level = 31 - __clz(place / LEVEL_PIECES);
-    return (place >> level) + (level - 2) * LEVEL_PIECES + FIRST_LEVEL_PIECES;
+    if (tile < FIRST_PIECES * PIECE_TILES) return tile / PIECE_TILES;
+    const u32 start = tile / PIECE_TILES + 5 * LEVEL_PIECES - FIRST_PIECES;
+    const u32 octave = 31 - __clz(start / (5 * LEVEL_PIECES)), within = (start >> octave) - 5 * LEVEL_PIECES;
+    return FIRST_PIECES + 2 * LEVEL_PIECES * octave + min(within / 2, (within + LEVEL_PIECES) / 3);
 }
 
 DEVICE int pieces_for(int keys) { return piece_of((max(keys, 1) - 1) / 64) + 1; }
