@@ -4,6 +4,7 @@ import json
 import os
 import stat
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from rich.console import Console
 
 from atom_backend._runtime import builds
 from atom_backend._runtime.caches import nvrtc_cache_folder
-from atom_backend._runtime.devices import building_for, processor_of
+from atom_backend._runtime.devices import building_for, hopper_tier_allowed, processor_of
 from atom_backend._runtime.platforms import PLATFORMS, fp8_dtype
 from atom_backend._serving import gate
-from atom_backend._serving.plans import DecodePlans, DecodeShape
+from atom_backend._serving.plans import DecodePlans, DecodeShape, fp8_queries_allowed
 from atom_backend._serving.setup import Setup
 from atom_backend.merge.warmup import warm_up_merge
 from atom_backend.prefill.warmup import warm_up_prefill
@@ -90,7 +91,7 @@ def build_kernels(setup: Setup, heads: int, index_topk: int, batch_invariant: bo
     if not setup.sparse:
         shape = DecodeShape(1, 1 << 20, 1, heads, latent, rope, dtype, kv_dtype, batch_invariant, device)
         DecodePlans(shape).warm_up()
-        if setup.fp8_cache and hopper_tier_allowed(processor_of(device)):  # vLLM may hand over fp8 queries
+        if fp8_queries_allowed() and setup.fp8_cache and hopper_tier_allowed(processor_of(device)):
             DecodePlans(replace(shape, fp8_queries=True)).warm_up()
     else:
         if setup.fp8_cache:  # which SGLang packs, and vLLM only if it is spelled fp8_ds_mla

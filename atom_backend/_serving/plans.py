@@ -1,5 +1,6 @@
 """Which requests take the decode kernel, and the plans that serve them."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -31,9 +32,11 @@ class DecodeShape:
     fp8_queries: bool = False
 
 
-def gains_from_fp8_queries(rows: int) -> bool:
-    """Over an fp8 cache, Hopper decode is bound by arithmetic once a request's query rows fill the widest tile."""
-    return rows > _ROW_TILES[-2]
+def fp8_queries_allowed() -> bool:
+    setting = os.environ.get("ATOM_FP8_QUERIES", "").strip() or "0"
+    if setting not in ("0", "1"):
+        raise ValueError(f"ATOM_FP8_QUERIES is {setting!r}; supported values are '0' and '1'")
+    return setting == "1"
 
 
 class DecodePlans:

@@ -9,7 +9,6 @@ import triton
 
 import atom_backend
 from atom_backend._runtime.devices import processor_of
-from atom_backend._serving.plans import gains_from_fp8_queries
 from atom_backend.bench.decode_cases import KV_LORA_RANK, ROPE_DIM, SCALE, DecodeInputs, parse_decode
 from atom_backend.bench.inputs import offsets
 from atom_backend.bench.op import OURS, Contender, Op, Outputs
@@ -18,16 +17,14 @@ from atom_backend.bench.op import OURS, Contender, Op, Outputs
 SERVER_CONTEXT, SERVER_REQUESTS, SERVER_STEP_TOKENS = 160 * 1024, 256, 8192
 
 
-def ours(inputs: DecodeInputs, batch_invariant: bool = False, max_seqlen_q: int = 1) -> Contender:
+def ours(inputs: DecodeInputs, batch_invariant: bool = False, max_seqlen_q: int = 1, fp8_q: bool = False) -> Contender:
     """As a server runs it: captured before the lengths are known, then planned and replayed at the real ones."""
     case, device = inputs.case, inputs.q.device
     spare_columns = max(0, math.ceil(SERVER_CONTEXT / case.page_size) - inputs.tables.shape[-1])
     tables = torch.nn.functional.pad(inputs.tables, (0, spare_columns))
     seq_lens = torch.full_like(inputs.seq_lens, case.seqlen_q)
     kv_scale = torch.ones(1, device=device) if case.kv_format == "fp8" else None
-    q, slack = inputs.q, 1
-    if case.kv_format == "fp8" and gains_from_fp8_queries(case.heads * case.seqlen_q):
-        q, slack = q.to(inputs.cache.dtype), 8  # as in vLLM; Hopper's fp8 products keep 14 bits
+    q, slack = (inputs.q.to(inputs.cache.dtype), 8) if fp8_q else (inputs.q, 1)  # fp8 products keep 14 bits
     plan = atom_backend.DecodePlan(
         max_requests=max(len(seq_lens), SERVER_REQUESTS),
         heads=case.heads,
@@ -41,7 +38,7 @@ def ours(inputs: DecodeInputs, batch_invariant: bool = False, max_seqlen_q: int 
 
     def call(copy: int) -> Outputs:
         out, lse = atom_backend.mla_decode(
-            q, inputs.cache, tables[copy], seq_lens, scale=SCALE, kv_scale=kv_scale, plan=plan
+            q, inputs.cache, tables[copy], seq_lens, scale=SCALE, kv_scale=kv_scale, fp8_arithmetic=fp8_q, plan=plan
         )
         assert lse is not None
         return out, lse
@@ -155,6 +152,12 @@ PAGE1 = Op(
     tuple(f"bf16 h16 q1 {batch}" for batch in _BATCHES),
     functools.partial(parse_decode, page_size=1),
     _CONTENDERS,
+)
+FP8_QUERIES = Op(
+    "decode_fp8q",
+    tuple(name for name in DECODE.standard_cases if name.startswith("fp8")),
+    parse_decode,
+    {OURS: functools.partial(ours, fp8_q=True), "flashmla": flashmla},
 )
 _GEOMETRY_BATCHES = ("1x70k", "32x4k", "128k+63x1k")
 GEOMETRY = Op(

@@ -20,6 +20,7 @@ OPS = {
     for op in (
         decode.DECODE,
         decode.PAGE1,
+        decode.FP8_QUERIES,
         decode.GEOMETRY,
         decode.INVARIANT,
         decode.RAGGED,

@@ -35,6 +35,7 @@ def mla_decode(
     kv_scale: float | torch.Tensor | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
+    fp8_arithmetic: bool = False,
     plan: DecodePlan | None = None,
     out: torch.Tensor | None = None,
     out_lse: torch.Tensor | None = None,
@@ -55,6 +56,8 @@ def mla_decode(
         num_splits: forces each request's keys into this many pieces, as far as it has tiles of 64.
         batch_invariant: makes a token's bits depend only on its query and the keys that it sees. A plan that was built
             with this setting has that effect by itself; without a plan, the tile follows from the heads alone.
+        fp8_arithmetic: lets Hopper multiply an fp8 q in fp8, keeping about 14 bits of each logit. Without it, an fp8 q
+            takes the portable kernel.
         plan: an updated `DecodePlan`. Without one, the call plans and allocates for itself.
 
     Returns:
@@ -62,7 +65,8 @@ def mla_decode(
         log-sum-exp `[tokens, heads]`, or None without `return_lse`. A row that sees no key gives (0, -inf).
     """
     q_parts = q if isinstance(q, tuple) and len(q) == 2 else (q, None)
-    settings = (scale, kv_lora_rank, max_seqlen_q, causal, num_splits, batch_invariant, return_lse, q_parts is q)
+    modes = (causal, batch_invariant, fp8_arithmetic, return_lse, q_parts is q)
+    settings = (scale, kv_lora_rank, max_seqlen_q, num_splits, *modes)
     tensors = (kv_cache, block_table, table_rows, seq_lens, cu_seqlens_q, sink, q_scale, kv_scale, out, out_lse)
     signature, addresses = describe((*q_parts, *tensors), settings)
     if isinstance(plan, DecodePlan) and (repeat := plan._repeats.find(signature)):
@@ -109,7 +113,7 @@ def mla_decode(
         _check_plan(plan, call, max_seqlen_q, num_splits, bool(batch_invariant))
 
     processor = processor_of(device)
-    on_hopper = hopper_tier_allowed(processor) and hopper.can_serve(call)
+    on_hopper = hopper_tier_allowed(processor) and hopper.can_serve(call, fp8_arithmetic)
     announce_tier("mla_decode", "Hopper" if on_hopper else "portable", processor.name)
     if not on_hopper:
         portable.launch(call, plan)

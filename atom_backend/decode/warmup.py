@@ -7,7 +7,7 @@ from atom_backend.decode.plan import DecodePlan
 
 
 def warm_up_decode(plan: DecodePlan, *, dtype: torch.dtype, rope_dim: int) -> None:
-    """`dtype` is the queries'. The plan is left scheduled for one empty request."""
+    """`dtype` is the queries', and fp8 implies fp8 arithmetic. The plan is left scheduled for one empty request."""
     device, latent = plan._device, plan._kv_lora_rank
     seq_lens = torch.zeros(1, dtype=torch.int32, device=device)
     kv_cache = torch.empty(1, 1, latent + rope_dim, dtype=plan._kv_dtype, device=device)
@@ -16,7 +16,8 @@ def warm_up_decode(plan: DecodePlan, *, dtype: torch.dtype, rope_dim: int) -> No
     plan.update(seq_lens, seqlen_q=1)
 
     def decode(q: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        return mla_decode(q, kv_cache, seq_lens[None], seq_lens, scale=1.0, kv_lora_rank=latent, plan=plan, out=out)[0]
+        inputs = q, kv_cache, seq_lens[None], seq_lens
+        return mla_decode(*inputs, scale=1.0, kv_lora_rank=latent, fp8_arithmetic=True, plan=plan, out=out)[0]
 
     out = decode(q, None)
     # A strided input selects the general variant of the first kernel only; a strided output, that of both.

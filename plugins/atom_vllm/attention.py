@@ -48,19 +48,17 @@ class AtomAttention(MLACommonImpl):
         self.sinks = sinks
         self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
         dtype, gpu = config.model_config.dtype, device.worker_device(config)
-        heads = self.num_heads * self.dcp_world_size  # context parallelism gathers every rank's heads
-        usual_query_len = 1 + config.num_speculative_tokens
         self.supports_quant_query_input = (
-            self._fp8_cache
+            plans.fp8_queries_allowed()
+            and self._fp8_cache
             and dtype == torch.bfloat16  # which fp8 queries give as output
             and hopper_tier_allowed(processor_of(gpu))
-            and plans.gains_from_fp8_queries(heads * usual_query_len)
         )
         self.decode_shape = plans.DecodeShape(
             max_requests=config.scheduler_config.max_num_seqs,
             max_query_len=self._longest_absorbed_query(config),
-            usual_query_len=usual_query_len,
-            heads=heads,
+            usual_query_len=1 + config.num_speculative_tokens,
+            heads=self.num_heads * self.dcp_world_size,  # context parallelism gathers every rank's heads
             kv_lora_rank=self.kv_lora_rank,
             rope_dim=self.qk_rope_head_dim,
             dtype=dtype,
@@ -115,6 +113,7 @@ class AtomAttention(MLACommonImpl):
             sink=self.sinks,
             q_scale=layer._q_scale if self.supports_quant_query_input else None,
             kv_scale=layer._k_scale if self._fp8_cache else None,
+            fp8_arithmetic=self.supports_quant_query_input,
             plan=decode.plan,
             return_lse=self.need_to_return_lse_for_decode,
         )

@@ -76,6 +76,14 @@ def assert_matches_reference(batch, **settings):
     assert_attention_close(*decode(batch, **settings), *decode_reference(**batch))
 
 
+def assert_near_in_fp8(batch, **settings):
+    """With fp8 queries, cache and arithmetic, whose products keep 14 bits: the output is as good as bfloat16's."""
+    batch = batch | {name: batch[name].to(torch.float8_e4m3fn) for name in ("q", "kv_cache")}
+    (out, lse), (want, want_lse) = decode(batch | {"fp8_arithmetic": True}, **settings), decode_reference(**batch)
+    assert_attention_close(out.bfloat16(), None, want, None)
+    torch.testing.assert_close(lse.double(), want_lse.double(), atol=1e-2, rtol=0)
+
+
 def assert_rows(result, outs, lses):
     """Each token's rows are filled with its value in `outs`, and have its LSE in `lses`."""
     out, lse = result

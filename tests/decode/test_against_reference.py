@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from atom_backend import mla_decode
 from atom_backend.decode.reference import decode_reference
-from tests.decode.batches import assert_matches_reference, decode, ints, plan_for, random_batch
+from tests.decode.batches import assert_matches_reference, assert_near_in_fp8, decode, ints, plan_for, random_batch
 from tests.support import assert_attention_close, nans
 
 pytestmark = pytest.mark.usefixtures("tier")
@@ -32,17 +32,12 @@ def test_pages_and_widths(device, page_size, latent, rope):
 
 @pytest.mark.parametrize("q_is_fp8", [False, True])
 @pytest.mark.parametrize("new_tokens", [1, 4])
-def test_fp8_cache(device, tier, q_is_fp8, new_tokens):
+def test_fp8_cache(device, q_is_fp8, new_tokens):
     batch = random_batch([500, 70], device, new_tokens=new_tokens)
     batch |= {"kv_cache": (batch["kv_cache"] * 20).to(torch.float8_e4m3fn), "kv_scale": 0.05}
     if q_is_fp8:
         batch |= {"q": (batch["q"] * 8).to(torch.float8_e4m3fn), "q_scale": torch.tensor([0.125], device=device)}
-    if q_is_fp8 and tier == "hopper":  # its fp8 products keep 14 bits
-        (out, lse), (want, want_lse) = decode(batch), decode_reference(**batch)
-        assert_attention_close(out.bfloat16(), None, want, None)
-        torch.testing.assert_close(lse.double(), want_lse, atol=1e-2, rtol=0)
-    else:
-        assert_matches_reference(batch)
+    assert_matches_reference(batch)
 
 
 @pytest.mark.gpu
@@ -58,6 +53,14 @@ def test_fp8_cache_round_the_stages(device, dtype, latent, rope, page_size, new_
     size = 2.0**20 if dtype == torch.bfloat16 else 1.0
     batch |= {"q": batch["q"] * size, "q_scale": 1 / size, "sink": torch.randn(16, device=device)}
     assert_matches_reference(batch | {"kv_cache": (batch["kv_cache"] * 64).to(torch.float8_e4m3fn), "kv_scale": 2**-6})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize(("latent", "rope", "new_tokens"), [(512, 64, 1), (512, 64, 2), (512, 64, 8), (256, 0, 4)])
+def test_fp8_arithmetic(device, latent, rope, new_tokens, batch_invariant):
+    batch = random_batch([70_000, *range(0, 130)], device, latent=latent, rope=rope, new_tokens=new_tokens)
+    assert_near_in_fp8(batch, batch_invariant=batch_invariant)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.decode.batches import assert_matches_reference, random_batch
+from tests.decode.batches import assert_matches_reference, assert_near_in_fp8, random_batch
 from tests.sanitizer import UNDER_EACH_TOOL, assert_runs_clean
 
 pytestmark = UNDER_EACH_TOOL
@@ -24,6 +24,7 @@ def run_small_cases():
         assert_matches_reference(batch, num_splits=1)
         assert_matches_reference(batch, batch_invariant=True)
     assert_matches_reference(random_batch([70] * 300, "cuda", dtype=torch.bfloat16))  # several runs for each block
+    assert_near_in_fp8(random_batch([700], "cuda", new_tokens=2), num_splits=1)
     folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two chapters for each block
     assert_matches_reference(folded, batch_invariant=True)
 

@@ -67,7 +67,8 @@ def test_an_fp8_cache_with_a_scale(model):
 
 
 @pytest.mark.hopper
-def test_many_heads_over_an_fp8_cache_take_fp8_queries(model):
+def test_fp8_queries_on_request(model, monkeypatch):
+    monkeypatch.setenv("ATOM_FP8_QUERIES", "1")
     worker = Worker(engine_config(model, kv_cache_dtype="fp8"), heads=64, kv_scale=0.25)
     assert worker.layer.impl.supports_quant_query_input
     worker.layer._q_scale.fill_(0.125)

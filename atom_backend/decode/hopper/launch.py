@@ -22,10 +22,11 @@ _MOST_FP8_STAGES = 5
 _FP8_ROW_PADDING = 16  # see fp8/stages.cuh
 
 
-def can_serve(call: DecodeCall) -> bool:
+def can_serve(call: DecodeCall, fp8_arithmetic: bool) -> bool:
     return (
         call.out.dtype in (torch.bfloat16, torch.float16)
         and call.kv_cache.dtype != torch.float8_e4m3fnuz
+        and (fp8_arithmetic or call.q_latent.element_size() == 2)
         and call.q_latent.shape[2] in (256, 512)
         and call.q_rope.shape[2] in (0, 64)
         and call.is_aligned()
