@@ -168,6 +168,11 @@ REFUSALS = (
         "on {platform} with AITER, SGLang leaves the rope to a fused kernel that it does not run for atom",
         sglang=f"set SGLANG_USE_AITER=0, or {_DROP}",
     ),
+    Refusal(
+        lambda s: s.on_amd and s.dtype != torch.bfloat16,
+        "on ROCm, SGLang's MLA layer computes its queries in bfloat16, and the model's dtype is {dtype}",
+        sglang="use --dtype bfloat16",
+    ),
     # Kimi on NVIDIA
     Refusal(
         lambda s: s.model_type == "kimi_linear" and s.fp8_cache and s.our_prefill,

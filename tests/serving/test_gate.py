@@ -92,6 +92,11 @@ def test_aiter_is_refused_only_where_it_takes_over_the_rope(platform):
         gate.admit(Setup("SGLang", flags={"SGLANG_USE_AITER": True}), PLATFORMS[platform])
 
 
+def test_float16_is_refused_where_sglang_casts_to_bfloat16():
+    assert gate.refusal(Setup("SGLang", dtype=torch.float16, platform="rocm")).endswith("use --dtype bfloat16")
+    assert gate.refusal(Setup("vLLM", dtype=torch.float16, platform="rocm")) is None
+
+
 def test_the_decision_is_logged_once(caplog):
     gate._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "atom_backend"):
