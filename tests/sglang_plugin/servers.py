@@ -103,7 +103,9 @@ class CpuServer(Server):
 
     def __init__(self, model, folder, arguments, environment):
         environment = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0", **environment}
-        super().__init__(model, folder, [*SMALL_ON_CPU, "--skip-server-warmup", *arguments], environment)
+        super().__init__(
+            model, folder, [*SMALL_ON_CPU, "--skip-server-warmup", "--sleep-on-idle", *arguments], environment
+        )
 
     def spawn(self, command, env, stdout, stderr):
         process = without_gpu.fresh.Process(target=_run_module, args=(command[2], command[3:], env, stdout.name))

@@ -55,7 +55,7 @@ assert ATTENTION_BACKEND_CHOICES.count("atom") == 1
 atom_sglang.register()
 assert ATTENTION_BACKEND_CHOICES.count("atom") == 1
 ours = {name for name in sys.modules if name.startswith("atom_backend.") and "._serving" not in name}
-assert ours <= {"atom_backend._runtime", "atom_backend._runtime.devices"}, ours
+assert ours <= {f"atom_backend._runtime{part}" for part in ("", ".devices", ".platforms")}, ours
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
