@@ -40,7 +40,8 @@ def moved(value):
 
 def decode_call(**changes):
     call = random_batch([70, 3], CPU, new_tokens=[1, 1], dtype=torch.bfloat16)
-    call |= {"plan": DecodePlan(max_requests=2, heads=16, device=CPU), "table_rows": ints([1, 0], CPU)}
+    plan = DecodePlan(max_requests=2, heads=16, device=CPU, batch_invariant="batch_invariant" in changes)
+    call |= {"plan": plan, "table_rows": ints([1, 0], CPU)}
     call["plan"]._has_schedule = True  # the interpreter cannot build for a GPU
     call |= {"sink": torch.zeros(16), "kv_scale": torch.ones(1), "q_scale": 2.0}
     return call | {"out": torch.empty(2, 16, 512, dtype=torch.bfloat16), "out_lse": torch.empty(2, 16)} | changes
@@ -59,6 +60,7 @@ PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 
     ("function", "make", "changes"),
     [
         (mla_decode, decode_call, {}),
+        (mla_decode, decode_call, {"batch_invariant": True}),
         (mla_decode, decode_call, {"q": PAIR, "sink": None, "out_lse": None, "return_lse": False}),
         (mla_prefill, prefill_call, {}),
         (mla_prefill, prefill_call, {"state": None, "sink": None}),

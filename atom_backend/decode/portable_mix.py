@@ -48,11 +48,12 @@ def mix_pool_row(
 ) -> tuple[tl.tensor, tl.tensor]:
     first_place, piece_rows = tl.load(cut + 5).to(tl.int64) + row, tl.load(cut + 7)
     top, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
-    sums = tl.zeros([LATENT], tl.float32)
+    sums, columns = tl.zeros([LATENT], tl.float32), tl.arange(0, LATENT)
     for first in range(0, pieces, _PIECES):
         for ahead in tl.static_range(_PIECES):
             place, real = first_place + (first + ahead) * piece_rows, first + ahead < pieces
-            piece = tl.load(piece_out + place * LATENT + tl.arange(0, LATENT), real, 0.0)
+            mask = tl.zeros_like(columns) + first + ahead < pieces  # some interpreters cannot broadcast `real`
+            piece = tl.load(piece_out + place * LATENT + columns, mask, 0.0)
             top, total, sums = add_piece(top, total, sums, tl.load(piece_lse + place, real, float("-inf")), piece)
     row_out, row_lse = finish_mix(top, total, sums)
     return row_out, row_lse

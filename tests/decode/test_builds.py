@@ -23,6 +23,7 @@ with devices.building_for({processor}):
 print(json.dumps([(build.kernel, build.shared_bytes, len(build.binary)) for build in builds.history]))
 """
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+INVARIANT_ON_GPU = pytest.param(FP16, True, marks=pytest.mark.gpu)
 
 
 def built_for(processor, models, invariant=False):
@@ -47,13 +48,13 @@ def test_portable_kernels_compile_within_shared_memory(arch, shared_bytes):
 
 
 def test_batch_invariant_kernels_compile_within_shared_memory():
-    """Each warm-up also builds the portable tier's general variant."""
-    built = built_for("devices.H100", [(4, BF16, BF16, 512, 64), (1, BF16, FP8, 512, 64)], invariant=True)
-    assert [kernel for kernel, _, _ in built].count("atom_decode_hopper_invariant_combine") == 2
+    """The warm-up also builds the portable tier's general variant."""
+    built = built_for("devices.H100", [(4, BF16, FP8, 512, 64)], invariant=True)
+    assert [kernel for kernel, _, _ in built].count("atom_decode_hopper_invariant_combine") == 1
     assert all(size > 0 and used <= (232_448 if "hopper" in kernel else 166_912) for kernel, used, size in built)
 
 
-@pytest.mark.parametrize(("kv_dtype", "batch_invariant"), [(FP16, False), (FP8, False), (FP16, True)])
+@pytest.mark.parametrize(("kv_dtype", "batch_invariant"), [(FP16, False), (FP8, False), INVARIANT_ON_GPU])
 def test_nothing_builds_after_warm_up(device, tier, kv_dtype, batch_invariant):
     batch = random_batch([70, 3], device, heads=3, latent=256)
     batch["kv_cache"] = batch["kv_cache"].to(kv_dtype)

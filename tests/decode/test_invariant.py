@@ -118,7 +118,7 @@ def test_a_schedule_for_other_lengths_gives_the_same_bits(device, lengths, token
     assert_same_bits(decode(batch, plan=plan), fresh)
 
 
-def test_padding_empty_requests_and_table_rows(device):
+def test_padding_empty_requests_and_table_rows_give_the_known_answers(device):
     batch = batch_of([700, 0, 260], device, new_tokens=[2, 3, 1], page_size=16)
     batch |= {"q": torch.cat([batch["q"], batch["q"][:2]]), "table_rows": ints([2, 1, 0], device), "causal": False}
     batch["block_table"] = batch["block_table"].flip(0)
