@@ -10,6 +10,7 @@ from rich.table import Table
 import atom_backend
 from atom_backend._runtime.devices import processor_of
 from atom_backend._runtime.triton_kernel import INTERPRETED
+from atom_backend.accuracy.catalog import select
 from atom_backend.bench.compare import Verdict, compare_attention, compare_picks, describe_error
 from atom_backend.bench.inputs import RandomPool, offsets
 from atom_backend.bench.sparse_cases import SparseCase
@@ -20,6 +21,7 @@ from atom_backend.merge.reference import merge_reference
 from atom_backend.prefill.reference import prefill_reference
 from atom_backend.topk.launcher import topk_transform
 from atom_backend.topk.reference import topk_reference
+from atom_backend.tuning.lookup import shipped_tables
 
 # DeepSeek-V3 on one of eight GPUs.
 HEADS, QK_DIM, V_DIM, KV_LORA_RANK, ROPE_DIM = 16, 192, 128, 512, 64
@@ -123,6 +125,8 @@ def _print_machine(console: Console, device: torch.device, dtype: torch.dtype) -
 
     console.print(f"device    {processor_of(device).name}, {str(dtype).removeprefix('torch.')}")
     console.print(f"versions  {listed(LIBRARIES)}")
+    tables, cases = shipped_tables(processor_of(device)), select()
+    console.print(f"configs   {len(cases)} accuracy cases; tuning tables: {', '.join(path.name for path in tables)}")
     console.print(f"engines   {listed(ENGINES) or 'none found'}\n")
 
 

@@ -60,11 +60,7 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
     dtype = dtype.lower() if dtype.lower() != "auto" else config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     if dtype not in _DTYPES:
         raise CannotWarmUp(f"the dtype is {dtype}; give --dtype {' or '.join(_DTYPES)}")
-    is_v4, sizes = config.get("model_type") == "deepseek_v4", {}
-    if not is_v4:
-        rope = _size(config, "qk_rope_head_dim")
-        sizes = {"kv_lora_rank": _size(config, "kv_lora_rank"), "rope_dim": rope, "v_dim": _size(config, "v_head_dim")}
-        sizes["qk_dim"] = _size(config, "qk_nope_head_dim") + rope
+    is_v4 = config.get("model_type") == "deepseek_v4"
     known: dict[str, Any] = {
         "model": (config.get("architectures") or ["this model"])[0],
         "model_type": config.get("model_type", ""),
@@ -73,11 +69,15 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
         "cache": cache.lower(),
         "on_hopper": processor_of(device).is_hopper,
     }
-    setups = Setup("vLLM", **known, **sizes), Setup("SGLang", **known, **sizes)
+    if not is_v4:
+        rope = _size(config, "qk_rope_head_dim")
+        known |= {"kv_lora_rank": _size(config, "kv_lora_rank"), "rope_dim": rope, "v_dim": _size(config, "v_head_dim")}
+        known["qk_dim"] = _size(config, "qk_nope_head_dim") + rope
     # For a dense model only SGLang's rows are complete; vLLM makes some of those checks itself.
-    if reason := gate.refusal(setups[0 if setups[0].sparse else 1]):
+    setup = Setup("vLLM" if known["sparse"] else "SGLang", **known)
+    if reason := gate.refusal(setup):
         raise CannotWarmUp(reason)
-    return setups[0]
+    return setup
 
 
 def build_kernels(setup: Setup, heads: int, index_topk: int, batch_invariant: bool, device: torch.device) -> None:

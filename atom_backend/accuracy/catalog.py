@@ -47,7 +47,8 @@ def _parse(path: Path) -> Any:
     try:
         raw = path.read_bytes()
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return yaml.load(raw.decode("utf-16" if is_utf16 else "utf-8-sig"), _TextLoader)
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _TextLoader)  # as pasted from a web page
     except OSError as error:
         raise BadCases(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -73,6 +74,8 @@ def _describe(path: Path, document: Any, problem: Any) -> str:
         where, place = f"{path}, case {name if isinstance(name, str) and name else place[1] + 1}", place[2:]
     plain = {"extra_forbidden": "no such field", "missing": "missing", "model_type": "must be a mapping of fields"}
     reason = plain.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+    if place == ["name"] and problem["type"] == "string_pattern_mismatch":
+        reason = "names a folder, so use only ASCII letters, digits, '.', '_' and '-'"
     if isinstance(problem["input"], str) and problem["type"] not in plain:
         reason += f" (got {problem['input']!r})"
     return ": ".join(filter(None, [where, ".".join(map(str, place)), reason]))

@@ -29,7 +29,7 @@ def read(tmp_path, content):
     [
         TEXT,
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
+        TEXT.replace(" ", "\N{NO-BREAK SPACE}").encode("utf-16"),
         TEXT.replace("0.94", '"0.94"').replace("0.955", "' 0.955 '"),
         TEXT.replace("cases:", "Cases:").replace("level: pr", "LEVEL: PR").replace("vllm", "vLLM"),
         TEXT.replace("format: atom", "Format: ATOM").replace("lm-eval", "LM_Eval") + "    Start-Timeout-S:\n",
@@ -38,7 +38,16 @@ def read(tmp_path, content):
         ),
         TEXT.replace("args: --tp 8 ", "args: |\n      --tp 8 \\\n      "),
     ],
-    ids=["plain", "Windows", "UTF-16", "quoted numbers", "letter case", "spellings", "a list", "a pasted command"],
+    ids=[
+        "plain",
+        "Windows",
+        "UTF-16 with NBSP",
+        "quoted numbers",
+        "letter case",
+        "spellings",
+        "a list",
+        "a pasted command",
+    ],
 )
 def test_each_spelling_gives_the_same_case(tmp_path, content):
     (case,) = read(tmp_path, content)
@@ -59,7 +68,7 @@ def test_each_spelling_gives_the_same_case(tmp_path, content):
         ("0.94", "94", "case mine: threshold is 94, but accuracy is a fraction"),
         ("level: pr", "level: pr\n    level: main", "my.yaml, line 5: level is given twice"),
         ("level: pr", "level: pr\n    Level: main", "case mine: level is given twice"),
-        ("name: mine", "name: ../mine", "name: String should match"),
+        ("name: mine", "name: ../mine", "name: names a folder, so use only"),
         ("vllm", "trtllm", "engine: Input should be 'vllm' or 'sglang' (got 'trtllm')"),
         (", source: Müller's run", "", "case mine: baseline.source: missing"),
         ("--tp 8", "--host=0.0.0.0", "args: holds --host, which atom-backend sets itself"),

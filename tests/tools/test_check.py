@@ -17,7 +17,7 @@ def test_passes_in_a_fresh_process_that_was_told_nothing_of_the_interpreter(devi
     assert results(output) == ["ok"] * 6
     assert (torch.cuda.get_device_name() if device.type == "cuda" else "Triton interpreter") in output
     assert f"torch {torch.__version__.split('+')[0]}" in output
-    assert "engines" in output
+    assert "engines" in output and "accuracy cases; tuning tables: h" in output
 
 
 def scale_one_row(out, lse):
@@ -62,3 +62,15 @@ def test_a_step_that_raises_is_reported_and_the_others_run(command, monkeypatch)
     result = command("check")
     assert (result.exit_code, results(result.output)) == (1, ["FAILED", "FAILED", "FAILED", "ok", "ok", "ok"])
     assert "RuntimeError: no [compiler] here" in result.output
+
+
+@pytest.mark.parametrize("engine", ["vllm", "SGLang"])
+def test_with_an_engine_it_goes_on_to_the_quickest_case(command, monkeypatch, engine):
+    ran = []
+    monkeypatch.setattr("atom_backend.check.run_check", lambda console: True)
+    monkeypatch.setattr("atom_backend.accuracy.command.run_cases", lambda cases, *_, **__: ran.extend(cases) or 3)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert command("check", "--engine", engine).exit_code == 2 and not ran
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert command("check", "--engine", engine).exit_code == 3
+    assert [case.name for case in ran] == [f"{engine.lower()}-v3-quick"]

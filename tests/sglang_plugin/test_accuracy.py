@@ -1,0 +1,87 @@
+"""`atom-backend accuracy` against real SGLang servers on the CPU."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from atom_backend.accuracy.catalog import read_cases
+from atom_backend.accuracy.clients import SglangClient
+from atom_backend.accuracy.processes import ProcessGroup
+from atom_backend.accuracy.results import Status
+from tests.accuracy.teeth import changed, run, run_then
+from tests.faults import Faults
+from tests.sglang_plugin import without_gpu
+from tests.sglang_plugin.servers import _run_module
+
+pytestmark = pytest.mark.sglang_on_cpu
+
+PARITY, GSM8K = read_cases(Path(__file__).with_name("cpu_cases.yaml"))
+
+
+def _in_own_session(command, environment, log_path):
+    os.setsid()
+    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)[:1]  # where the faults' plugin is declared
+    _run_module(command[2], command[3:], environment, log_path)
+
+
+def _fork(group, command, environment, log, spawn=ProcessGroup._spawn):
+    """A server is forked from a process that has SGLang imported."""
+    if "sglang.launch_server" not in command:
+        return spawn(group, command, environment, log)
+    process = without_gpu.fresh.Process(target=_in_own_session, args=(command, environment, log.name))
+    process.start()
+    return SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)
+
+
+def write_questions(path, url):
+    """Four questions. The first three have the answer that the stock server gives, and the last has another."""
+    questions = [" ".join(map(str, range(start, start + 6))) for start in (10, 200, 400, 600)]
+    with path.open("w") as lines:
+        for place, question in enumerate(questions):
+            body = {"model": "any", "prompt": f"Question: {question}\nAnswer:", "max_tokens": 1, "temperature": 0}
+            number = int(SglangClient(url).post("/v1/completions", body)["choices"][0]["text"]) + (place == 3)
+            print(json.dumps({"question": question, "answer": f"#### {number}"}), file=lines)
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory):
+    folder, records = tmp_path_factory.mktemp("accuracy"), {}
+    faults, brief = Faults(folder / "plugin"), changed(PARITY, prefix_reuse=False, random_requests=0)
+
+    def further(url, stock_url, models):
+        for fault in "split", "merge":
+            with faults.planted(fault):
+                records[fault] = run(brief, folder / fault, url=url, stock_url=stock_url, models=models)
+        write_questions(folder / "questions.jsonl", stock_url)
+        local = GSM8K.lm_eval.model_copy(update={"data_file": folder / "questions.jsonl"})
+        log = folder / "sound" / PARITY.name / "atom.log"
+        case = GSM8K.model_copy(update={"lm_eval": local, "env": {"PYTHONPATH": "", "HF_HOME": str(folder / "hub")}})
+        records["gsm8k"] = run(case, folder / "gsm8k", url=url, server_log=log)
+
+    with mock.patch.object(ProcessGroup, "_spawn", _fork):
+        case = PARITY.model_copy(update={"env": PARITY.env | faults.environment})
+        records["sound"] = run_then(case, folder, further)
+    return records
+
+
+def test_a_sound_server_passes_every_check(records):
+    sound = records["sound"]
+    assert sound["exit"] == Status.PASSED and [check["status"] for check in sound["checks"]] == ["passed"] * 5
+    assert "portable decode" in sound["by name"]["our kernels ran"]["detail"]
+
+
+@pytest.mark.parametrize("fault", ["split", "merge"])
+def test_a_planted_fault_misses_the_threshold(records, fault):
+    assert records[fault]["exit"] == Status.FAILED and records[fault]["value"] > 2 * PARITY.threshold
+    assert records[fault]["by name"]["our kernels ran"]["status"] == "skipped"  # there was no --server-log
+
+
+def test_lm_eval_scores_local_data(records):
+    gsm8k = records["gsm8k"]
+    assert (gsm8k["exit"], gsm8k["value"]) == (Status.PASSED, 0.75)
+    assert [check["status"] for check in gsm8k["checks"]] == ["passed"] * 3
