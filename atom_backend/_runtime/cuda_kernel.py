@@ -82,8 +82,9 @@ def _cluster_attribute(blocks: int) -> Any:
 class CudaKernel:
     """One variant, on one device, of an sm_90a kernel whose only parameter is a struct.
 
-    `fields` lays that struct out in the notation of the `struct` module, and `defines` become macros. Launches are
-    programmatic dependent launches: the kernel must call `wait_for_previous_kernel()` before it touches global memory.
+    `fields` lays that struct out in the notation of the `struct` module, and `defines` become macros. A kernel that
+    `starts_early` (programmatic dependent launch) must call `wait_for_previous_kernel()` before it touches global
+    memory. After a kernel that gives no early signal, that costs up to 0.6 microseconds more than a plain launch.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class CudaKernel:
         threads: int,
         shared_bytes: int,
         device: torch.device,
+        starts_early: bool = True,
     ) -> None:
         macros = "".join(f"#define {macro} {int(value)}\n" for macro, value in defines.items())
         cubin = compile_cubin(macros + read_source(path, set()), name)
@@ -103,6 +105,7 @@ class CudaKernel:
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
         self._layout = struct.Struct(f"@{fields}64x")  # covers whatever padding the compiler adds
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
+        self._starts_early = starts_early
         self._launch_config = functools.lru_cache(maxsize=256)(self._new_launch_config)
         self._function = None if only_building() else self._load(cubin, name)
 
@@ -116,7 +119,7 @@ class CudaKernel:
             checked(driver.cuFuncSetAttribute(function, wide_clusters, 1))
         self._overlap = driver.CUlaunchAttribute()
         self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._overlap.value.programmaticStreamSerializationAllowed = 1
+        self._overlap.value.programmaticStreamSerializationAllowed = int(self._starts_early)
         return function
 
     def _config(self, grid: tuple[int, int], attributes: list[Any]) -> Any:

@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) atom_decode_hoppe
             shared.empty[stage][FRONT].init(SUMMING_THREADS);
             shared.empty[stage][BACK].init(SUMMING_THREADS);
         }
+        shared.logits_issued.init(SCORING_THREADS);
         shared.queries_free.init(SCORING_THREADS);
         fence_async_proxy();
     } else if (threadIdx.x == 32 && call.has_cache_maps) {

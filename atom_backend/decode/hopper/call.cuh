@@ -5,6 +5,9 @@
 #ifndef BATCH_INVARIANT
 #define BATCH_INVARIANT 0
 #endif
+#ifndef HOLDS_BACK
+#define HOLDS_BACK 0
+#endif
 
 using Element = unsigned short;  // bfloat16 or float16
 

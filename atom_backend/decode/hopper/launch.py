@@ -59,7 +59,8 @@ def _kernels(
     else:
         query_bytes = tile_rows * (latent + 64) * 2
         stages, stage_bytes = 2, 64 * (latent + 64) * 2 + notes_bytes
-        roles = {"WIDE": tile_rows == 64, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
+        wide = tile_rows == 64
+        roles = {"WIDE": wide, "HOLDS_BACK": wide and not piece_tiles, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
     shared_bytes = query_bytes + stages * stage_bytes + _MEETING_BYTES
     attend = CudaKernel(
         "decode/hopper/fp8/attend.cu" if fp8 else "decode/hopper/attend.cu",

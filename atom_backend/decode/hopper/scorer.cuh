@@ -20,6 +20,7 @@ struct Scorer : Weigher {
             const int offset = (k / 4 * BLOCK_BYTES + k % 4 * 32) / 16;
             product<BFLOAT16, NEITHER, true>(logits, first + offset, second + offset);
         }
+        if (HOLDS_BACK && PART == BACK) shared.logits_issued.arrive_if(!(tile.flags & STARTS_RUN));
         commit_products();
     }
 

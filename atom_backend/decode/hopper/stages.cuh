@@ -28,6 +28,7 @@ struct Shared {
     Barrier loaded[STAGES][2];      // loader to scorer, for each part
     Barrier weights_ready[STAGES];  // scorer to summers
     Barrier empty[STAGES][2];       // summers to loader, for each part
+    Barrier logits_issued;          // scorer to summers, with HOLDS_BACK; see summer.cuh
     Barrier queries_free;           // scorer to loader, once a run
     Barrier factors_ready[STAGES];  // scorer to summers, for even and odd runs
 };

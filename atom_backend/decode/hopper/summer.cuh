@@ -12,6 +12,7 @@ struct Summer : Sums<PRODUCTS, SUMS> {
     const Call& call;
     Shared& shared;
     const int half;
+    u32 tiles_held;
 
     // Here `chunk` counts this summer's own.
     static METHOD constexpr int part_of(int chunk) { return chunk / PART_CHUNKS; }
@@ -37,15 +38,25 @@ struct Summer : Sums<PRODUCTS, SUMS> {
         commit_products();
     }
 
-    // A run's last tile keeps its stage for `end_run`.
+    // A run's last tile keeps its stage for `end_run`. With HOLDS_BACK, the back waits until the next tile's logits are
+    // issued, so that it fills the tensor cores during that tile's softmax.
     METHOD void add_tile(int stage, bool is_last) {
         decay(shared.notes[stage]);
         pin_sums();
         begin_products();
         multiply(stage, FRONT);
-        multiply(stage, BACK);
-        wait_for_products<1>();
-        if (!is_last) shared.empty[stage][FRONT].arrive();
+        if constexpr (HOLDS_BACK) {
+            wait_for_products();
+            if (!is_last) shared.empty[stage][FRONT].arrive();
+            if (!is_last) shared.logits_issued.wait(tiles_held++);
+            pin_sums();
+            begin_products();
+            multiply(stage, BACK);
+        } else {
+            multiply(stage, BACK);
+            wait_for_products<1>();
+            if (!is_last) shared.empty[stage][FRONT].arrive();
+        }
         wait_for_products();
         if (!is_last) shared.empty[stage][BACK].arrive();
         pin_sums();

@@ -34,6 +34,7 @@ def _kernel(head_dim: int, dtype: torch.dtype, device: torch.device, _only_build
         threads=_THREADS,
         shared_bytes=0,
         device=device,
+        starts_early=False,  # it has nothing to do before its inputs are ready
     )
 
 
