@@ -20,9 +20,7 @@ SHORT_PROMPTS = random_prompts([1, 5, 300, 900], seed=1)
 NEW_TOKENS = 40
 # Relative errors of one head's output. Both kernels round their weights and their outputs to bfloat16.
 ALLOWED_MEAN, ALLOWED_WORST = 0.01, 0.05
-STOCK_KERNELS = re.compile(
-    r"flash(?!infer)|sparse_attn_fwd|mla_combine|(cooperative|persistent)_?topk|topKPerRow|topk_main", re.I
-)
+STOCK_KERNELS = re.compile(r"flash::|flash_fwd|sparse_fwd::|(cooperative|persistent)_?topk|topKPerRow|topk_main", re.I)
 
 
 def small_model(folder, name, **changes):
@@ -90,10 +88,11 @@ class SparseServerTests:
     """An engine's subclass sets `servers`, and its module has a fixture `surveyed`."""
 
     def pytest_generate_tests(self, metafunc):
-        """A test that takes `compared` or `alone` runs on the servers with, or without, stock kernels beside ours."""
-        kinds = {"compared": [True], "alone": [False], "name": [True, False]}
-        for kind in kinds.keys() & metafunc.fixturenames:
-            metafunc.parametrize(kind, [name for name, row in self.servers.items() if bool(row[2]) in kinds[kind]])
+        """`name` is each server in turn, and `compared` each that runs stock kernels beside ours."""
+        if "name" in metafunc.fixturenames:
+            metafunc.parametrize("name", list(self.servers))
+        else:
+            metafunc.parametrize("compared", [name for name, (_, _, layers) in self.servers.items() if layers])
 
     @pytest.mark.parametrize("mode", ["eager", "graph"])
     def test_each_layers_output_agrees_with_the_engines_kernel(self, surveyed, compared, mode):
@@ -118,5 +117,5 @@ class SparseServerTests:
         assert all(any(re.match(f"atom_.*{op}", kernel) for kernel in found.kernels) for op in ("topk", "sparse"))
         assert found.builds_when_ready and found.builds_at_end == found.builds_when_ready
 
-    def test_no_stock_attention_or_top_k_runs(self, surveyed, alone):
-        assert not list(filter(STOCK_KERNELS.search, surveyed(alone).kernels))
+    def test_stock_attention_and_top_k_run_only_where_the_tests_add_them(self, surveyed, name):
+        assert any(map(STOCK_KERNELS.search, surveyed(name).kernels)) == bool(self.servers[name][2])

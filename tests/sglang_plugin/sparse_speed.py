@@ -26,7 +26,7 @@ ARGUMENTS = [
     *("--context-length", "72000", "--max-total-tokens", "600064", "--swa-full-tokens-ratio", "0.10"),
     *("--chunked-prefill-size", "16384", "--max-running-requests", "8", "--cuda-graph-bs-decode", "2", "4", "8"),
 ]
-CONTENDERS = {"dsv4": ([], "Peaked"), "atom's top-k": (ATOM, "StockAttention"), "atom": (ATOM, "Peaked")}
+CONTENDERS = {"dsv4": ([], "Timed"), "atom's top-k": (ATOM, "StockAttention"), "atom": (ATOM, "Timed")}
 
 
 def token_times(server, body):
@@ -60,7 +60,8 @@ def warm_servers(folder):
     def warm_up(server):
         server.wait_until_ready()
         for concurrency in CONCURRENCIES:
-            measure(server, concurrency, tokens_out=4)
+            measure(server, concurrency, tokens_out=8)
+            server.probe("keep_busiest_graph")
 
     with ExitStack() as stack:
         for index, (name, (flags, probes)) in enumerate(CONTENDERS.items()):
@@ -73,6 +74,12 @@ def warm_servers(folder):
         yield servers
 
 
+def compare_steps(servers):
+    for name, server in servers.items():
+        for concurrency, step_ms in zip(CONCURRENCIES, server.probe("time_kept_graphs"), strict=True):
+            print(f"{name}, {concurrency} requests: a decode step takes the GPU {step_ms:.3f} ms", flush=True)
+
+
 def compare(servers, passes=3):
     for _ in range(passes):
         for concurrency in CONCURRENCIES:
@@ -83,4 +90,5 @@ def compare(servers, passes=3):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary, warm_servers(Path(temporary)) as started_servers:
+        compare_steps(started_servers)
         compare(started_servers)

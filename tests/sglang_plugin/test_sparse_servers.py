@@ -19,14 +19,12 @@ EAGLE = [
     *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
     *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
 ]
-V4_POOLS = ["--swa-full-tokens-ratio", "0.5", *FP8]
 # The model, its further arguments, and the layers that attend. With none, no stock kernel runs beside ours.
 SERVERS = {
     "v32-eagle": ("v32", [*EAGLE, *EAGER_PREFILL], 4),
     "glm-packed": ("glm", [*FP8, *EAGER_PREFILL], 3),
-    "v4-eagle": ("v4", [*V4_POOLS, *EAGLE, *EAGER_PREFILL], 4),
+    "v4-eagle": ("v4", ["--swa-full-tokens-ratio", "0.5", *FP8, *EAGLE, *EAGER_PREFILL], 4),
     "v32-alone": ("v32", [], None),
-    "v4-alone": ("v4", V4_POOLS, None),
 }
 
 

@@ -97,7 +97,7 @@ def _flash_attention(impl, q, cache, indices, counts, **step):
 
     if cache.element_size() == 1:
         rows, _ = flat_kv_row_view(cache, step["block_size"])
-        cache, step["block_size"] = (rows.bfloat16() * step["layer"]._k_scale)[:, None], 1
+        cache, step["block_size"] = (rows.bfloat16() * step["layer"]._k_scale_float)[:, None], 1
     offsets = torch.arange(len(indices) + 1, dtype=torch.int32, device=cache.device)
     stock = SimpleNamespace(**vars(impl), cu_seqlens_q_buffer=offsets)
     return FlashAttnMLASparseImpl._forward_mqa_kernel(stock, q, cache, indices, counts, **step)[0]

@@ -22,8 +22,7 @@ SERVERS = {
     "v32-fp8": ("v32", ["--kv-cache-dtype", "fp8", *DECODE_GRAPHS], 3),
     "glm-packed": ("glm", ["--kv-cache-dtype", "fp8_ds_mla"], 3),
     "v4-mtp": ("v4", MTP, 4),
-    "v32-alone": ("v32", [], None),
-    "v4-alone": ("v4", [], None),
+    "v4-alone": ("v4", ["--hf-overrides", '{"num_attention_heads": 8, "o_groups": 1}'], None),  # a rank of TP 8
 }
 
 
