@@ -3,7 +3,7 @@ shared:
   - &cpu >-
     --device cpu --max-total-tokens 4096 --context-length 512 --max-running-requests 4 --chunked-prefill-size 64
     --cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled --skip-server-warmup
-    --sampling-backend pytorch --grammar-backend none
+    --sampling-backend pytorch --grammar-backend none --sleep-on-idle
   - &tiny
     level: pr
     engine: sglang
