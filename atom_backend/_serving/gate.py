@@ -86,6 +86,11 @@ REFUSALS = (
         "this model has attention sinks, which only atom's decode applies",
         sglang="drop --decode-attention-backend",
     ),
+    Refusal(
+        lambda s: s.scaled_cache and not (s.our_prefill and s.our_decode),
+        "this checkpoint has KV scales, which another backend would apply to a cache that atom keeps unscaled",
+        sglang="drop --prefill-attention-backend and --decode-attention-backend",
+    ),
     # Sparse models
     Refusal(
         lambda s: s.sparse and not s.on_hopper,

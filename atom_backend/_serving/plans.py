@@ -48,7 +48,8 @@ class DecodePlans:
         if not shape.batch_invariant:  # there, a request's tile must not depend on its neighbours
             useful = {1, shape.usual_query_len, *(rows // shape.heads for rows in _ROW_TILES)}
             limits |= {limit for limit in useful if 0 < limit < shape.max_query_len}
-        self._plans = {limit: self._new_plan(limit) for limit in sorted(limits)}
+        # The widest comes first, so that the others fit the buffer that it makes.
+        self._plans = {limit: self._new_plan(limit) for limit in sorted(limits, reverse=True)}
 
     def _new_plan(self, max_seqlen_q: int) -> DecodePlan:
         shape = self._shape
@@ -75,7 +76,7 @@ class DecodePlans:
             warm_up_decode(plan, dtype=shape.kv_dtype if shape.fp8_queries else shape.dtype, rope_dim=shape.rope_dim)
 
     def for_query_len(self, longest: int) -> DecodePlan:
-        for limit, plan in self._plans.items():
+        for limit, plan in reversed(self._plans.items()):
             if longest <= limit:
                 return plan
         raise ValueError(f"a decode request has {longest} query tokens; atom planned for {self._shape.max_query_len}")

@@ -34,6 +34,7 @@ def prepare(runner: Any) -> DecodePlans:
         setup,
         sliding_window=any(layer.sliding_window_size > 0 for layer in layers),
         sinks=any(map(refusals.has_sinks, runner.model.modules())),
+        scaled_cache=any(layer.k_scale_float not in (None, 1.0) for layer in layers),
         cache=_cache_name(runner),
     )
     if expanded is not None:

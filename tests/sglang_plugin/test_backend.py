@@ -196,6 +196,19 @@ def test_the_layer_hands_over_the_rope_unjoined(run):
     assert {"q_rope", "k_rope"} <= run(arguments_of_a_decode_call)
 
 
+def start_with_a_kv_scale(runner):
+    from atom_sglang import startup
+
+    mla_layer(runner).attn_mqa.k_scale_float = 0.25
+    startup.prepare(runner)
+
+
+def test_kv_scales_are_refused_beside_a_backend_that_applies_them(small_model):
+    mixed = worker(small_model.folder, "--decode-attention-backend", "triton", *FP8)
+    with mixed as run, pytest.raises(ValueError, match="KV scales"):
+        run(start_with_a_kv_scale)
+
+
 def test_mistrals_query_scaling_gets_the_one_path_that_applies_it(small_model):
     scaling = {"llama_4_scaling": {"original_max_position_embeddings": 2, "beta": 0.1}}
     with worker(small_model.folder, "--json-model-override-args", json.dumps(scaling)) as run:

@@ -130,6 +130,11 @@ def test_one_phase_can_be_ours_and_the_other_stock(small_model, tmp_path, phase,
     assert bool(counts["EXTEND MHA_CHUNKED_KV"]) == (phase == "prefill")  # Triton's has no such form
 
 
+def test_tensor_parallel_ranks_share_the_heads(small_model, tmp_path):
+    with serving(small_model, tmp_path, *ATOM, "--tp", "2", *NO_GRAPHS) as server:
+        assert served(server, [SHORT, MEDIUM])["DECODE MLA"]
+
+
 def test_dp_attention_serves_idle_and_padded_batches(small_model, tmp_path):
     with serving(small_model, tmp_path, *ATOM, "--tp", "2", "--attn-dp-size", "2", *NO_GRAPHS) as server:
         assert served(server, [MEDIUM])["IDLE batch"]  # one rank has nothing to do

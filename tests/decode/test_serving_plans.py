@@ -1,0 +1,33 @@
+"""The plans that both plugins keep for a layer."""
+
+import pytest
+import torch
+
+from atom_backend._serving import plans
+
+
+@pytest.fixture
+def layer_plans(device, monkeypatch):
+    monkeypatch.setattr(plans, "_scratch", {})
+    return plans.DecodePlans(plans.DecodeShape(8, 128, 1, 16, 512, 64, torch.bfloat16, torch.bfloat16, False, device))
+
+
+def test_a_step_gets_the_narrowest_plan_that_fits(layer_plans):
+    assert [layer_plans.for_query_len(length)._max_seqlen_q for length in (1, 2, 3, 4, 5, 128)] == [
+        1,
+        2,
+        4,
+        4,
+        128,
+        128,
+    ]
+
+
+def test_all_share_one_buffer(layer_plans):
+    assert len({layer_plans.for_query_len(length)._piece_out.data_ptr() for length in (1, 2, 4, 128)}) == 1
+
+
+def test_a_misspelt_setting_is_named(monkeypatch):
+    monkeypatch.setenv("ATOM_FP8_QUERIES", "yes")
+    with pytest.raises(ValueError, match="ATOM_FP8_QUERIES is 'yes'"):
+        plans.fp8_queries_allowed()
