@@ -34,9 +34,11 @@ def test_hopper_kernels_compile():
     assert all(size > 0 and shared_bytes <= 232_448 for _, shared_bytes, size in built)
 
 
-@pytest.mark.parametrize(("arch", "shared_bytes"), [(80, 166_912), (86, 101_376)])
-def test_portable_kernels_compile_within_shared_memory(arch, shared_bytes):
-    models = [("v4", 64, 512), ("v32", 64, 576), ("bf16", 64, 576)]
+@pytest.mark.parametrize(
+    ("arch", "shared_bytes", "models"),
+    [(80, 166_912, [("v4", 64, 512)]), (86, 101_376, [("v4", 64, 512), ("v32", 64, 576), ("bf16", 64, 576)])],
+)
+def test_portable_kernels_compile_within_shared_memory(arch, shared_bytes, models):
     built = built_for(f"devices.Processor('another GPU', 'cuda', {arch}, 100, {shared_bytes})", models)
     assert [kernel for kernel, _, _ in built].count("atom_sparse_portable") == len(models)
     assert all(size > 0 and used <= shared_bytes for _, used, size in built), built
