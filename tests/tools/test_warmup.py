@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
+import atom_backend.warmup  # noqa: F401 - now, since the command hides TRITON_INTERPRET from what it imports
 from atom_backend.accuracy.models.sparse_configs import CONFIGS
 from atom_backend.cli import app
 
