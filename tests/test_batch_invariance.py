@@ -27,7 +27,7 @@ def test_a_prefill_is_the_same_alone_among_others_and_beside_a_long_one(device, 
 @pytest.mark.parametrize(("name", "heads"), [("bf16", 16), ("v32", 16), ("v4", 64)])
 def test_a_sparse_token_is_the_same_alone_and_in_a_batch_of_wider_rows(device, name, heads):
     batch = random_batch(name, device, tokens=200, heads=heads, k=2048)
-    batch["lengths"][-1] = 700
-    alone = batch | {"q": batch["q"][-1:], "indices": batch["indices"][-1:, :700], "lengths": batch["lengths"][-1:]}
+    batch["lengths"][0] = 700  # the one row without unreadable picks
+    alone = batch | {"q": batch["q"][:1], "indices": batch["indices"][:1, :700], "lengths": batch["lengths"][:1]}
     for among, own in zip(run(batch, batch_invariant=True), run(alone, batch_invariant=True), strict=True):
-        assert torch.equal(among[-1:], own)
+        assert torch.equal(among[:1], own)

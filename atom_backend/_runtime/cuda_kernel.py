@@ -147,6 +147,18 @@ class CudaKernel:
         """The kernel's parameter. Kernels with the same fields can share it."""
         return self._layout.pack(*values)
 
+    def clear(self, words: torch.Tensor, count: int) -> None:
+        """Zeroes the first int32 `words` on the kernel's stream. The driver does it in half of torch's host time."""
+        if self._function is None or torch._C._cuda_isCurrentStreamCapturing() or not self._is_current():
+            words[:count].zero_()
+        else:
+            checked(
+                driver.cuMemsetD32Async(words.data_ptr(), 0, count, torch._C._cuda_getCurrentRawStream(self._device))
+            )
+
+    def _is_current(self) -> bool:
+        return bool(driver.cuCtxGetCurrent()[1] == self._context)
+
     def __call__(self, grid: tuple[int, int], *values: bytes | float, cluster: int = 1) -> None:
         """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
         self.launch(grid, self._layout.pack(*values), cluster)
@@ -156,7 +168,7 @@ class CudaKernel:
             return
         config = self._launch_config(grid, cluster, torch._C._cuda_getCurrentRawStream(self._device))
         pointer = ctypes.c_char_p(parameter)
-        if driver.cuCtxGetCurrent()[1] == self._context:  # as a rule; switching costs microseconds
+        if self._is_current():  # as a rule; switching costs microseconds
             checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
             return
         with current(self._context):

@@ -85,12 +85,32 @@ def _measure(
     request = tl.minimum(first + tl.arange(0, REQUEST_BLOCK), requests - 1)
     _, tokens = query_span(cu_seqlens_q, seqlen_q, request, 2**30 // heads)
     units, pieces = units.to(tl.int64), piece_of(tiles - 1, piece_tiles) + 1
-    return (
-        units,
-        tiles,
-        tiles * _TILE_COST + pieces * piece_cost,
-        units * pieces * tl.minimum(tokens * heads, group_rows),
-    )
+    cost, piece_rows = tiles * _TILE_COST + pieces * piece_cost, tl.minimum(tokens * heads, group_rows)
+    return units, tiles, cost, units * pieces * piece_rows
+
+
+@device_function
+def _piece_costs(piece: tl.tensor, tiles: tl.tensor, piece_tiles: tl.tensor, piece_cost: tl.tensor) -> tl.tensor:
+    size = tl.minimum(first_tile_of(piece + 1, piece_tiles), tiles) - first_tile_of(piece, piece_tiles)
+    return size * _TILE_COST + piece_cost
+
+
+@device_function
+def _capped_cost(
+    tiles: tl.tensor,
+    cost: tl.tensor,
+    may_cut: tl.tensor,
+    cap: tl.tensor,
+    under_cap: tl.tensor,
+    piece_tiles: tl.tensor,
+    piece_cost: tl.tensor,
+) -> tl.tensor:
+    """A unit's cost if nothing indivisible counts for more than `cap`, as its first `under_cap` pieces do not."""
+    last = piece_of(tiles - 1, piece_tiles)
+    cheap = tl.minimum(last, under_cap)
+    before_last = first_tile_of(cheap, piece_tiles) * _TILE_COST + cheap * piece_cost + (last - cheap) * cap
+    last_cost = tl.minimum(_piece_costs(last, tiles, piece_tiles, piece_cost), cap)
+    return tl.where(may_cut, before_last + last_cost, tl.minimum(cost, cap))
 
 
 @TritonKernel
@@ -127,6 +147,17 @@ def atom_decode_invariant_schedule(
     # One unit for each worker is best if that is nearly even, or if none may be cut anyway.
     is_even = (8 * dearest.to(tl.int64) * workers <= 9 * line) | (tl.max(tl.where(needed <= pool_rows, needed, 0)) == 0)
     is_aligned = (all_units <= workers) & is_even
+
+    # A piece above an even share fills one worker, however large it is. Counting it as no more frees the others.
+    cap = tl.minimum(line // workers + 1, 2**30).to(tl.int32)
+    piece = tl.arange(0, _MOST_PIECES)
+    under_cap = tl.sum((_piece_costs(piece, 2**30, piece_tiles, piece_cost) <= cap).to(tl.int32))
+    line = tl.zeros([], tl.int64)
+    for first in range(0, requests, REQUEST_BLOCK):
+        units, tiles, cost, rows = _measure(
+            seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, piece_tiles, piece_cost, first
+        )
+        line += tl.sum(units * _capped_cost(tiles, cost, tiles > threshold, cap, under_cap, piece_tiles, piece_cost))
     place = tl.where(is_aligned, cut.to(tl.int64), cut * line // workers)
 
     # Find the request that holds this place. A place past the line's end finds none.
@@ -137,6 +168,7 @@ def atom_decode_invariant_schedule(
         units, tiles, cost, rows = _measure(
             seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, piece_tiles, piece_cost, first
         )
+        cost = _capped_cost(tiles, cost, tiles > threshold, cap, under_cap, piece_tiles, piece_cost)
         cost, rows = tl.where(is_aligned, 1, cost), tl.where((tiles > threshold) & ~is_aligned, rows, 0)
         ends = passed + tl.cumsum(units * cost, axis=0)
         block_end = tl.max(ends)
@@ -155,13 +187,13 @@ def atom_decode_invariant_schedule(
     group = (place - request_start) // size
     unit_start, unit_rows = request_start + group * size, request_rows // request_units
     pieces = tl.where(unit_rows > 0, piece_of(unit_tiles - 1, piece_tiles) + 1, 1)
-    piece = tl.minimum(tl.arange(0, _MOST_PIECES), pieces - 1)
-    edges = first_tile_of(piece, piece_tiles) + tl.minimum(first_tile_of(piece + 1, piece_tiles), unit_tiles)
-    middles = unit_start + tl.where(unit_rows > 0, edges * (_TILE_COST // 2) + piece * piece_cost, size // 2)
+    costs = tl.where(unit_rows > 0, tl.minimum(_piece_costs(piece, unit_tiles, piece_tiles, piece_cost), cap), size)
+    costs = tl.where(piece < pieces, costs, 0)
+    middles = unit_start + tl.cumsum(costs, axis=0) - (costs + 1) // 2
     passed_pieces = tl.sum((middles < place).to(tl.int32))
     ends_unit = passed_pieces >= pieces
     first_cut = tl.cdiv((tl.min(middles) + 1) * workers, tl.maximum(line, 1))
-    last_cut = tl.cdiv((tl.max(middles) + 1) * workers, tl.maximum(line, 1)) - 1
+    last_cut = tl.cdiv((tl.max(tl.where(piece < pieces, middles, 0)) + 1) * workers, tl.maximum(line, 1)) - 1
 
     tile = tl.where(ends_unit, 0, first_tile_of(tl.where(ends_unit, 0, passed_pieces), piece_tiles))
     cuts = store_cut(cuts, workers, request, request_units, group + ends_unit.to(tl.int64), tile, first_cut, last_cut)

@@ -90,10 +90,12 @@ def tables_for(processor: Processor, folder: Path) -> dict[Path, TuningTable]:
 @functools.cache
 def _merged(processor: Processor, folder: Path, is_fp8: bool) -> Tuning:
     """Each entry comes from the first table that has it. Tiles come only from this GPU's own."""
-    policies: dict[int, SplitPolicy] = {}
+    tables = list(reversed(tables_for(processor, folder).values()))
+    policies: dict[int, SplitPolicy] = {rows: policy for table in tables for rows, policy in table.decode.items()}
     tile_rows: dict[int, int] = {}
-    for table in reversed(tables_for(processor, folder).values()):
-        policies.update({**table.decode, **(table.decode_fp8 if is_fp8 else {})}.items())
+    for table in tables:
+        if is_fp8:  # version 1 has one set of constants for every cache
+            policies.update((table.decode if table.format_version == 1 else table.decode_fp8).items())
         if table.is_for(processor.name, processor.sm_count):
             tile_rows.update(table.tile_rows_fp8 if is_fp8 else table.tile_rows)
     return Tuning(policies, tile_rows)

@@ -10,7 +10,7 @@ _MOST_KEYS = 650_000  # beyond this, every choice is bound by memory alike
 GRID = {
     (count, length): f"{count}x{length}" for count in REQUESTS for length in LENGTHS if count * length <= _MOST_KEYS
 }
-FITTED = (*GRID.values(), "140x400", "seed1", "seed4", "50k+20x700")
+FITTED = (*GRID.values(), "70x500", "105x500", "140x400", "seed1", "seed4", "50k+20x700")
 HELD_OUT = (
     *("1x6000", "1x50k", "2x18k", "5x1500", "12x7000", "30x2200", "36x12k", "64x4k", "80x1800", "120x700", "160x2500"),
     *("seed13", "seed14", "seed18", "128k+63x1k", "9000+3x2500+9x300"),

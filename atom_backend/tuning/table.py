@@ -65,7 +65,7 @@ class TuningTable(_Record):
     triton: str
     decode: dict[_TileRows, SplitPolicy] = Field(description="By the number of query rows in a tile.")
     # Version 2 adds these.
-    decode_fp8: dict[_TileRows, SplitPolicy] = Field({}, description="For an fp8 cache; `decode` fills its gaps.")
+    decode_fp8: dict[_TileRows, SplitPolicy] = Field({}, description="For an fp8 cache; `decode` is the last resort.")
     tile_rows: dict[Annotated[_Count, Field(ge=1)], _TileRows] = Field({}, description="By a request's query rows.")
     tile_rows_fp8: dict[Annotated[_Count, Field(ge=1)], _TileRows] = {}
     versions: dict[str, str] = {}

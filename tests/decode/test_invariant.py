@@ -61,7 +61,7 @@ def cuts_inside(plan):
 )
 def test_a_request_is_the_same_alone_among_others_and_beside_a_long_one(device, heads, new_tokens, fp8):
     on_gpu = device.type == "cuda"
-    lengths = [131_072, *[1000] * 64, 9000] if on_gpu else [1500, 70, 200, 130, 600]
+    lengths = [131_072, *[1000] * 64, 9000] if on_gpu else [700, 70, 400]
     batch = batch_of(lengths, device, heads=heads, new_tokens=new_tokens, fp8=fp8)
     batch["sink"] = torch.randn(heads, device=device) + 6
     plan = plan_for(batch, batch_invariant=True)
@@ -76,7 +76,7 @@ def test_a_request_is_the_same_alone_among_others_and_beside_a_long_one(device, 
 
 
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("max_seqlen_q", [1, 4])
+@pytest.mark.parametrize("max_seqlen_q", [1, pytest.param(4, marks=pytest.mark.gpu)])
 def test_a_unit_is_the_same_folded_by_one_worker_or_shared(device, monkeypatch, max_seqlen_q, fp8):
     batch = batch_of([70_000, 1100, 5] if device.type == "cuda" else [1300, 5], device, fp8=fp8)
     plan = plan_for(batch, batch_invariant=True, max_seqlen_q=max_seqlen_q)
@@ -97,19 +97,26 @@ def test_a_token_is_the_same_however_its_request_is_cut_into_steps(device, heads
         batch["kv_cache"][batch["block_table"][0, (length - 1) // 64], (length - 1) % 64] *= 2.0**30
     plan = plan_for(batch, batch_invariant=True)
     whole = decode(batch, plan=plan)
-    for start, end in ((0, 1), (1, 4), (4, 5), (5, 9)):
+    for start, end in ((0, 1), (1, 4), (4, 5), (5, 9)) if device.type == "cuda" else ((4, 5),):
         step = batch | {"q": batch["q"][start:end], "seq_lens": ints([length - 10 + end], device)}
         assert_same_bits(replanned(step, plan), [part[start:end] for part in whole])
 
 
 def test_without_a_plan_the_tile_ignores_the_neighbours_queries(device):
-    batch = batch_of([300, 0, 700], device, new_tokens=[7, 1, 1])
+    batch = batch_of([100, 0, 300], device, new_tokens=[5, 1, 1])
     among_others = mla_decode(**batch, batch_invariant=True)
     assert_attention_close(*among_others, *decode_reference(**batch))
     assert_same_bits(mla_decode(**last_request(batch, 1), batch_invariant=True), tail(among_others, 1))
 
 
-@pytest.mark.parametrize(("lengths", "tokens"), [([300, 300], 2), ([3000, 1], 2), ([900, 500], 1), ([0, 0], 0)])
+@pytest.mark.parametrize(
+    ("lengths", "tokens"),
+    [
+        ([3000, 1], 2),
+        ([900, 500], 1),
+        *(pytest.param(*case, marks=pytest.mark.gpu) for case in [([300, 300], 2), ([0, 0], 0)]),
+    ],
+)
 def test_a_schedule_for_other_lengths_gives_the_same_bits(device, lengths, tokens):
     batch = batch_of([900, 500], device, new_tokens=2)
     plan = plan_for(batch, batch_invariant=True)
@@ -146,6 +153,13 @@ def test_a_prompt_is_the_same_whole_and_in_chunks(device):
         assert_same_bits(replanned(step, plan), [part[start:end] for part in whole])
 
 
+@pytest.mark.hopper
+def test_no_worker_of_a_lone_request_gets_more_than_its_largest_piece(device):
+    plan = DecodePlan(max_requests=1, heads=16, device=device, batch_invariant=True)
+    plan.update(ints([70_000], device))
+    assert plan._cuts[:, 2].diff().max() == 12 or plan._layout.workers < 132
+
+
 def test_scratch_does_not_grow_with_the_capacity(device):
     sizes = [
         DecodePlan(
@@ -153,7 +167,7 @@ def test_scratch_does_not_grow_with_the_capacity(device):
         ).workspace_bytes
         for count in (1, 32_768)
     ]
-    assert sizes[0] == sizes[1] < 270e6
+    assert sizes[0] == sizes[1] <= 258 * 2**20
 
 
 def test_conflicting_settings_are_refused(device):

@@ -100,6 +100,14 @@ def test_a_foreign_table_is_passed_over_with_a_warning(folder, caplog, changes, 
     assert message in caplog.text and str(folder / "theirs.json") in caplog.text
 
 
+def test_tuning_only_bf16_leaves_the_shipped_fp8_constants(folder, tmp_path, monkeypatch):
+    shipped = OWN.model_copy(update={"margin": 9})
+    write_own(tmp_path / "shipped.json", H200, decode_fp8={"16": shipped.model_dump()})
+    monkeypatch.setattr(lookup, "SHIPPED_FOLDER", tmp_path)
+    write_own(folder / "mine.json", H200, decode={"16": OWN.model_dump(), "32": OWN.model_dump()})
+    assert lookup.tuning_for(H200, True).policies == {16: shipped, 32: OWN}
+
+
 def test_two_tables_for_one_gpu_are_refused(folder):
     for name in ("a.json", "b.json"):
         write_own(folder / name, H200)

@@ -8,7 +8,6 @@ import torch
 
 from atom_backend._runtime.cuda_kernel import CudaKernel
 from atom_backend._runtime.devices import Processor, only_building
-from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import are_aligned, lse_strides
 from atom_backend._runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 from atom_backend.prefill.problem import Prefill
@@ -102,16 +101,18 @@ class Launch:
         if not self._blocks:
             return
         q, k, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse = inputs
-        counters = partials = None
-        if self._partial_floats:
-            partials = torch.empty(self._partial_floats, dtype=torch.float32, device=self._device)
+        counters = partials = 0
         if self._counters:
-            counters = torch.zeros(self._counters, dtype=torch.int32, device=self._device)
+            counter_words = -(-self._counters // 128) * 128  # so that the partial results start on 512 bytes
+            scratch = torch.empty(counter_words + self._partial_floats, dtype=torch.int32, device=self._device)
+            self._kernel.clear(scratch, self._counters)
+            counters = scratch.data_ptr()
+            partials = counters + 4 * counter_words if self._partial_floats else 0
         maps, strides = self._maps, self._strides
         self._kernel(
             (self._blocks, 1),
             *(maps[0](q), maps[1](k), maps[2](v)),
             *(out, *strides[0], state_out or out, *strides[1], lse, *strides[2], state_lse, *strides[3]),
-            *(cu_seqlens_q, cu_seqlens_k, sink, address(counters), address(partials)),
+            *(cu_seqlens_q, cu_seqlens_k, sink, counters, partials),
             *self._tail,
         )
