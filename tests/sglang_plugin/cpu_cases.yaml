@@ -20,7 +20,8 @@ cases:
     threshold: 20  # an error over so few tokens is noisy
     parity:
       stock_args: [*cpu, --attention-backend triton]
-      prompt_lengths: [135]
+      prompt_lengths: [190]  # three splits
+      prefix_reuse: false
       new_tokens: 2
       random_requests: 0
   - <<: *tiny
