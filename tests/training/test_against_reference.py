@@ -14,8 +14,13 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 Q_LENGTHS, K_LENGTHS = [131, 0, 5, 0, 70, 1], [150, 9, 0, 0, 30, 3]
 
 
+def on_gpu(value):
+    """The interpreter is slow, and other tests give it this value."""
+    return pytest.param(value, marks=pytest.mark.gpu)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize("dims", [on_gpu((64, 64)), on_gpu((128, 128)), (192, 128)], ids=str)
 def test_packed(device, tier, dims, dtype):
     assert_accurate(packed_call(Q_LENGTHS, K_LENGTHS, device, heads=2, kv_heads=1, dims=dims, dtype=dtype))
 
@@ -81,7 +86,7 @@ def from_an_lse_without_the_sink(run, arguments):
     return run(grad_out, out, operators.attend(q, k, v, None, *rest)[1], q, k, v, sink, *rest)[3]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, on_gpu(torch.bfloat16)], ids=str)
 @pytest.mark.parametrize("fault", [dropped, negated, from_the_first_request, from_an_lse_without_the_sink])
 def test_a_planted_fault_in_the_sinks_gradient_is_caught(device, monkeypatch, fault, dtype):
     run = operators.run_backward
