@@ -115,9 +115,10 @@ REFUSALS = (
         vllm="drop --decode-context-parallel-size and --prefill-context-parallel-size",
     ),
     Refusal(
-        lambda s: s.sparse and s.drafts not in (None, "mtp", "ngram"),
+        lambda s: s.sparse and s.drafts not in (None, "mtp", "EAGLE", "NEXTN"),
         "atom does not serve sparse attention with {drafts} drafts",
-        vllm="use the method mtp or ngram",
+        vllm="use the method mtp",
+        sglang="use --speculative-algorithm EAGLE",
     ),
     Refusal(
         lambda s: s.sparse and not (s.our_prefill and s.our_decode),

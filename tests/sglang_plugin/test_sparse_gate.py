@@ -72,7 +72,7 @@ def test_a_top_k_that_the_user_names_is_kept(launch, choice):
         ("v4", "--decode-attention-backend atom", "the prefill and the decode of DeepseekV4ForCausalLM together"),
         ("v4", f"{ATOM} --dsv4-attn-backend trtllm", "--dsv4-attn-backend chooses among SGLang's sparse"),
         ("v4", f"{ATOM} --enable-hisparse", "does not serve HiSparse"),
-        ("v4", f"{ATOM} --speculative-algorithm DSPARK", "--speculative-algorithm DSPARK"),
+        ("v4", f"{ATOM} --speculative-algorithm DSPARK", "with DSPARK drafts"),
         ("v32", f"{ATOM} --dsa-decode-backend fa3", "--dsa-decode-backend chooses among SGLang's sparse"),
         ("v32", f"{ATOM} --dtype float16", "atom serves sparse models in bfloat16"),
         ("v32", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),

@@ -30,7 +30,7 @@ def test_v32_attends_to_the_best_keys_and_builds_nothing_after_start_up(tmp_path
 @pytest.mark.parametrize(("layer", "ratio"), [(0, 1), (1, 4), (2, 128)])
 def test_v4_attends_to_its_window_compressed_keys_and_sink(tmp_path, layer, ratio):
     """A verify, a first token and a prefill in one step. The first and the last each complete a key at ratio 128."""
-    drafts = {"method": "ngram", "num_speculative_tokens": 2}
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
     worker = V4Worker(sparse_config(tmp_path, "v4", speculative_config=drafts), {0: 636, 1: 126}, layer)
     assert worker.layer.compress_ratio == ratio
     with new_builds() as built:

@@ -74,7 +74,7 @@ V41 = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41"
         ("v32", {}, {"kv_cache_dtype": "fp8_e5m2"}, "with --kv-cache-dtype fp8_e5m2"),
         ("v32", {}, {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "with context parallelism"),
         ("v32", {}, HISPARSE, "does not serve HiSparse"),
-        ("v4", {}, {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "ngram_gpu drafts"),
+        ("v4", {}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "ngram drafts"),
     ],
 )
 def test_what_we_do_not_serve_is_refused_before_any_layer_is_built(tmp_path, name, changes, arguments, message):
