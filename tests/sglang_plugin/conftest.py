@@ -27,6 +27,6 @@ def _keep_environment():
 
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
-    model = Model(tmp_path_factory.mktemp("small-model"), torch.float16, heads=2, width=128)
+    model = Model(tmp_path_factory.mktemp("small-model"), "v3-tiny")
     model.load_reference("cpu")
     return model

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.servers import BaseServer
 from tests.sglang_plugin import without_gpu
+from tests.sglang_plugin.process import BaseServer
 
 ATOM = ["--attention-backend", "atom"]
 FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
@@ -26,18 +26,7 @@ SMALL_ON_CPU = [
 
 def eagle(model, *, own_draft):
     """Flags for EAGLE, with the whole model as its draft, or with an MTP layer of dummy weights."""
-    folder = model.folder / ("own-draft" if own_draft else "mtp")
-    if not folder.exists():
-        folder.mkdir()
-        # SGLang would load only the MTP layer of a draft that calls itself V3, and it gives that layer experts.
-        experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-        changes = (
-            {"architectures": ["DeepseekV2ForCausalLM"]} if own_draft else experts | {"moe_intermediate_size": 256}
-        )
-        config = json.loads((model.folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | changes))
-        for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-            (folder / name).symlink_to(model.folder / name)
+    folder = model.folder / ("sglang-draft" if own_draft else "sglang-mtp")
     return [
         *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
         *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),

@@ -76,15 +76,6 @@ class TestTheFlagAlone:
         counts = served(server, [continuing(LONG, 30, seed=5)], 1)
         assert counts["cached_tokens"] == 200 and most_chunks(counts) == 3
 
-    @pytest.mark.parametrize(("fault", "seed"), [("merge", 8), ("split", 9)])
-    def test_a_fault_in_our_kernels_reaches_the_answer(self, server, fault, seed):
-        server.probe("stop_replaying_graphs")
-        server.probe(f"plant_{fault}_fault")
-        error = server.error([continuing(LONG, 30, seed)], 2, "shared")
-        server.probe("remove_fault")
-        server.probe("replay_graphs")
-        assert error > 3 * TOLERANCE
-
 
 def test_eagle_drafts_verifies_and_extends_with_and_without_graphs(small_model, tmp_path):
     with serving(

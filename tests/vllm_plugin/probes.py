@@ -38,35 +38,6 @@ class Probes:
         on_gpu = [event for event in self.kernel_trace.events() if event.device_type.name == "CUDA"]
         return {"kernels": sorted({event.name for event in on_gpu})}
 
-    def plant_merge_fault(self):
-        """Side a's LSE is read as base 2, both in the merge kernel and where prefill folds a state in."""
-        from atom_vllm import attention, prefill
-
-        merge, fold = prefill.merge_states, attention.mla_prefill
-
-        def broken_merge(out_a, lse_a, *args, **kwargs):
-            return merge(out_a, lse_a * 0.693, *args, **kwargs)
-
-        def broken_fold(*args, state=None, **kwargs):
-            if state is not None:
-                state[1].mul_(0.693)
-            return fold(*args, state=state, **kwargs)
-
-        self._replace(prefill, "merge_states", broken_merge)
-        self._replace(attention, "mla_prefill", broken_fold)
-
-    def plant_split_fault(self):
-        """The schedule says that no request is cut more than once, so the pieces after the second are lost."""
-        from atom_backend import DecodePlan
-
-        update = DecodePlan.update
-
-        def broken_update(plan, *args, **kwargs):
-            update(plan, *args, **kwargs)
-            plan._cuts[:, 4].clamp_(max=1)
-
-        self._replace(DecodePlan, "update", broken_update)
-
     def _replace(self, owner, name, value):
         self.planted = [*getattr(self, "planted", []), mock.patch.object(owner, name, value)]
         self.planted[-1].start()

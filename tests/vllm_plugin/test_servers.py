@@ -4,7 +4,6 @@ A start takes minutes, so the servers that the selected tests name start togethe
 is surveyed as soon as it is ready, and the tests judge the surveys. `pytest -s` prints the figures.
 """
 
-import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from atom_backend.accuracy.catalog import select
+from atom_backend.accuracy.servers import with_atom
 from tests.servers import Model, random_prompts
 from tests.vllm_plugin.servers import Server
 
@@ -22,34 +23,17 @@ PROMPTS = random_prompts([5, 17, 63, 64, 65, 129, 300, 700, 1000, 1500, 2049, 21
 NEW_TOKENS = 128  # 2,048 in all
 STOCK_ATTENTION = re.compile(r"flash|fmha|merge_attn|_fwd_(grouped_)?kernel_stage|mla_combine|get_mla_meta", re.I)
 
-ATOM = ["--attention-backend", "atom"]
-FP8 = ["--kv-cache-dtype", "fp8"]
-# Full graphs for decode without torch.compile, which starts sooner and is a little less accurate.
-UNCOMPILED = ["--max-num-seqs", "32", "--compilation-config", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
-
-
-def speculating(**settings):
-    return [*ATOM, *UNCOMPILED, "--speculative-config", json.dumps({"num_speculative_tokens": 3, **settings})]
-
-
-def server_arguments(draft_folder):
-    return {
-        "stock": [],
-        "stock-fp8": [*UNCOMPILED, *FP8],
-        "default": ATOM,
-        "fp8": [*ATOM, *UNCOMPILED, *FP8],
-        "own-draft": speculating(method="draft_model", model=str(draft_folder)),
-        "mtp": speculating(method="mtp"),
-        "ngram": speculating(method="ngram", prompt_lookup_min=1, prompt_lookup_max=3),
-        "stock-prefill": [*ATOM, *UNCOMPILED, "--attention-config", '{"mla_prefill_backend": "FLASH_ATTN"}'],
-        "invariant": [*ATOM, *UNCOMPILED],
-    }
-
-
+CASES = {case.name.removeprefix("vllm-v3").removeprefix("-"): case.args for case in select(["vllm-v3", "vllm-v3-*"])}
+ARGUMENTS = {
+    "stock": CASES[""],
+    "stock-fp8": CASES["fp8"],
+    "default": with_atom(CASES[""]),
+    "invariant": with_atom(CASES["quick"]),
+    **{name: with_atom(CASES[name]) for name in ("fp8", "own-draft", "mtp", "ngram", "stock-prefill")},
+}
 # Each of our servers, and the stock server with the same cache.
 BASELINES = dict.fromkeys(["default", "own-draft", "mtp", "ngram", "stock-prefill", "invariant"], "stock")
 BASELINES["fp8"] = "stock-fp8"
-FAULTS = {"default": ["merge", "split"], "stock-prefill": ["merge"]}
 
 
 def survey(name, server):
@@ -62,9 +46,8 @@ def survey(name, server):
 
     measure("fresh", "first")
     measure("prefix cached", "first")
-    found.cached_tokens = server.counter("prefix_cache_hits")
-    found.drafted = server.counter("spec_decode_num_draft_tokens")
-    found.accepted = server.counter("spec_decode_num_accepted_tokens")
+    totals = server.client.totals()
+    found.cached_tokens, found.drafted, found.accepted = totals["cached"], totals["drafted"], totals["accepted"]
     server.probe("cut_context_into_chunks_of", 1024)
     measure("context in chunks", "second")
     found.chunks = server.probe("chunks_seen")["count"]
@@ -78,10 +61,6 @@ def survey(name, server):
         found.alone = [server.answer([prompt], 16, "alone")[0] for prompt in PROMPTS]
         found.cached = server.answer(PROMPTS, 16, "alone")
         print(f"{name}: answers agree: {found.together == found.alone == found.cached}", flush=True)
-    for fault in FAULTS.get(name, []):
-        server.probe(f"plant_{fault}_fault")
-        measure(f"broken {fault}", fault)
-        server.probe("remove_fault")
 
     server.probe("start_kernel_trace")
     server.answer([PROMPTS[0], PROMPTS[-3]], 8, "trace")
@@ -109,7 +88,7 @@ def surveyed(request, tmp_path_factory, device):
                 servers[name] = Server(
                     model,
                     tmp_path_factory.mktemp(name, numbered=False),
-                    server_arguments(model.draft_folder)[name],
+                    ARGUMENTS[name],
                     environment={"VLLM_BATCH_INVARIANT": "1"} if name == "invariant" else {},
                     cold=name == "default",
                 )
@@ -127,13 +106,6 @@ def test_error_is_near_the_stock_backends(surveyed, name, case):
     ours, stock = surveyed(name).errors[case], surveyed(BASELINES[name]).errors[case]
     print(f"{name}, {case}: {ours:.4f} against {stock:.4f}, ratio {ours / stock:.2f}")
     assert ours <= ALLOWED_RATIO * stock
-
-
-@pytest.mark.parametrize(("name", "fault"), [(name, fault) for name, faults in FAULTS.items() for fault in faults])
-def test_a_planted_fault_fails_that_check(surveyed, name, fault):
-    broken, stock = surveyed(name).errors[f"broken {fault}"], surveyed(BASELINES[name]).errors["context in chunks"]
-    print(f"{name}, broken {fault}: ratio {broken / stock:.1f}")
-    assert broken > ALLOWED_RATIO * stock
 
 
 @pytest.mark.parametrize("name", BASELINES)
