@@ -6,6 +6,7 @@ the graph runners, the speculative workers and the model are SGLang's own.
 
 import importlib
 import multiprocessing
+import os
 
 import torch
 
@@ -33,6 +34,8 @@ def _stand_in_for_the_gpu():
     torch.tensor = lambda *args, pin_memory=False, **kwargs: tensor(*args, **kwargs)
     torch.cuda.synchronize = lambda device=None: None
     torch.set_num_threads(1)
+    # After a fork torch rebuilds its thread pool on first use, without a lock; SGLang's loading threads would race.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     cpu_graphs.install()
     set_start_method = multiprocessing.set_start_method
     multiprocessing.set_start_method = lambda method, force: set_start_method("fork", force=True)
