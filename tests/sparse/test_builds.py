@@ -34,6 +34,13 @@ def test_hopper_kernels_compile():
     assert all(size > 0 and shared_bytes <= 232_448 for _, shared_bytes, size in built)
 
 
+def test_the_kernels_that_unpack_a_prefills_keys_compile():
+    script = BUILD_FOR.replace("width=width), batch_invariant=True", "width=width, tokens=1025)")
+    built = json.loads(run_without_interpreter(script.format(processor="devices.H100", models=[("v4", 16, 512)])))
+    kernels = {kernel.removeprefix("atom_sparse_hopper") for kernel, _, size in built if size}
+    assert kernels == {"_mark", "_place", "_fill", "", "_fp8", "_combine"}
+
+
 @pytest.mark.parametrize(
     ("arch", "shared_bytes", "models"),
     [(80, 166_912, [("v4", 64, 512)]), (86, 101_376, [("v4", 64, 512), ("v32", 64, 576), ("bf16", 64, 576)])],
@@ -54,6 +61,7 @@ def test_nothing_builds_after_warm_up(device, tier, name, heads):
             batch = random_batch(name, device, tokens=tokens, heads=heads, ragged=turn % 2 == 0, **shape)
             unaligned = torch.nn.functional.pad(batch["q"], (1, 0))[..., 1:]
             sparse_mla(**batch | {"sink": None}, return_lse=False, batch_invariant=True)
+            sparse_mla(**batch)
             sparse_mla(**batch | {"q": unaligned})
             sparse_mla(**batch, out=unaligned[..., :512])
     assert built == []

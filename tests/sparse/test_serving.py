@@ -61,7 +61,8 @@ def test_scratch_stays_within_its_bound(device, tier, tokens):
     batch |= {"q": batch["q"].expand(tokens, -1, -1), "indices": batch["indices"].expand(tokens, -1)}
     out, _ = sparse_mla(**batch)
     workspace = torch.empty(workspace_bytes(device, 64), dtype=torch.uint8, device=device)
-    for given, allowed in ((None, workspace.nbytes), (workspace, 0)):
+    unpacked = 2**18 * 512 * 2 + 2**15 if tokens > 1024 and tier == "hopper" else 0  # keys, and a word for each 64
+    for given, allowed in ((None, workspace.nbytes + unpacked), (workspace, 0)):
         torch.cuda.reset_peak_memory_stats()
         sparse_mla(**batch, out=out, return_lse=False, workspace=given)
         memory = torch.cuda.memory_stats()

@@ -27,12 +27,14 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
             shared.weights_ready[stage].init(SCORING_THREADS);
             shared.factors_ready[stage].init(SCORING_THREADS);
         }
+        shared.logits_issued.init(SCORING_THREADS);
         shared.queries_free.init(SCORING_THREADS);
     }
     if (role == 0) Walk(call).prefetch_first_indices();
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
+    if (is_spare_launch(call)) return;
 
     constexpr bool SUMS_NEED_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
     constexpr int LOADER_REGISTERS = FP8_CACHE ? 120 : 72, SCORER_REGISTERS = 192 - LOADER_REGISTERS;

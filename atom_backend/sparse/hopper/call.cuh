@@ -1,4 +1,4 @@
-// What both Hopper sparse kernels are told, and how the tokens are dealt to the workers.
+// What the Hopper sparse kernels are told, and how the tokens are dealt to the workers.
 
 #include "decode/hopper/call.cuh"
 
@@ -11,7 +11,23 @@ struct Source {
     i64 page_bytes, row_bytes, indices_token, indices_step;
     Divisor page_size;
     int slots, width;
+    int first_group;  // the groups of both caches are numbered through
 };
+
+// A prefill's tokens pick the same keys again and again, so fp8 keys are widened once, in groups of neighbouring slots,
+// by the kernels of `unpack/`. Only the device learns whether the picked groups fit. So attention is launched twice,
+// for the copy and for the cache, and one of the two launches leaves at once.
+struct UnpackedCopy {
+    Element* keys;       // [capacity, GROUP_KEYS, LATENT + ROPE]; null if the call makes no copy
+    int* picked_groups;  // their count, which starts at 0
+    int* places;         // [all_groups]: at first 0, then 1 if the group is picked, and at last its place in `keys`
+    int* groups;         // [capacity]: the group in each place
+    int all_groups, capacity;
+};
+
+constexpr int GROUP_KEYS = 64;
+
+DEVICE int group_of(const Source& source, u32 slot) { return source.first_group + slot / GROUP_KEYS; }
 
 // The workers take the first `whole_tokens` in turn. The other `split_tokens`, fewer than there are workers, lie on a
 // line on which each is `sharers` long, and each of that many workers takes a stretch of `split_tokens`.
@@ -27,7 +43,13 @@ struct SparseCall {
     Source sources[2];
     Deal deal;
     u64 key_policy;  // for L2
+    UnpackedCopy copy;
+    int reads_copy;
 };
+
+DEVICE bool is_spare_launch(const SparseCall& call) {
+    return call.copy.keys && (*call.copy.picked_groups <= call.copy.capacity) != call.reads_copy;
+}
 
 // A worker's part of one token's keys, in units of 1 / sharers. The token is -1 once the worker has no more.
 struct Share {

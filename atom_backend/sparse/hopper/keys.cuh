@@ -26,6 +26,21 @@ DEVICE void copy_key_vector(u32 to, u64 from, bool real, u64 policy) {
                  ::"r"(to), "l"(from), "r"(real ? 16 : 0), "l"(policy) : "memory");
 }
 
+DEVICE Element* unpacked_key(const SparseCall& call, int place, int row) {
+    return call.copy.keys + i64(place * GROUP_KEYS + row) * (LATENT + ROPE);
+}
+
+// A step whose slots have become places in the unpacked copy, which may still be on their way. -1 is a skipped key.
+struct Placed {
+    Step step;
+    int place = -1;
+
+    METHOD Placed(const SparseCall& call, const Step& step) : step(step) {
+        const Source& source = call.sources[(step.flags & IN_EXTRA) != 0];
+        if (u32(step.slot) < source.slots) place = load_now(call.copy.places + group_of(source, step.slot));
+    }
+};
+
 // A step whose slots have become addresses.
 struct Located {
     int token, flags;
@@ -37,6 +52,10 @@ struct Located {
         const int row = source.page_size.remainder(step.slot);
         key = u32(step.slot) < source.slots ? page + row * source.row_bytes : 0;
         v4_scales = page + i64(source.page_size.value) * V4_ROW_BYTES + i64(row) * 8;
+    }
+
+    METHOD Located(const SparseCall& call, const Placed& placed) : token(placed.step.token), flags(placed.step.flags) {
+        key = placed.place < 0 ? 0 : u64(unpacked_key(call, placed.place, u32(placed.step.slot) % GROUP_KEYS));
     }
 
     // Two lanes have planned each key, and take its lines in turn.

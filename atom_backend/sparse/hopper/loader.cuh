@@ -67,16 +67,32 @@ struct GatheringLoader {
         ++steps;
     }
 
+    METHOD void copy_tile(const Located& tile) {
+        load_tile(tile, [&](int part) {
+            const int first = first_chunk(part);
+            copy_chunks(tile, stage_keys(), first, end_chunk(part), 128 * first, call.key_policy);
+        });
+    }
+
     // Loads come back in order, so the next tile's indices are asked for ahead of this tile's keys.
     METHOD void copy_tiles(Step pending) {
         load_queries(pending.token);
         while (!(pending.flags & NO_MORE_TILES)) {
             const Located tile(call, pending);
             pending = look_ahead();
-            load_tile(tile, [&](int part) {
-                const int first = first_chunk(part);
-                copy_chunks(tile, stage_keys(), first, end_chunk(part), 128 * first, call.key_policy);
-            });
+            copy_tile(tile);
+        }
+    }
+
+    // The indices run two tiles ahead, and their places one.
+    METHOD void copy_unpacked_tiles(const Step& first) {
+        Step pending = look_ahead();
+        load_queries(first.token);
+        for (Placed placed(call, first); !(placed.step.flags & NO_MORE_TILES);) {
+            const Located tile(call, placed);
+            placed = Placed(call, pending);
+            pending = look_ahead();
+            copy_tile(tile);
         }
     }
 
@@ -111,6 +127,7 @@ struct GatheringLoader {
     METHOD void run() {
         walk.ask_for_lengths();
         if constexpr (FP8_CACHE) widen_tiles(walk.next());
+        else if constexpr (READS_COPY) copy_unpacked_tiles(walk.next());
         else copy_tiles(walk.next());
         wait_until_empty(BACK);
         if (threadIdx.x == 0) shared.notes[stage()].tile.flags = NO_MORE_TILES;

@@ -28,6 +28,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
+    if (is_spare_launch(call)) return;
 
     // The four roles start with 128 registers a thread. The scorer's queries alone take more.
     if (warp < LOADING_WARPS) {

@@ -1,0 +1,82 @@
+"""A prefill over an fp8 cache reads a 16-bit copy of its picked keys, or the cache itself if they do not fit."""
+
+import pytest
+import torch
+
+from atom_backend import sparse_mla
+from atom_backend.sparse.hopper import launch
+from atom_backend.sparse.hopper.unpacking import GROUP_KEYS, LEAST_TOKENS
+from atom_backend.sparse.reference import sparse_reference
+from tests.sparse.batches import BF16, FP16, assert_matches_reference, cache_of, random_batch, run
+from tests.support import assert_attention_close
+
+pytestmark = pytest.mark.hopper
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Those that the calls make."""
+    made, new_copy = [], launch.UnpackedCopy
+
+    def kept(*args):
+        made.append(new_copy(*args))
+        return made[-1]
+
+    monkeypatch.setattr(launch, "UnpackedCopy", kept)
+    return made
+
+
+def groups_in(source):
+    cache, indices, lengths = source
+    counts = torch.arange(indices.shape[1], device=indices.device) < lengths[:, None]
+    counts &= (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
+    return len((indices[counts] // GROUP_KEYS).unique())
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "width", "dtype"),
+    [
+        ("v4", 16, 512, BF16),
+        ("v4", 64, 512, BF16),
+        ("v32", 20, 576, BF16),
+        ("v32", 128, 576, BF16),
+        ("fp8", 16, 576, BF16),
+        ("fp8", 40, 256, FP16),
+    ],
+)
+def test_the_copy_holds_the_picked_groups_of_both_caches(device, copies, name, heads, width, dtype):
+    batch = random_batch(name, device, tokens=1100, heads=heads, k=100, extra_k=300, page_size=48, width=width)
+    batch["q"] = batch["q"].to(dtype)
+    batch["indices"][batch["indices"] // GROUP_KEYS == 1] = -1
+    assert_matches_reference(batch, workspace=None)
+    first = [batch[key] for key in ("kv_cache", "indices", "lengths")]
+    assert int(copies[0].words[0]) == groups_in(first) + groups_in(batch["extra"]) <= copies[0].capacity
+    assert all(map(torch.equal, run(batch, workspace=None), run(batch, workspace=None)))
+
+
+def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies):
+    tokens, k = 1100, 128
+    batch = random_batch("v4", device, tokens=tokens, k=k, ragged=False)
+    batch["kv_cache"] = cache_of(torch.randn(400, GROUP_KEYS, 512, device=device), "v4")
+    sparse_mla(**batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, lse = sparse_mla(**batch)
+    copy = copies[-1]
+    for groups in (copy.capacity, copy.capacity + 1, 400, 3):
+        spread = torch.arange(tokens * k, device=device).view(tokens, k) % groups * GROUP_KEYS
+        batch["indices"].copy_(spread + torch.randint_like(spread, GROUP_KEYS))
+        out.fill_(torch.nan), copy.keys.fill_(torch.nan)
+        graph.replay()
+        assert int(copy.words[0]) == groups
+        assert bool(copy.keys.isnan().all()) == (groups > copy.capacity)
+        assert_attention_close(out, lse, *sparse_reference(**batch))
+
+
+def test_no_copy_is_made_for_decode_in_invariant_mode_or_with_a_workspace(device, copies):
+    batch = random_batch("v4", device, tokens=LEAST_TOKENS)
+    run(batch)
+    sparse_mla(**batch, batch_invariant=True)
+    sparse_mla(**random_batch("v4", device, tokens=LEAST_TOKENS - 1))
+    assert not copies
+    sparse_mla(**batch)
+    assert copies
