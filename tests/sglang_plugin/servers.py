@@ -1,4 +1,4 @@
-"""Real `sglang serve` processes, and a client for them."""
+"""Real `sglang serve` processes, with the tests' probes."""
 
 import collections
 import importlib
@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+from atom_backend.accuracy.processes import ProcessGroup
+from tests.servers import BaseServer
 from tests.sglang_plugin import without_gpu
-from tests.sglang_plugin.process import BaseServer
 
 ATOM = ["--attention-backend", "atom"]
 FP8 = ["--kv-cache-dtype", "fp8_e4m3"]
@@ -40,55 +41,54 @@ def most_chunks(counts):
     return max((int(key.split()[0]) for key in counts if key.endswith(" chunks")), default=0)
 
 
+class _Probed(ProcessGroup):
+    def _spawn(self, command, environment, log):
+        return self.launch([*command[:2], "tests.sglang_plugin.serve", *command[3:]], environment, log)
+
+    launch = ProcessGroup._spawn
+
+
 class Server(BaseServer):
-    """Starts at once. `counts` sums what the replies say of cached tokens and of drafts."""
+    """Starts at once."""
+
+    engine, launcher = "sglang", _Probed
 
     def __init__(self, model, folder, arguments, environment, cold=False):
         super().__init__(model, folder)
-        self._replies, self._admin_key = [], secrets.token_hex()
-        command = [
-            *(sys.executable, "-m", "tests.sglang_plugin.serve", "--model-path", str(model.folder)),
-            *("--host", "127.0.0.1", "--port", str(self.port), "--log-level-http", "warning"),
-            *("--sampling-backend", "pytorch", "--grammar-backend", "none", "--admin-api-key", self._admin_key),
-            *arguments,
-        ]
-        environment = {
-            "SGLANG_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PROBE_RESULT": str(folder / "probe.json"),
-            **environment,
-        }
-        self.start(command, environment, cold)
+        self._counted, self._admin_key = collections.Counter(), secrets.token_hex()
+        flags = ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--admin-api-key", self._admin_key]
+        self.start([*flags, *arguments], {"PROBE_RESULT": str(folder / "probe.json"), **environment}, cold)
 
     def probe(self, name):
         return self._probe_ranks(name)[0]
 
     def _probe_ranks(self, name):
-        results = self.folder / "probe.json"
+        results, key = self.folder / "probe.json", {"Authorization": f"Bearer {self._admin_key}"}
         results.write_text("")
-        self.post("/set_internal_state", {"server_args": {name: 0}}, {"Authorization": f"Bearer {self._admin_key}"})
+        self.client.request("/set_internal_state", {"server_args": {name: 0}}, headers=key)
         return [json.loads(line) for line in results.read_text().splitlines()]
 
-    def ask(self, prompt, new_tokens, salt):
-        sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "extra_key": salt}
-        reply = self.post("/generate", body)["meta_info"]
-        self._replies.append(reply)
-        return [entry[1] for entry in reply["output_token_logprobs"]], [
-            entry[0] for entry in reply["output_token_logprobs"]
-        ]
-
     def counts(self):
-        """Since the last call."""
-        replies, self._replies = self._replies, []
-        counts = sum(map(collections.Counter, self._probe_ranks("seen")), collections.Counter())
-        for name in ("cached_tokens", "spec_num_correct_drafts", "spec_num_proposed_drafts"):
-            counts[name] = sum(reply.get(name, 0) for reply in replies)
-        return counts
+        """What the scheduler did since the last call, and the tokens `cached`, `drafted` and `accepted`."""
+        before, self._counted = self._counted, self.client.totals()
+        return sum(map(collections.Counter, self._probe_ranks("seen")), self._counted - before)
+
+
+def fork_server(command, environment, log):
+    """Runs `python -m module arguments` in a fork of a process that has SGLang imported."""
+    process = without_gpu.fresh.Process(target=_run_module, args=(command[2], command[3:], environment, log.name))
+    process.start()
+    return SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)
+
+
+class _Forked(_Probed):
+    launch = staticmethod(fork_server)
 
 
 class CpuServer(Server):
     """Our kernels run in Triton's interpreter."""
+
+    launcher = _Forked
 
     def __init__(self, model, folder, arguments, environment):
         environment = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0", **environment}
@@ -96,14 +96,10 @@ class CpuServer(Server):
             model, folder, [*SMALL_ON_CPU, "--skip-server-warmup", "--sleep-on-idle", *arguments], environment
         )
 
-    def spawn(self, command, env, stdout, stderr):
-        process = without_gpu.fresh.Process(target=_run_module, args=(command[2], command[3:], env, stdout.name))
-        process.start()
-        return SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode, kill=process.kill, wait=process.join)
-
 
 def _run_module(module, arguments, environment, log_path):
-    """`python -m module arguments`, in this process."""
+    os.setsid()
+    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)[:1]  # where a test's own plugin is declared
     importlib.import_module("tests.sglang_plugin.cpu_engine")
     os.environ |= environment
     with Path(log_path).open("a") as log:

@@ -1,10 +1,7 @@
 """`atom-backend accuracy` against real SGLang servers on the CPU."""
 
 import json
-import os
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -15,27 +12,17 @@ from atom_backend.accuracy.processes import ProcessGroup
 from atom_backend.accuracy.results import Status
 from tests.accuracy.teeth import run, run_then
 from tests.faults import Faults
-from tests.sglang_plugin import without_gpu
-from tests.sglang_plugin.servers import _run_module
+from tests.sglang_plugin.servers import fork_server
 
 pytestmark = pytest.mark.sglang_on_cpu
 
 PARITY, GSM8K = read_cases(Path(__file__).with_name("cpu_cases.yaml"))
 
 
-def _in_own_session(command, environment, log_path):
-    os.setsid()
-    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)[:1]  # where the faults' plugin is declared
-    _run_module(command[2], command[3:], environment, log_path)
-
-
 def _fork(group, command, environment, log, spawn=ProcessGroup._spawn):
-    """A server is forked from a process that has SGLang imported."""
-    if "sglang.launch_server" not in command:
-        return spawn(group, command, environment, log)
-    process = without_gpu.fresh.Process(target=_in_own_session, args=(command, environment, log.name))
-    process.start()
-    return SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)
+    if "sglang.launch_server" in command:
+        return fork_server(command, environment, log)
+    return spawn(group, command, environment, log)
 
 
 def write_questions(path, url):

@@ -62,19 +62,19 @@ class TestTheFlagAlone:
 
     def test_a_new_prompt_is_expanded(self, server):
         counts = served(server, random_prompts([70], seed=2), 1)
-        assert counts["EXTEND MHA_ONE_SHOT"] and not counts["cached_tokens"]
+        assert counts["EXTEND MHA_ONE_SHOT"] and not counts["cached"]
 
     def test_a_short_prefix_is_absorbed(self, server):
         counts = served(server, [continuing(SHORT, 30, seed=3)], 1)
-        assert counts["cached_tokens"] == 5 and counts["EXTEND MLA"] and not counts["prefill graph"]
+        assert counts["cached"] == 5 and counts["EXTEND MLA"] and not counts["prefill graph"]
 
     def test_a_prefix_that_fits_is_expanded_in_one_shot(self, server):
         counts = served(server, [continuing(MEDIUM, 30, seed=4)], 1)
-        assert counts["cached_tokens"] == 40 and counts["EXTEND MHA_ONE_SHOT"]
+        assert counts["cached"] == 40 and counts["EXTEND MHA_ONE_SHOT"]
 
     def test_a_long_prefix_is_expanded_in_chunks(self, server):
         counts = served(server, [continuing(LONG, 30, seed=5)], 1)
-        assert counts["cached_tokens"] == 200 and most_chunks(counts) == 3
+        assert counts["cached"] == 200 and most_chunks(counts) == 3
 
 
 def test_eagle_drafts_verifies_and_extends_with_and_without_graphs(small_model, tmp_path):
@@ -95,13 +95,13 @@ def test_eagle_drafts_verifies_and_extends_with_and_without_graphs(small_model, 
     assert in_graphs["draft graph"] and in_graphs["decode graph"] and in_graphs["draft extend graph"]
     assert eager["TARGET_VERIFY MLA"] and eager["DRAFT_EXTEND_V2 MLA"] and not eager["decode graph"]
     for counts in in_graphs, eager:  # the draft never sees a prompt's first token, so some guesses miss
-        assert counts["spec_num_correct_drafts"] >= counts["spec_num_proposed_drafts"] / 3 > 0
+        assert counts["accepted"] >= counts["drafted"] / 3 > 0
 
 
 def test_an_mtp_layer_drafts_on_atom_for_a_stock_target(small_model, tmp_path):
     drafts = [*eagle(small_model, own_draft=False), "--speculative-draft-attention-backend", "atom"]
     with serving(small_model, tmp_path, *STOCK, *drafts, *NO_GRAPHS) as server:
-        assert served(server, [MEDIUM])["spec_num_proposed_drafts"]
+        assert served(server, [MEDIUM])["drafted"]
         assert server.our_builds()
 
 
@@ -136,7 +136,7 @@ def test_deterministic_inference_keeps_the_radix_cache_and_one_form(small_model,
     with serving(small_model, tmp_path, *ATOM, "--enable-deterministic-inference", *NO_GRAPHS) as server:
         first, second = served(server, [MEDIUM]), served(server, [MEDIUM])
     assert first["EXTEND MLA"] and not first["EXTEND MHA_ONE_SHOT"]
-    assert second["cached_tokens"]
+    assert second["cached"]
 
 
 def test_a_stock_server_loads_no_kernel_and_no_patch(small_model, tmp_path):

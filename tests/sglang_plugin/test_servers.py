@@ -138,9 +138,9 @@ def test_a_planted_fault_fails_that_check(surveyed, name, fault):
 def test_each_case_took_the_path_that_it_names(surveyed, name):
     counts = surveyed(name).counts
     assert counts["fresh"]["decode graph"]
-    assert counts["prefix hit"]["cached_tokens"] > 0.9 * sum(map(len, PROMPTS))
+    assert counts["prefix hit"]["cached"] > 0.9 * sum(map(len, PROMPTS))
     assert most_chunks(counts["prefix in chunks"]) >= 3
-    assert counts["prefix in one shot"]["cached_tokens"] and counts["prefix in one shot"]["EXTEND MHA_ONE_SHOT"]
+    assert counts["prefix in one shot"]["cached"] and counts["prefix in one shot"]["EXTEND MHA_ONE_SHOT"]
 
 
 @pytest.mark.parametrize("name", ["default"])
@@ -151,7 +151,7 @@ def test_default_settings_replay_prefill_graphs(surveyed, name):
 @pytest.mark.parametrize("name", ["own-draft"])
 def test_most_drafts_are_accepted(surveyed, name):
     for case, counts in surveyed(name).counts.items():
-        accepted, drafted = counts["spec_num_correct_drafts"], counts["spec_num_proposed_drafts"]
+        accepted, drafted = counts["accepted"], counts["drafted"]
         print(f"{name}, {case}: {accepted} of {drafted} drafts accepted")
         assert accepted >= drafted / 2 > 300
 
@@ -159,7 +159,7 @@ def test_most_drafts_are_accepted(surveyed, name):
 @pytest.mark.parametrize("name", ["own-draft", "mtp-page64"])
 def test_drafting_runs_in_graphs(surveyed, name):
     counts = surveyed(name).counts["fresh"]
-    assert counts["draft graph"] and counts["draft extend graph"] and counts["spec_num_proposed_drafts"] > 1000
+    assert counts["draft graph"] and counts["draft extend graph"] and counts["drafted"] > 1000
 
 
 @pytest.mark.parametrize("name", ALL_OURS)
