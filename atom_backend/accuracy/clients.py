@@ -28,8 +28,8 @@ class Answer(NamedTuple):
 
 
 class Client(ABC):
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, admin_key: str | None = None) -> None:
+        self.url, self._admin_key = url, admin_key
 
     def request(
         self, path: str, body: Any = None, *, headers: Mapping[str, str] | None = None, timeout_s: float = 900
@@ -48,6 +48,9 @@ class Client(ABC):
 
     def post(self, path: str, body: Any) -> Any:
         return json.loads(self.request(path, body))
+
+    def administer(self, path: str, body: Any) -> None:
+        self.request(path, body, headers={"Authorization": f"Bearer {self._admin_key}"} if self._admin_key else None)
 
     def is_healthy(self) -> bool:
         try:
@@ -72,7 +75,7 @@ class Client(ABC):
         return _at_once(self._score, prompts, answers)
 
     def stop_profile(self) -> None:
-        self.request("/stop_profile", {})
+        self.administer("/stop_profile", {})
 
     @abstractmethod
     def start_profile(self, folder: Path) -> None: ...
@@ -98,7 +101,7 @@ def _at_once(send: Callable[..., _Reply], *arguments: Sequence[Tokens]) -> list[
 
 class VllmClient(Client):
     def start_profile(self, folder: Path) -> None:
-        self.request("/start_profile", {})  # the folder was a flag
+        self.administer("/start_profile", {})  # the folder was a flag
 
     def totals(self) -> Counter[str]:
         metrics = self.request("/metrics")
@@ -123,13 +126,13 @@ class VllmClient(Client):
 
 
 class SglangClient(Client):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, admin_key: str | None = None) -> None:
+        super().__init__(url, admin_key)
         self._counts: list[Counter[str]] = []  # of each reply
 
     def start_profile(self, folder: Path) -> None:
         settings = {"activities": ["GPU"], "with_stack": False, "record_shapes": False}
-        self.request("/start_profile", {"output_dir": str(folder), **settings})
+        self.administer("/start_profile", {"output_dir": str(folder), **settings})
 
     def totals(self) -> Counter[str]:
         return sum(self._counts, Counter())

@@ -1,6 +1,7 @@
 """Starts an engine's server on loopback, waits for it, and stops it."""
 
 import json
+import secrets
 import socket
 import sys
 import time
@@ -88,9 +89,11 @@ def start_server(
     """Returns at once. In a flag, `{model}` stands for the model."""
     port, profile_folder = _free_port(), log_path.absolute().with_suffix(".profile")
     command = [*_command(engine, model, profile_folder), *(flag.replace("{model}", model) for flag in flags)]
+    admin_key = secrets.token_hex() if engine == "sglang" else None  # which its profiler asks for
+    command += ["--admin-api-key", admin_key] if admin_key else []
     command += ["--host", LOOPBACK, "--port", str(port)]  # last, so that they win
     process = launcher(command, {**environment, **_ENVIRONMENT}, log_path)
-    return Server(CLIENTS[engine](f"http://{LOOPBACK}:{port}"), log_path, process, profile_folder)
+    return Server(CLIENTS[engine](f"http://{LOOPBACK}:{port}", admin_key), log_path, process, profile_folder)
 
 
 def with_atom(flags: Sequence[str]) -> list[str]:

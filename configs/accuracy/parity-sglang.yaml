@@ -31,6 +31,7 @@ shared:
       SGLANG_DSV4_FP4_EXPERTS: 0  # the weights are bfloat16
       SGLANG_OPT_FP8_WO_A_GEMM: 0
       SGLANG_JIT_DEEPGEMM_PRECOMPILE: 0
+      SGLANG_OPT_DEEPGEMM_HC_PRENORM: 0  # which V4 would compile for each of many batch sizes
       SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD: 0
   - &long_prompts {prompt_lengths: [40, 700, 2500, 4200, 6500, 8000, 9001, 12000], random_requests: 40}
 

@@ -27,6 +27,11 @@ cases:
   - {<<: *v3, name: vllm-v3-fp8, level: main, args: [*quick, --kv-cache-dtype fp8]}
 
   - <<: *v3
+    name: vllm-v3-fp8-queries
+    args: [*quick, --kv-cache-dtype fp8]
+    env: {VLLM_USE_FLASHINFER_SAMPLER: 0, ATOM_FP8_QUERIES: 1}
+
+  - <<: *v3
     name: vllm-v3-own-draft
     level: main
     args:

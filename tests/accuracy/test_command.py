@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import ANY
 from xml.etree import ElementTree
 
 import psutil
@@ -68,7 +69,7 @@ def test_a_passing_case_is_reported_and_its_server_stopped(tmp_path):
     assert ElementTree.fromstring(run.report("junit.xml")).attrib.items() >= {"tests": "3", "failures": "0"}.items()
     assert "| one | some/model | passed | 0.94 | at least 0.94 |" in run.report("summary.md")
     flags = ["--attention-backend", "atom", "--tp", "8", "--note", "$(touch pwned); x", "--ratio", "0.10"]
-    assert run.server()["arguments"][-12:-1] == [*flags, "--host", "127.0.0.1", "--port"]
+    assert run.server()["arguments"][-14:-1] == [*flags, "--admin-api-key", ANY, "--host", "127.0.0.1", "--port"]
     assert not (tmp_path / "pwned").exists() and not run.survivors()
 
 

@@ -20,6 +20,9 @@ def test_a_case_passes_until_a_fault_is_planted(engine, model, tmp_path):
     if not find_spec(engine):
         pytest.skip(f"needs {engine}; the engines cannot share an environment")
     (case,) = select([f"{engine}-{model}"])
+    if case.name == "vllm-v4":  # pins a split count, which spares vLLM many minutes of compiling its own kernels
+        extension = "--worker-extension-cls", "tests.vllm_plugin.sparse_probes.Peaked"
+        case = case.model_copy(update={"args": (*case.args, *extension)})
     records = run_with_faults(case, tmp_path, Faults(tmp_path / "plugin"), FAULTS[model])
     assert records[None]["exit"] == Status.PASSED
     assert "a profile shows atom_" in records[None]["by name"]["our kernels ran"]["detail"]

@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import runpy
-import secrets
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,17 +54,17 @@ class Server(BaseServer):
 
     def __init__(self, model, folder, arguments, environment, cold=False):
         super().__init__(model, folder)
-        self._counted, self._admin_key = collections.Counter(), secrets.token_hex()
-        flags = ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--admin-api-key", self._admin_key]
+        self._counted = collections.Counter()
+        flags = ["--sampling-backend", "pytorch", "--grammar-backend", "none"]
         self.start([*flags, *arguments], {"PROBE_RESULT": str(folder / "probe.json"), **environment}, cold)
 
     def probe(self, name):
         return self._probe_ranks(name)[0]
 
     def _probe_ranks(self, name):
-        results, key = self.folder / "probe.json", {"Authorization": f"Bearer {self._admin_key}"}
+        results = self.folder / "probe.json"
         results.write_text("")
-        self.client.request("/set_internal_state", {"server_args": {name: 0}}, headers=key)
+        self.client.administer("/set_internal_state", {"server_args": {name: 0}})
         return [json.loads(line) for line in results.read_text().splitlines()]
 
     def counts(self):

@@ -2,9 +2,11 @@
 
 import re
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
+from atom_backend.accuracy.clients import RequestFailed, SglangClient
 from tests.servers import random_prompts
 from tests.sglang_plugin.servers import ATOM, FP8, NO_GRAPHS, STOCK, CpuServer, eagle, most_chunks
 
@@ -52,6 +54,16 @@ class TestTheFlagAlone:
         decisions = re.findall("atom's kernels: (.*)", server.log_path.read_text())
         assert decisions == ["portable decode, portable prefill, portable merge; float16 cache"]
         assert server.our_builds()
+
+    def test_the_accuracy_command_may_use_the_profiler(self, server, tmp_path):
+        with pytest.raises(RequestFailed, match=r"answered 40[13]"):
+            SglangClient(server.url).start_profile(tmp_path)
+        send = server.client.request
+        with mock.patch.object(server.client, "request") as request:  # there is no GPU to profile
+            request.side_effect = lambda path, body, **options: send(path, body | {"activities": ["CPU"]}, **options)
+            server.client.start_profile(tmp_path)
+        server.client.stop_profile()
+        assert list(tmp_path.glob("*.trace.json.gz"))
 
     def test_decode_replays_a_padded_graph(self, server):
         assert served(server, PROMPTS, 4)["decode graph"] >= 3
