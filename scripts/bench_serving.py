@@ -1,7 +1,7 @@
 """Compares `--attention-backend atom` with vLLM's default backend, end to end, with `vllm bench serve`.
 
 Starts one server of each kind on loopback, gives both the same loads in turn, and prints their latencies.
-Needs vLLM and a GPU with 22 GB free.
+Needs vLLM and a GPU with 40 GB free.
 """
 
 import argparse
@@ -126,7 +126,7 @@ def describe(row: Mapping[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=12, choices=range(1, 129), metavar="N", help="default: 12")
+    parser.add_argument("--layers", type=int, default=24, choices=range(1, 129), metavar="N", help="default: 24")
     parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="append a line for each load")
     options = parser.parse_args()
     if not torch.cuda.is_available():

@@ -20,7 +20,8 @@ from tests.sglang_plugin.test_sparse_servers import DUMMY, EAGER_PREFILL, ENVIRO
 from tests.sparse_servers import small_model
 
 TOKENS_IN, TOKENS_OUT, CONCURRENCIES = 70_000, 200, (2, 4, 8)
-LAYERS = {"num_hidden_layers": 7, "compress_ratios": [0, 4, 128, 4, 128, 4, 128]}
+# With fewer layers, the host would set the pace of decode.
+LAYERS = {"num_hidden_layers": 31, "compress_ratios": [0, *[4, 128] * 15]}
 ARGUMENTS = [
     *(*DUMMY, *FP8, *EAGER_PREFILL, "--disable-radix-cache", "--sleep-on-idle"),
     *("--context-length", "72000", "--max-total-tokens", "600064", "--swa-full-tokens-ratio", "0.10"),
@@ -80,11 +81,12 @@ def compare_steps(servers):
             print(f"{name}, {concurrency} requests: a decode step takes the GPU {step_ms:.3f} ms", flush=True)
 
 
-def compare(servers, passes=3):
-    for _ in range(passes):
+def compare(servers, passes=2):
+    """Every other pass goes backwards, so that no server always meets the warmer card."""
+    for turn in range(passes):
         for concurrency in CONCURRENCIES:
-            for name, server in servers.items():
-                figures = ", ".join(f"{key} {value:.3f}" for key, value in measure(server, concurrency).items())
+            for name in reversed(servers) if turn % 2 else servers:
+                figures = ", ".join(f"{key} {value:.3f}" for key, value in measure(servers[name], concurrency).items())
                 print(f"{name}, {concurrency} requests: {figures}", flush=True)
 
 
