@@ -48,6 +48,13 @@ def survey(name, server, faults):
         server.probe("remove_fault")
         found.faults[fault] = attention_figures(server.probe("take_agreement"), "eager")
         print(f"{name}, wrong {fault}: means", [round(figures["mean"], 3) for figures in found.faults[fault]])
+    if name.endswith("invariant"):
+        prompts = LONG_PROMPTS + SHORT_PROMPTS
+        found.together = server.answer(prompts, 16, "together")
+        found.alone = [server.answer([prompt], 16, "alone")[0] for prompt in prompts]
+        found.cached = server.answer(prompts, 16, "alone")
+        for other in found.together, found.cached:
+            print(f"{name}: equal to the answers alone:", [a == b for a, b in zip(other, found.alone, strict=True)])
     server.probe("start_kernel_trace")
     server.answer([LONG_PROMPTS[2]], 8, "trace")
     kernels = server.probe("stop_kernel_trace")
@@ -91,7 +98,7 @@ class SparseServerTests:
         """`name` is each server in turn, and `compared` each that runs stock kernels beside ours."""
         if "name" in metafunc.fixturenames:
             metafunc.parametrize("name", list(self.servers))
-        else:
+        elif "compared" in metafunc.fixturenames:
             metafunc.parametrize("compared", [name for name, (_, _, layers) in self.servers.items() if layers])
 
     @pytest.mark.parametrize("mode", ["eager", "graph"])

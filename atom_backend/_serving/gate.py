@@ -142,10 +142,19 @@ REFUSALS = (
         sglang=f"drop --enable-hisparse, or {_DROP}",
     ),
     Refusal(
-        lambda s: s.sparse and s.flags.get("--enable-deterministic-inference"),
-        "atom does not serve sparse attention in batch-invariant mode",
+        lambda s: s.sparse and s.batch_invariant,
+        "atom does not serve sparse attention in batch-invariant mode, which vLLM's indexer refuses",
         vllm="unset VLLM_BATCH_INVARIANT",
+    ),
+    Refusal(
+        lambda s: s.sparse_family == "V4" and s.batch_invariant,
+        "atom does not serve {model} in batch-invariant mode, since SGLang splits its hyper-connections by the batch",
         sglang="drop --enable-deterministic-inference",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.batch_invariant and not s.our_topk,
+        "batch-invariant mode needs atom's top-k, whose picks come in a fixed order",
+        sglang="drop --dsa-topk-backend and --speculative-dsa-topk-backend",
     ),
     # Dtypes. vLLM refuses the others itself, from the lists in its backend class.
     Refusal(

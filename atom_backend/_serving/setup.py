@@ -52,6 +52,10 @@ class Setup:
         return _SPARSE_FAMILIES.get(self.model) if self.sparse and self.model_type != "deepseek_v41" else None
 
     @property
+    def batch_invariant(self) -> bool:
+        return bool(self.flags.get("--enable-deterministic-inference"))
+
+    @property
     def on_amd(self) -> bool:
         return self.platform.startswith(("rocm", "gfx"))
 

@@ -14,10 +14,13 @@ class Backend(DeepseekSparseAttnBackend):
     def __init__(self, runner: Any, **step: Any) -> None:
         packed = runner.token_to_kv_pool.dsa_kv_cache_store_fp8
         self._kv_format = "deepseek_v32" if packed else "plain"
-        self._our_topk = sparse.prepare(runner, self._kv_format).our_topk
+        setup = sparse.prepare(runner, self._kv_format)
+        self._our_topk, self._batch_invariant = setup.our_topk, setup.batch_invariant
         super().__init__(runner, **step)
         # On this route SGLang hands over the query's parts unjoined and the cache as it is, and plans nothing.
         self.dsa_prefill_impl = self.dsa_decode_impl = "fa3"
+        if self._batch_invariant:  # whether a short prompt is expanded would depend on the others
+            self.supports_mha_one_shot = False
         if self._our_topk:
             self.dsa_topk_backend = V32Topk()
 
@@ -45,6 +48,7 @@ class Backend(DeepseekSparseAttnBackend):
             kv_format=self._kv_format,
             kv_lora_rank=v_head_dim,
             lengths=cache_seqlens[:tokens] if len(cache_seqlens) >= tokens else None,
+            batch_invariant=self._batch_invariant,
             return_lse=False,
         )
         return out

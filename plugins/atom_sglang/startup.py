@@ -51,7 +51,7 @@ def prepare(runner: Any) -> DecodePlans:
             rope_dim=setup.rope_dim,
             dtype=setup.dtype,
             kv_dtype=runner.kv_cache_dtype,
-            batch_invariant=setup.flags["--enable-deterministic-inference"],
+            batch_invariant=setup.batch_invariant,
             device=device,
         )
     )

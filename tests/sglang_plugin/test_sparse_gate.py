@@ -75,13 +75,18 @@ def test_a_top_k_that_the_user_names_is_kept(launch, choice):
         ("v4", f"{ATOM} --speculative-algorithm DSPARK", "with DSPARK drafts"),
         ("v32", f"{ATOM} --dsa-decode-backend fa3", "--dsa-decode-backend chooses among SGLang's sparse"),
         ("v32", f"{ATOM} --dtype float16", "atom serves sparse models in bfloat16"),
-        ("v32", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),
+        ("v4", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),
+        ("v32", f"{ATOM} --enable-deterministic-inference --dsa-topk-backend torch", "needs atom's top-k"),
         ("v32", f"{ATOM} --tp 2 --attn-dp-size 2", "with DP attention"),
     ],
 )
 def test_what_we_do_not_serve_is_refused_by_name(launch, name, flags, message):
     with pytest.raises(ValueError, match=message):
         launch(name, flags)
+
+
+def test_v32_is_admitted_in_deterministic_mode(launch):
+    assert launch("v32", f"{ATOM} --enable-deterministic-inference")[1].batch_invariant
 
 
 def test_v41_is_refused_by_name(launch):

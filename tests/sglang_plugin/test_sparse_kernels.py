@@ -38,7 +38,7 @@ def test_v32_reads_the_packed_cache(device):
     q = torch.randn(2, HEADS, 576).to(device, torch.bfloat16)
     picks = ints([[9, 0, 4, 11], [3, 5, -1, -1]], device)
     out = deepseek_v32.Backend._forward_fa3(
-        SimpleNamespace(_kv_format="deepseek_v32"),
+        SimpleNamespace(_kv_format="deepseek_v32", _batch_invariant=False),
         q_rope=q[..., 512:],
         kv_cache=quantize_k_cache(keys[:, None, None]).view(12, 1, 656),
         v_head_dim=512,

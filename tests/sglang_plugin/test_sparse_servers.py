@@ -13,7 +13,12 @@ COMMON = [
     *("--context-length", "16384", "--max-total-tokens", "65536", "--max-running-requests", "8"),
     *("--chunked-prefill-size", "2048", "--cuda-graph-bs-decode", "2", "8", "--cuda-graph-bs-prefill", "64", "1024"),
 ]
-ENVIRONMENT = {"SGLANG_DSV4_FP4_EXPERTS": "0", "SGLANG_OPT_FP8_WO_A_GEMM": "0", "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
+ENVIRONMENT = {
+    "SGLANG_DSV4_FP4_EXPERTS": "0",
+    "SGLANG_OPT_FP8_WO_A_GEMM": "0",
+    "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",
+    "SGLANG_ENABLE_DETERMINISTIC_FLASHINFER_BI_KERNELS": "0",  # which older FlashInfer releases lack
+}
 EAGER_PREFILL = ["--disable-prefill-cuda-graph"]
 EAGLE = [
     *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
@@ -25,6 +30,7 @@ SERVERS = {
     "glm-packed": ("glm", [*FP8, *EAGER_PREFILL], 3),
     "v4-eagle": ("v4", ["--swa-full-tokens-ratio", "0.5", *FP8, *EAGLE, *EAGER_PREFILL], 4),
     "v32-alone": ("v32", [], None),
+    "v32-invariant": ("v32", ["--enable-deterministic-inference", *EAGER_PREFILL], None),
 }
 
 
@@ -43,3 +49,8 @@ def surveyed(request, tmp_path_factory):
 
 class TestServers(checks.SparseServerTests):
     servers = SERVERS
+
+    @pytest.mark.parametrize("invariant", ["v32-invariant"])
+    def test_invariant_answers_do_not_depend_on_neighbours_or_the_cache(self, surveyed, invariant):
+        found = surveyed(invariant)
+        assert found.together == found.alone == found.cached
