@@ -7,6 +7,7 @@ from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend, D
 
 from atom_backend import mla_prefill, sparse_mla
 from atom_sglang import sparse
+from atom_sglang.seams import SGLANG
 from atom_sglang.topk import V32Topk
 
 
@@ -20,6 +21,8 @@ class Backend(DeepseekSparseAttnBackend):
         # On this route SGLang hands over the query's parts unjoined and the cache as it is, and plans nothing.
         self.dsa_prefill_impl = self.dsa_decode_impl = "fa3"
         if self._batch_invariant:  # whether a short prompt is expanded would depend on the others
+            if not hasattr(self, "supports_mha_one_shot"):
+                raise SGLANG.error("DeepseekSparseAttnBackend.supports_mha_one_shot", "is missing")
             self.supports_mha_one_shot = False
         if self._our_topk:
             self.dsa_topk_backend = V32Topk()

@@ -21,7 +21,7 @@ class Backend(DeepseekV4AttnBackend):
             self.flashinfer_topk_transform = self.dsa_topk_backend.transform
 
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:
-        """Prefill reads the packed caches as decode does, and no dequantised copy."""
+        """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""
         return False
 
     def _attend(

@@ -1,4 +1,4 @@
-"""DeepSeek V4's layer. Decode and prefill both read the packed caches, so no dequantised copy is made or reserved."""
+"""DeepSeek V4's layer. Decode and prefill both pass the packed caches on, so vLLM makes no dequantised copy."""
 
 from typing import Any
 

@@ -72,6 +72,19 @@ def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, 
         assert_attention_close(out, lse, *sparse_reference(**batch))
 
 
+def test_no_slot_above_the_highest_pick_is_read(device, copies):
+    """vLLM maps only the start of its cache while it warms up."""
+    batch = random_batch("v4", device, tokens=LEAST_TOKENS, ragged=False)
+    batch["kv_cache"] = cache_of(torch.randn(200, 2, 512, device=device), "v4")
+    batch["indices"] %= 10
+    sparse_mla(**batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        sparse_mla(**batch)
+    copies[-1].keys.fill_(torch.nan)
+    graph.replay()
+    assert copies[-1].keys.isfinite().any(1).nonzero().flatten().tolist() == list(range(10))
+
+
 def test_no_copy_is_made_for_decode_in_invariant_mode_or_with_a_workspace(device, copies):
     batch = random_batch("v4", device, tokens=LEAST_TOKENS)
     run(batch)

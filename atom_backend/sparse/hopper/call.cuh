@@ -20,6 +20,7 @@ struct Source {
 struct UnpackedCopy {
     Element* keys;       // [capacity, GROUP_KEYS, LATENT + ROPE]; null if the call makes no copy
     int* picked_groups;  // their count, which starts at 0
+    int* slot_ends;      // [2]: one past each cache's highest picked slot. vLLM may have mapped no memory beyond it.
     int* places;         // [all_groups]: at first 0, then 1 if the group is picked, and at last its place in `keys`
     int* groups;         // [capacity]: the group in each place
     int all_groups, capacity;

@@ -19,8 +19,8 @@ from atom_backend.sparse.hopper.unpacking import UnpackedCopy, capacity_for, gro
 from atom_backend.sparse.workspace import widest_tile, workspace_for
 
 _SOURCE_FIELDS = "3P4qiII3i"
-_CALL_FIELDS = f"{DENSE_FIELDS}{-struct.calcsize(DENSE_FIELDS) % 64}x{2 * _SOURCE_FIELDS}2iiIIQ4P3i"  # see call.cuh
-_NO_COPY = (0,) * 6
+_CALL_FIELDS = f"{DENSE_FIELDS}{-struct.calcsize(DENSE_FIELDS) % 64}x{2 * _SOURCE_FIELDS}2iiIIQ5P3i"  # see call.cuh
+_NO_COPY = (0,) * 7
 _NOTES_BYTES = 5 * 1024  # what `SparseShared` holds beside keys and queries
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
@@ -135,7 +135,7 @@ class _Attention:
             *(deal.workers, 0, 0, 0, 0, 0, 0, 0, 0),
             *(call.logit_scale, call.value_scale),
             *_source_fields(call.sources[0], call.kv_format, 0),
-            *_source_fields(call.sources[1], call.kv_format, groups_of(call.sources[0].slots)),
+            *_source_fields(call.sources[1], call.kv_format, groups_of(call.sources[0])),
             *(deal.whole_tokens, deal.split_tokens, *divisor_fields(deal.sharers)),
             _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
             *(copy.fields if copy else _NO_COPY),

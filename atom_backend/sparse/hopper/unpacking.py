@@ -2,7 +2,7 @@
 
 import torch
 
-from atom_backend.sparse.call import SparseCall
+from atom_backend.sparse.call import Source, SparseCall
 
 GROUP_KEYS = 64
 LEAST_TOKENS = 1025  # above the usual decode batches, whose tokens share few keys
@@ -11,8 +11,8 @@ _LEAST_PICKS_A_KEY = 16  # from which unpacking it pays
 _MOST_KEYS = 2**18
 
 
-def groups_of(slots: int) -> int:
-    return -(-slots // GROUP_KEYS)
+def groups_of(source: Source) -> int:
+    return -(-source.slots // GROUP_KEYS) if source.indices.shape[1] else 0
 
 
 def capacity_for(call: SparseCall) -> int:
@@ -29,9 +29,9 @@ def capacity_for(call: SparseCall) -> int:
 class UnpackedCopy:
     def __init__(self, call: SparseCall, capacity: int) -> None:
         width, device = call.q_latent.shape[2] + call.q_rope.shape[2], call.out.device
-        all_groups = sum(groups_of(source.slots) for source in call.sources)
-        self.capacity, self.words_to_clear = capacity, 1 + all_groups
+        all_groups = sum(map(groups_of, call.sources))
+        self.capacity, self.words_to_clear = capacity, 3 + all_groups
         self.keys = torch.empty(capacity * GROUP_KEYS, width, dtype=call.out.dtype, device=device)
-        self.words = torch.empty(1 + all_groups + capacity, dtype=torch.int32, device=device)  # count, places, groups
-        count = self.words.data_ptr()
-        self.fields = (self.keys.data_ptr(), count, count + 4, count + 4 * self.words_to_clear, all_groups, capacity)
+        self.words = torch.empty(self.words_to_clear + capacity, dtype=torch.int32, device=device)
+        starts = (self.words.data_ptr() + 4 * word for word in (0, 1, 3, self.words_to_clear))
+        self.fields = (self.keys.data_ptr(), *starts, all_groups, capacity)

@@ -44,7 +44,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) atom_sparse_hopper_fill(co
     for (int place = blockIdx.x; place < picked_groups; place += gridDim.x) {
         const int group = call.copy.groups[place], in_extra = group >= call.sources[1].first_group;
         const int slot = (group - call.sources[in_extra].first_group) * GROUP_KEYS + row;
+        if (slot >= call.copy.slot_ends[in_extra]) continue;
         const Located from(call, {0, in_extra ? IN_EXTRA : 0, slot});
-        if (from.key) unpack_key(from, reinterpret_cast<uint4*>(unpacked_key(call, place, row)) + threadIdx.x % 8);
+        unpack_key(from, reinterpret_cast<uint4*>(unpacked_key(call, place, row)) + threadIdx.x % 8);
     }
 }
