@@ -38,6 +38,13 @@ def test_stale_slots_are_not_read(device, page_size, length):
     assert_rows(decode(filled([[1] * length], device, page_size=page_size)), [1], [log(length)])
 
 
+@pytest.mark.parametrize("splitting", [{"num_splits": 2}, {"batch_invariant": True}])
+def test_pieces_of_zeros_under_a_large_scale_are_zero(device, splitting):
+    batch = filled([[0] * 130], device)
+    batch |= {"kv_cache": batch["kv_cache"].to(torch.float8_e4m3fn), "kv_scale": 4096.0}
+    assert_rows(decode(batch, **splitting), [0], [log(130)])
+
+
 def test_more_splits_than_keys(device):
     assert_rows(decode(filled([[1, 2, 3]], device), num_splits=16), [2], [log(3)])
 

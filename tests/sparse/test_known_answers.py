@@ -39,6 +39,12 @@ def test_holes(device, tier, name, leading_holes):
 
 
 @each_cache
+def test_a_split_token_over_zeros_is_zero(device, tier, name):
+    """As a graph's padding is, which picks a slot that nothing has written."""
+    assert_tokens(attend(name, values_cache(name, [0], device), [[0] * 130]), [0], [math.log(130)])
+
+
+@each_cache
 def test_nothing_selected(device, tier, name):
     cache = values_cache(name, [NAN, 1, NAN, NAN], device, page_size=2)[:1]
     indices = [[-1] * 130, [2, 3, 2**31 - 1, -(2**31)] + [-7] * 126, [0] * 130, [0] * 130, [1] + [0] * 129, [1] * 130]

@@ -44,14 +44,21 @@ struct Sums {
         }
     }
 
+    // Of this thread's part of each row. The floor keeps a factor finite once it is scaled to suit them.
+    METHOD void find_largest_sums(float (&largest)[OWN_ROWS]) {
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) largest[i] = 0x1p-110f;
+        for_each_sum([&](float sum, int row) { largest[row] = fmaxf(largest[row], fabsf(sum)); });
+    }
+
     // Of the power of two by which a piece is divided, so that its largest output lies in [2^14, 2^15).
     static METHOD u32 exponent_for(u32 largest_bits) { return max(largest_bits >> 23, 15u) - 14; }
 
 #if BATCH_INVARIANT
     // Each row has its own scale, so that a token's bits do not depend on the others in its tile.
     METHOD void fit_to_float16(const Call& call, float (&factors)[OWN_ROWS], StageNotes& notes, int slot, u32*) {
-        float largest[OWN_ROWS] = {};
-        for_each_sum([&](float sum, int row) { largest[row] = fmaxf(largest[row], fabsf(sum)); });
+        float largest[OWN_ROWS];
+        find_largest_sums(largest);
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) {
 #pragma unroll
@@ -70,8 +77,8 @@ struct Sums {
 #else
     // Puts the piece's scale into the factors, and records it.
     METHOD void fit_to_float16(const Call& call, float (&factors)[OWN_ROWS], StageNotes&, int slot, u32* by_warp) {
-        float row_largest[OWN_ROWS] = {}, largest = 0.0f;
-        for_each_sum([&](float sum, int row) { row_largest[row] = fmaxf(row_largest[row], fabsf(sum)); });
+        float row_largest[OWN_ROWS], largest = 0.0f;
+        find_largest_sums(row_largest);
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) largest = fmaxf(largest, fabsf(row_largest[i] * factors[i]));
         const u32 warp_largest = __reduce_max_sync(ALL_LANES, __float_as_uint(largest));
