@@ -34,7 +34,7 @@ class Load:
     prompts: int
 
 
-LOADS = (*(Load(70_000, 200, count, count) for count in (2, 4, 8)), Load(1000, 200, 64, 128))
+LOADS = (*(Load(70_000, 200, count, count) for count in (2, 4, 8)), Load(1000, 200, 64, 512))
 WARM_UPS = (Load(20_000, 8, 2, 2), Load(1000, 8, 64, 64))
 
 

@@ -13,8 +13,9 @@ from atom_backend.accuracy.processes import read_log
 from atom_backend.accuracy.results import Check
 from atom_backend.accuracy.servers import Server
 
+# V4's cache writers in SGLang, which stay the engine's, have names such as `fused_norm_rope_flashmla`.
 STOCK_KERNELS = re.compile(
-    r"^(?!atom_)(_fwd_\w*kernel|.*(flash_?(attn|mla|fwd)|fmha|merge_?(attn_)?state|mla_combine|get_mla_meta"
+    r"^(?!atom_|.*norm_rope)(_fwd_\w*kernel|.*(flash_?(attn|mla|fwd)|fmha|merge_?(attn_)?state|mla_combine|get_mla_meta"
     r"|sparse_attn_fwd|(cooperative|persistent)_?topk|topKPerRow|topk_main))",
     re.IGNORECASE,
 )

@@ -30,6 +30,7 @@ def test_the_ratio_is_held_against_the_threshold(ours, stock, passed):
     ("kernels", "only_ours", "passed"),
     [
         ({"atom_decode_hopper", "atom_merge_states", "flashinfer::norm::RMSNormKernel"}, True, True),
+        ({"atom_sparse_hopper", "void sglang::fused_k_norm_rope_flashmla<__nv_bfloat16, 512l>"}, True, True),
         ({"atom_decode_schedule", "atom_merge_hopper"}, False, False),
         ({"atom_sparse_hopper", "void cutlass::device_kernel<flash::FlashAttnFwdSm90>"}, True, False),
         ({"atom_sparse_hopper", "void vllm::topKPerRowPrefill<512>"}, True, False),
