@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from atom_backend import DecodePlan, mla_decode, mla_prefill
+from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill
 from atom_backend._runtime import devices
 from atom_backend._runtime.cuda_kernel import CudaKernel
 from atom_backend._runtime.repeats import Repeats
 from atom_backend.decode import launcher as decode_launcher
 from atom_backend.decode.hopper import launch as decode_launch
+from atom_backend.merge import launcher as merge_launcher
 from atom_backend.prefill import launcher as prefill_launcher
 from atom_backend.prefill.hopper import launch as prefill_launch
 from tests.decode.batches import ints, random_batch
@@ -17,12 +18,17 @@ from tests.prefill.cases import random_call
 CPU = torch.device("cpu")
 
 
+def forget_launches(monkeypatch):
+    for launcher in prefill_launcher, merge_launcher:
+        monkeypatch.setattr(launcher, "_repeats", Repeats())
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """What would reach the driver on an H100. A tensor map shows as its address."""
     seen = []
     monkeypatch.setattr(CudaKernel, "launch", lambda _, grid, parameter, *cluster: seen.append((grid, parameter)))
-    monkeypatch.setattr(prefill_launcher, "_repeats", Repeats())
+    forget_launches(monkeypatch)
     for module in (decode_launch, prefill_launch):
         monkeypatch.setattr(module, "swizzled_tensor_map", lambda _, address, *geometry: str(address).encode())
     with devices.building_for(devices.H100):
@@ -53,6 +59,11 @@ def prefill_call(**changes):
     return call | {"sink": torch.zeros(2), "state": state, "out": moved(state[0]), "out_lse": moved(state[1])} | changes
 
 
+def merge_call(**changes):
+    call = {name: torch.empty(5, 2, 128, dtype=torch.bfloat16) for name in ("out_a", "out_b", "out")}
+    return call | {name: torch.empty(5, 2) for name in ("lse_a", "lse_b", "out_lse")} | changes
+
+
 PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 64))
 
 
@@ -64,6 +75,8 @@ PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 
         (mla_decode, decode_call, {"q": PAIR, "sink": None, "out_lse": None, "return_lse": False}),
         (mla_prefill, prefill_call, {}),
         (mla_prefill, prefill_call, {"state": None, "sink": None}),
+        (merge_states, merge_call, {"tokens_with_context": 3}),
+        (merge_states, merge_call, {"out_lse": None, "return_lse": False}),
     ],
 )
 def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, function, make, changes):
@@ -71,20 +84,22 @@ def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, functi
     second = moved(first)
     function(**second)
     checked = launches[:]
-    monkeypatch.setattr(prefill_launcher, "_repeats", Repeats())
+    forget_launches(monkeypatch)
     if "plan" in first:
         first["plan"]._repeats = Repeats()
 
     function(**first)
     assert launches[len(checked) :] != checked
     launches.clear()
-    monkeypatch.setattr(decode_launcher, "checks", None)
-    monkeypatch.setattr(prefill_launcher, "checks", None)
+    for launcher in decode_launcher, prefill_launcher, merge_launcher:
+        monkeypatch.setattr(launcher, "checks", None)
     assert function(**second)[0] is second["out"]
     assert launches == checked
 
 
-@pytest.mark.parametrize(("function", "make"), [(mla_decode, decode_call), (mla_prefill, prefill_call)])
+@pytest.mark.parametrize(
+    ("function", "make"), [(mla_decode, decode_call), (mla_prefill, prefill_call), (merge_states, merge_call)]
+)
 def test_a_repeat_gets_outputs_of_its_own(launches, function, make):
     call = make(out=None, out_lse=None)
     for first, second in zip(function(**call), function(**call), strict=True):
@@ -115,6 +130,15 @@ def test_a_wrong_alias_is_refused_after_a_right_call(launches):
     mla_prefill(**call)
     with pytest.raises(ValueError, match="to write in place, pass the same view"):
         mla_prefill(**call | {"out_lse": call["state"][1].view(2, 5).T})
+
+
+def test_a_wrong_merge_is_refused_after_a_right_one(launches):
+    call = merge_call(out_lse=torch.empty(2, 5).T)
+    merge_states(**call)
+    with pytest.raises(ValueError, match="to write in place, pass the same view"):
+        merge_states(**call | {"out_lse": call["lse_b"].view(2, 5).T})
+    with pytest.raises((TypeError, ValueError), match="out has dtype"):
+        merge_states(**call, out_scale=1.0)
 
 
 @pytest.mark.parametrize("changes", [{"sink": torch.zeros(16, dtype=torch.bfloat16)}, {"q": list(PAIR)}])

@@ -21,7 +21,7 @@ from atom_backend._runtime.devices import Processor, only_building, processor_of
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 _VECTOR_BYTES = 16
-_OPTIONS = ("num_warps", "num_stages", "launch_pdl", "maxnreg")
+_OPTIONS = ("num_warps", "num_stages", "launch_pdl")
 _ELEMENT_TYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",

@@ -4,12 +4,16 @@ import torch
 
 from atom_backend._runtime import checks
 from atom_backend._runtime.devices import announce_tier, hopper_tier_allowed, processor_of
-from atom_backend.merge.hopper.launch import hopper_serves, merge_hopper
+from atom_backend._runtime.placeholders import address
+from atom_backend._runtime.repeats import Blank, Repeats, describe
+from atom_backend.merge.hopper.launch import Launch, hopper_serves
 from atom_backend.merge.layouts import check_in_place
 from atom_backend.merge.portable import merge_portable
 
 MAX_HEAD_DIM = 2048
 _MAX_ROWS = 2**30  # the kernel counts rows in 32 bits
+
+_repeats: Repeats[tuple[Launch, Blank, Blank | None]] = Repeats()
 
 
 def merge_states(
@@ -39,6 +43,17 @@ def merge_states(
     Returns:
         `(out, lse)`, or `(out, None)` with `return_lse=False`.
     """
+    settings = (tokens_with_context, return_lse, out_scale is None)
+    signature, addresses = describe((out_a, lse_a, out_b, lse_b, out, out_lse), settings)
+    at_a, lse_at_a, at_b, lse_at_b, at_out, lse_at_out = addresses
+    signature += (at_out == at_a, at_out == at_b, lse_at_out == lse_at_a, lse_at_out == lse_at_b)  # in place or not
+    if repeat := _repeats.find(signature):
+        launch, new_out, new_lse = repeat
+        out = new_out() if out is None else out
+        out_lse = new_lse() if new_lse and out_lse is None else out_lse
+        launch(at_a, lse_at_a, at_b, lse_at_b, out.data_ptr(), address(out_lse))
+        return out, out_lse
+
     checks.check_tensor("out_a", out_a, ("tokens", "heads", "head_dim"), checks.ACTIVATION_DTYPES)
     (tokens, heads, head_dim), device = out_a.shape, out_a.device
     checks.check_count("out_a's head count", heads, 1)
@@ -64,7 +79,9 @@ def merge_states(
     processor, a, b = processor_of(device), (out_a, lse_a), (out_b, lse_b)
     if hopper_tier_allowed(processor) and hopper_serves(out, out_a, out_b):
         announce_tier("merge_states", "Hopper", processor.name)
-        merge_hopper(out, lse, a, b, tokens_with_context)
+        launch = Launch(out, lse, a, b, tokens_with_context)
+        launch(at_a, lse_at_a, at_b, lse_at_b, out.data_ptr(), address(lse))
+        _repeats.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
     else:
         announce_tier("merge_states", "portable", processor.name)
         merge_portable(out, lse, a, b, tokens_with_context, host_scale, device_scale)

@@ -6,7 +6,6 @@ import torch
 
 from atom_backend._runtime.cuda_kernel import CudaKernel, divisor_fields
 from atom_backend._runtime.devices import only_building
-from atom_backend._runtime.placeholders import address
 from atom_backend._runtime.strides import are_aligned, lse_strides
 
 _THREADS = 128
@@ -38,21 +37,26 @@ def _kernel(head_dim: int, dtype: torch.dtype, device: torch.device, _only_build
     )
 
 
-def merge_hopper(
-    out: torch.Tensor,
-    out_lse: torch.Tensor | None,
-    a: tuple[torch.Tensor, torch.Tensor],
-    b: tuple[torch.Tensor, torch.Tensor],
-    tokens_with_context: int,
-) -> None:
-    tokens, heads, head_dim = out.shape
-    _kernel(head_dim, out.dtype, out.device, only_building())(
-        (-(-tokens * heads * _ROW_LANES[head_dim] // _THREADS), 1),
-        *(out.data_ptr(), *out.stride()[:2]),
-        *(a[0].data_ptr(), *a[0].stride()[:2]),
-        *(b[0].data_ptr(), *b[0].stride()[:2]),
-        *(address(out_lse), *lse_strides(out_lse)),
-        *(a[1].data_ptr(), *a[1].stride()),
-        *(b[1].data_ptr(), *b[1].stride()),
-        *(*divisor_fields(heads), tokens, tokens_with_context),
-    )
+class Launch:
+    """Serves every call that differs from this one only in its tensors' addresses."""
+
+    def __init__(
+        self,
+        out: torch.Tensor,
+        out_lse: torch.Tensor | None,
+        a: tuple[torch.Tensor, torch.Tensor],
+        b: tuple[torch.Tensor, torch.Tensor],
+        tokens_with_context: int,
+    ) -> None:
+        tokens, heads, head_dim = out.shape
+        self._kernel = _kernel(head_dim, out.dtype, out.device, only_building())
+        self._grid = (-(-tokens * heads * _ROW_LANES[head_dim] // _THREADS), 1)
+        strides = *(each.stride()[:2] for each in (out, a[0], b[0])), lse_strides(out_lse), a[1].stride(), b[1].stride()
+        # Each tensor's strides follow its address.
+        self._fields = [field for pair in strides for field in (0, *pair)]
+        self._fields += (*divisor_fields(heads), tokens, tokens_with_context)
+
+    def __call__(self, out_a: int, lse_a: int, out_b: int, lse_b: int, out: int, out_lse: int) -> None:
+        fields = self._fields.copy()
+        fields[:18:3] = out, out_a, out_b, out_lse, lse_a, lse_b
+        self._kernel.launch(self._grid, self._kernel.pack(*fields))
