@@ -7,7 +7,8 @@ static_assert(THREADS == 8 * GROUP_KEYS);
 
 DEVICE float scale_of(const Located& from, int chunk) {
     if (FORMAT == DEEPSEEK_V32) return reinterpret_cast<const float*>(from.key + V32_SCALES_OFFSET)[chunk / 2];
-    if (FORMAT == DEEPSEEK_V4) return __uint_as_float(reinterpret_cast<const unsigned char*>(from.v4_scales)[chunk] << 23);
+    if (FORMAT == DEEPSEEK_V4)
+        return __uint_as_float(reinterpret_cast<const unsigned char*>(from.v4_scales)[chunk] << 23);
     return 1.0f;
 }
 
@@ -26,7 +27,8 @@ DEVICE void unpack_key(const Located& from, uint4* to) {
         values[chunk] = reinterpret_cast<const uint2*>(from.key)[8 * chunk + threadIdx.x % 8];
         scales[chunk] = scale_of(from, chunk);
     }
-    if (FORMAT != PLAIN) to[8 * FP8_CHUNKS] = reinterpret_cast<const uint4*>(from.key + PACKED_ROPE_OFFSET)[threadIdx.x % 8];
+    if (FORMAT != PLAIN)
+        to[8 * FP8_CHUNKS] = reinterpret_cast<const uint4*>(from.key + PACKED_ROPE_OFFSET)[threadIdx.x % 8];
 #pragma unroll
     for (int chunk = 0; chunk < FP8_CHUNKS; ++chunk) {
         const auto [low, high] = values[chunk];

@@ -7,7 +7,8 @@ constexpr int RECENT = 4096;  // groups that a block remembers, so that it seldo
 
 // Returns one past the highest slot that this lane saw.
 DEVICE int mark_picks(const SparseCall& call, const Source& source, int token, int* recent) {
-    const int lane = threadIdx.x % 32, length = source.lengths ? min(source.lengths[token], source.width) : source.width;
+    const int lane = threadIdx.x % 32;
+    const int length = source.lengths ? min(source.lengths[token], source.width) : source.width;
     const int* indices = source.indices + token * source.indices_token;
     int end = 0;
     for (int first = 0; first < length; first += 32 * IN_FLIGHT) {

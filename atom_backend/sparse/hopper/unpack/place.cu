@@ -2,7 +2,8 @@
 
 #include "sparse/hopper/call.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) atom_sparse_hopper_place(const __grid_constant__ SparseCall call) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    atom_sparse_hopper_place(const __grid_constant__ SparseCall call) {
     wait_for_previous_kernel();
     let_next_kernel_start();
     const UnpackedCopy& copy = call.copy;
