@@ -51,12 +51,15 @@ class Launch:
         tokens, heads, head_dim = out.shape
         self._kernel = _kernel(head_dim, out.dtype, out.device, only_building())
         self._grid = (-(-tokens * heads * _ROW_LANES[head_dim] // _THREADS), 1)
-        strides = *(each.stride()[:2] for each in (out, a[0], b[0])), lse_strides(out_lse), a[1].stride(), b[1].stride()
-        # Each tensor's strides follow its address.
-        self._fields = [field for pair in strides for field in (0, *pair)]
-        self._fields += (*divisor_fields(heads), tokens, tokens_with_context)
+        self._strides = tuple(each.stride()[:2] for each in (out, a[0], b[0]))
+        self._lse_strides = lse_strides(out_lse), a[1].stride(), b[1].stride()
+        self._tail = (*divisor_fields(heads), tokens, tokens_with_context)
 
     def __call__(self, out_a: int, lse_a: int, out_b: int, lse_b: int, out: int, out_lse: int) -> None:
-        fields = self._fields.copy()
-        fields[:18:3] = out, out_a, out_b, out_lse, lse_a, lse_b
-        self._kernel.launch(self._grid, self._kernel.pack(*fields))
+        rows, lses = self._strides, self._lse_strides
+        self._kernel(
+            self._grid,
+            *(out, *rows[0], out_a, *rows[1], out_b, *rows[2]),
+            *(out_lse, *lses[0], lse_a, *lses[1], lse_b, *lses[2]),
+            *self._tail,
+        )
