@@ -55,6 +55,12 @@ class BaseServer:
     def error(self, prompts, new_tokens, salt):
         return mean_error(self.client, self.model.judge, prompts, new_tokens, salt)
 
+    def answer_three_ways(self, prompts):
+        """All together, each alone, and together again from the cache."""
+        together = self.answer(prompts, 16, "together")
+        alone = [self.answer([prompt], 16, "alone")[0] for prompt in prompts]
+        return together, alone, self.answer(prompts, 16, "alone")
+
     def our_builds(self):
         """What the log says that we built, and what of ours Triton has written to a cold server's cache."""
         return builds_in(read_log(self.log_path)) + sorted(str(path) for path in self.caches.rglob("atom_*.cubin"))

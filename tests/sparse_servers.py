@@ -49,10 +49,7 @@ def survey(name, server, faults):
         found.faults[fault] = attention_figures(server.probe("take_agreement"), "eager")
         print(f"{name}, wrong {fault}: means", [round(figures["mean"], 3) for figures in found.faults[fault]])
     if name.endswith("invariant"):
-        prompts = LONG_PROMPTS + SHORT_PROMPTS
-        found.together = server.answer(prompts, 16, "together")
-        found.alone = [server.answer([prompt], 16, "alone")[0] for prompt in prompts]
-        found.cached = server.answer(prompts, 16, "alone")
+        found.together, found.alone, found.cached = server.answer_three_ways(LONG_PROMPTS + SHORT_PROMPTS)
         for other in found.together, found.cached:
             print(f"{name}: equal to the answers alone:", [a == b for a, b in zip(other, found.alone, strict=True)])
     server.probe("start_kernel_trace")

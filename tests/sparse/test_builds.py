@@ -17,13 +17,14 @@ from atom_backend._runtime import builds, devices
 from tests.sparse.batches import random_batch
 with devices.building_for({processor}):
     for name, heads, width in {models}:
-        sparse_mla(**random_batch(name, "cpu", heads=heads, width=width), batch_invariant=True)
+        sparse_mla(**random_batch(name, "cpu", heads=heads, width=width, tokens={tokens}), batch_invariant={invariant})
 print(json.dumps([(build.kernel, build.shared_bytes, len(build.binary)) for build in builds.history]))
 """
 
 
-def built_for(processor, models):
-    return json.loads(run_without_interpreter(BUILD_FOR.format(processor=processor, models=models)))
+def built_for(processor, models, tokens=2, invariant=True):
+    script = BUILD_FOR.format(processor=processor, models=models, tokens=tokens, invariant=invariant)
+    return json.loads(run_without_interpreter(script))
 
 
 def test_hopper_kernels_compile():
@@ -35,8 +36,7 @@ def test_hopper_kernels_compile():
 
 
 def test_the_kernels_that_unpack_a_prefills_keys_compile():
-    script = BUILD_FOR.replace("width=width), batch_invariant=True", "width=width, tokens=1025)")
-    built = json.loads(run_without_interpreter(script.format(processor="devices.H100", models=[("v4", 16, 512)])))
+    built = built_for("devices.H100", [("v4", 16, 512)], tokens=1025, invariant=False)
     kernels = {kernel.removeprefix("atom_sparse_hopper") for kernel, _, size in built if size}
     assert kernels == {"_mark", "_place", "_fill", "", "_fp8", "_combine"}
 

@@ -57,9 +57,7 @@ def survey(name, server):
         lengths = [round(2 ** draw.uniform(0, 12.9)) for _ in range(200)]
         server.answer(random_prompts(lengths, seed=1), 4, "random")
     if name == "invariant":
-        found.together = server.answer(PROMPTS, 16, "together")
-        found.alone = [server.answer([prompt], 16, "alone")[0] for prompt in PROMPTS]
-        found.cached = server.answer(PROMPTS, 16, "alone")
+        found.together, found.alone, found.cached = server.answer_three_ways(PROMPTS)
         print(f"{name}: answers agree: {found.together == found.alone == found.cached}", flush=True)
 
     server.probe("start_kernel_trace")
