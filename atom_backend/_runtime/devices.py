@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -74,9 +74,13 @@ def _gpu(index: int) -> Processor:
     return Processor(gpu.name, "cuda", arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-def tier_setting() -> tuple[str | None, Processor | None]:
+# `os.environ` takes a microsecond to find that a name is unset, and the dictionary behind it a twentieth of that.
+_environment: Mapping[bytes, bytes] = getattr(os.environb, "_data", os.environb)
+
+
+def tier_setting() -> tuple[bytes | None, Processor | None]:
     """What, besides a call's arguments, decides on its kernels."""
-    return os.environ.get("ATOM_KERNELS"), _build_target
+    return _environment.get(b"ATOM_KERNELS"), _build_target
 
 
 def hopper_tier_allowed(processor: Processor) -> bool:

@@ -53,10 +53,17 @@ def parse_merge(name: str) -> MergeCase:
     return MergeCase(int(match[1]), int(match[2]), int(match[3]))
 
 
+def _views(inputs: MergeInputs) -> list[tuple[torch.Tensor, ...]]:
+    """Each copy's sides and outputs. Taking them in a call would cost the host more than the call itself."""
+    return [(*inputs.sides(copy), inputs.merged[copy], inputs.merged_lse[copy]) for copy in range(len(inputs.merged))]
+
+
 def ours(inputs: MergeInputs) -> Contender:
+    views = _views(inputs)
+
     def call(copy: int) -> Outputs:
-        out, lse = inputs.merged[copy], inputs.merged_lse[copy]
-        atom_backend.merge_states(*inputs.sides(copy), out=out, out_lse=lse)
+        out_a, lse_a, out_b, lse_b, out, lse = views[copy]
+        atom_backend.merge_states(out_a, lse_a, out_b, lse_b, out=out, out_lse=lse)
         return out, lse
 
     return Contender(call)
@@ -65,13 +72,14 @@ def ours(inputs: MergeInputs) -> Contender:
 def vllm_cuda(inputs: MergeInputs) -> Contender:
     from vllm._custom_ops import merge_attn_states
 
+    views = [[view.T if view.ndim == 2 else view for view in copy] for copy in _views(inputs)]
+
     def call(copy: int) -> Outputs:
-        out, lse = inputs.merged[copy], inputs.merged_lse[copy]
-        out_a, lse_a, out_b, lse_b = inputs.sides(copy)
-        merge_attn_states(out, out_a, lse_a.T, out_b, lse_b.T, lse.T)
+        out_a, lse_a, out_b, lse_b, out, lse = views[copy]
+        merge_attn_states(out, out_a, lse_a, out_b, lse_b, lse)
         return out, lse
 
-    return Contender(call)
+    return Contender(call, lambda out, lse: (out, lse.T))
 
 
 MERGE = Op(

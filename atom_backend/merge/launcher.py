@@ -45,13 +45,11 @@ def merge_states(
     """
     settings = (tokens_with_context, return_lse, out_scale is None)
     signature, addresses = describe((out_a, lse_a, out_b, lse_b, out, out_lse), settings)
-    at_a, lse_at_a, at_b, lse_at_b, at_out, lse_at_out = addresses
-    signature += (at_out == at_a, at_out == at_b, lse_at_out == lse_at_a, lse_at_out == lse_at_b)  # in place or not
     if repeat := _repeats.find(signature):
         launch, new_out, new_lse = repeat
         out = new_out() if out is None else out
         out_lse = new_lse() if new_lse and out_lse is None else out_lse
-        launch(at_a, lse_at_a, at_b, lse_at_b, out.data_ptr(), address(out_lse))
+        launch(addresses[:-2], out.data_ptr(), address(out_lse))
         return out, out_lse
 
     checks.check_tensor("out_a", out_a, ("tokens", "heads", "head_dim"), checks.ACTIVATION_DTYPES)
@@ -80,7 +78,7 @@ def merge_states(
     if hopper_tier_allowed(processor) and hopper_serves(out, out_a, out_b):
         announce_tier("merge_states", "Hopper", processor.name)
         launch = Launch(out, lse, a, b, tokens_with_context)
-        launch(at_a, lse_at_a, at_b, lse_at_b, out.data_ptr(), address(lse))
+        launch(addresses[:-2], out.data_ptr(), address(lse))
         _repeats.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
     else:
         announce_tier("merge_states", "portable", processor.name)

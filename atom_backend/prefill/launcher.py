@@ -58,7 +58,6 @@ def mla_prefill(
     state_parts = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
     settings = (scale, causal, max_seqlen_q, state_tokens, batch_invariant, return_lse, state_parts is state)
     signature, addresses = describe((q, k, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse), settings)
-    signature += (addresses[-4] == addresses[-2], addresses[-3] == addresses[-1])  # whether it writes in place
     if repeat := _repeats.find(signature):
         launch, new_out, new_lse = repeat
         out = new_out() if out is None else out

@@ -1,6 +1,8 @@
 """Launches the Hopper merge kernel, `kernel.cu`."""
 
 import functools
+import struct
+from collections.abc import Sequence
 
 import torch
 
@@ -11,7 +13,8 @@ from atom_backend._runtime.strides import are_aligned, lse_strides
 _THREADS = 128
 # How many lanes share a row, for each head size.
 _ROW_LANES = {128: 16, 192: 8, 256: 8, 512: 16}
-_FIELDS = "Pqq" * 6 + "iII2i"  # `Arguments` in kernel.cu
+_STRIDES, _TAIL = struct.Struct("2q"), struct.Struct("iII2i")
+_FIELDS = f"P{_STRIDES.size}s" * 6 + f"{_TAIL.size}s"  # `Arguments` in kernel.cu
 
 
 def hopper_serves(out: torch.Tensor, out_a: torch.Tensor, out_b: torch.Tensor) -> bool:
@@ -51,15 +54,13 @@ class Launch:
         tokens, heads, head_dim = out.shape
         self._kernel = _kernel(head_dim, out.dtype, out.device, only_building())
         self._grid = (-(-tokens * heads * _ROW_LANES[head_dim] // _THREADS), 1)
-        self._strides = tuple(each.stride()[:2] for each in (out, a[0], b[0]))
-        self._lse_strides = lse_strides(out_lse), a[1].stride(), b[1].stride()
-        self._tail = (*divisor_fields(heads), tokens, tokens_with_context)
+        strides = (*(each.stride()[:2] for each in (out, a[0], b[0])), *map(lse_strides, (out_lse, a[1], b[1])))
+        self._strides = [_STRIDES.pack(*each) for each in strides]
+        self._tail = _TAIL.pack(*divisor_fields(heads), tokens, tokens_with_context)
 
-    def __call__(self, out_a: int, lse_a: int, out_b: int, lse_b: int, out: int, out_lse: int) -> None:
-        rows, lses = self._strides, self._lse_strides
-        self._kernel(
-            self._grid,
-            *(out, *rows[0], out_a, *rows[1], out_b, *rows[2]),
-            *(out_lse, *lses[0], lse_a, *lses[1], lse_b, *lses[2]),
-            *self._tail,
-        )
+    def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
+        """`inputs` are the addresses of side a's output and LSE, and of side b's."""
+        a, a_lse, b, b_lse = inputs
+        of_out, of_a, of_b, of_lse, of_a_lse, of_b_lse = self._strides
+        fields = out, of_out, a, of_a, b, of_b, lse, of_lse, a_lse, of_a_lse, b_lse, of_b_lse, self._tail
+        self._kernel.launch(self._grid, self._kernel.pack(*fields))
