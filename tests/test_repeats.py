@@ -23,9 +23,11 @@ def forget_launches(monkeypatch):
         monkeypatch.setattr(launcher, "_repeats", Repeats())
 
 
-@pytest.fixture
-def launches(monkeypatch):
+@pytest.fixture(params=["torch's layout test", "without it"])
+def launches(request, monkeypatch):
     """What would reach the driver on an H100. A tensor map shows as its address."""
+    if request.param == "without it":
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards", raising=False)
     seen = []
     monkeypatch.setattr(CudaKernel, "launch", lambda _, grid, parameter, *cluster: seen.append((grid, parameter)))
     forget_launches(monkeypatch)
@@ -115,6 +117,8 @@ def test_a_repeat_gets_outputs_of_its_own(launches, function, make):
         ({"kv_lora_rank": 512.0}, "kv_lora_rank must be an integer"),
         ({"seq_lens": torch.zeros(2, dtype=torch.int64)}, "seq_lens has dtype"),
         ({"seq_lens": torch.zeros(4, dtype=torch.int32)[::2]}, "seq_lens has stride 2"),
+        ({"seq_lens": torch.zeros(2, dtype=torch.int32, device="meta")}, "seq_lens is on meta"),
+        ({"sink": torch.zeros(15)}, "sink has shape"),
         ({"q": (torch.zeros(2, 16, 576, dtype=torch.bfloat16), None)}, r"q\[0\] has shape"),
     ],
 )
@@ -130,6 +134,17 @@ def test_a_wrong_alias_is_refused_after_a_right_call(launches):
     mla_prefill(**call)
     with pytest.raises(ValueError, match="to write in place, pass the same view"):
         mla_prefill(**call | {"out_lse": call["state"][1].view(2, 5).T})
+
+
+def test_calls_in_place_and_of_two_layouts_each_repeat(launches, monkeypatch):
+    plain = merge_call()
+    calls = [plain, plain | {"lse_b": torch.empty(2, 5).T}, plain | {"out": plain["out_a"], "out_lse": plain["lse_a"]}]
+    for call in calls:
+        merge_states(**call)
+    monkeypatch.setattr(merge_launcher, "checks", None)
+    for call in calls:
+        merge_states(**call)
+    assert launches[:3] == launches[3:] and len(set(launches)) == 3
 
 
 def test_a_wrong_merge_is_refused_after_a_right_one(launches):

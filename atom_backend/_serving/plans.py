@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from atom_backend._runtime.devices import hopper_tier_allowed, processor_of
+from atom_backend.decode.hopper.launch import has_variant
 from atom_backend.decode.plan import DecodePlan
 from atom_backend.decode.warmup import warm_up_decode
 
@@ -39,13 +41,19 @@ def fp8_queries_allowed() -> bool:
     return setting == "1"
 
 
+def _tiles_give_equal_bits(shape: DecodeShape) -> bool:
+    """In batch-invariant mode the Hopper tier's do. Elsewhere a request's tile must not depend on its neighbours."""
+    on_hopper = hopper_tier_allowed(processor_of(shape.device))
+    return on_hopper and has_variant(shape.dtype, shape.kv_dtype, shape.kv_lora_rank, shape.rope_dim)
+
+
 class DecodePlans:
     """A plan for each row tile, so that one-token steps do not pay for the longest query that may come."""
 
     def __init__(self, shape: DecodeShape) -> None:
         self._shape = shape
         limits = {shape.max_query_len}
-        if not shape.batch_invariant:  # there, a request's tile must not depend on its neighbours
+        if not shape.batch_invariant or _tiles_give_equal_bits(shape):
             useful = {1, shape.usual_query_len, *(rows // shape.heads for rows in _ROW_TILES)}
             limits |= {limit for limit in useful if 0 < limit < shape.max_query_len}
         # The widest comes first, so that the others fit the buffer that it makes.

@@ -176,7 +176,7 @@ INVARIANT = Op(
     {
         OURS: functools.partial(ours, batch_invariant=True),
         "normal_mode": ours,
-        # The plugins' one plan in this mode also serves prompts, and so has the widest tile.
+        # In this mode the plugins' steps that hold a prompt take the widest tile.
         "prompt_plan": functools.partial(ours, batch_invariant=True, max_seqlen_q=SERVER_STEP_TOKENS),
     },
     yardsticks=("prompt_plan",),

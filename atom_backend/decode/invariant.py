@@ -29,7 +29,8 @@ POOL_ROWS_PER_SM = 640  # in float32; the Hopper tier has room for twice as many
 PIECE_COSTS = {16: 1, 32: 3, 64: 4}  # what ending a piece costs, in quarters of a tile, by the rows of a tile
 
 _MOST_TILES, _MOST_PIECES = tl.constexpr(2**20), tl.constexpr(1024)  # a longer unit outgrows its schedule
-_THRESHOLDS = tl.constexpr(32)
+_LEVELS = tl.constexpr(32)  # that hold `_MOST_PIECES`
+_THRESHOLDS, _SHARES = tl.constexpr(32), tl.constexpr(32)  # how many of each the schedule tries
 _TILE_COST = tl.constexpr(4)  # the line is measured in quarters of a tile
 
 
@@ -96,21 +97,29 @@ def _piece_costs(piece: tl.tensor, tiles: tl.tensor, piece_tiles: tl.tensor, pie
 
 
 @device_function
-def _capped_cost(
-    tiles: tl.tensor,
-    cost: tl.tensor,
-    may_cut: tl.tensor,
-    cap: tl.tensor,
-    under_cap: tl.tensor,
-    piece_tiles: tl.tensor,
-    piece_cost: tl.tensor,
-) -> tl.tensor:
-    """A unit's cost if nothing indivisible counts for more than `cap`, as its first `under_cap` pieces do not."""
-    last = piece_of(tiles - 1, piece_tiles)
-    cheap = tl.minimum(last, under_cap)
-    before_last = first_tile_of(cheap, piece_tiles) * _TILE_COST + cheap * piece_cost + (last - cheap) * cap
-    last_cost = tl.minimum(_piece_costs(last, tiles, piece_tiles, piece_cost), cap)
-    return tl.where(may_cut, before_last + last_cost, tl.minimum(cost, cap))
+def _room(cost: tl.tensor, share: tl.tensor) -> tl.tensor:
+    """What a piece takes of the line: a worker's share, divided by how many such pieces fit in it, if few do."""
+    fit = tl.maximum(share // cost, 1)
+    return tl.where(fit > 8, cost, tl.cdiv(share, fit))
+
+
+@device_function
+def _levels() -> tuple[tl.tensor, tl.tensor]:
+    """Each level's first piece and its count of pieces, as columns. The first pieces count as a level."""
+    level = tl.arange(0, _LEVELS)[:, None]
+    first_piece = tl.maximum(level - 1, 0) * LEVEL_PIECES + tl.minimum(level, 1) * FIRST_PIECES
+    return first_piece, tl.where(level == 0, FIRST_PIECES, LEVEL_PIECES)
+
+
+@device_function
+def _sort_pieces(
+    tiles: tl.tensor, cost: tl.tensor, may_cut: tl.tensor, piece_tiles: tl.tensor, piece_cost: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A unit's pieces before the last, `[levels, requests]`, and the last one's cost. An uncut unit is one piece."""
+    last = tl.where(may_cut, piece_of(tiles - 1, piece_tiles), 0)
+    first_piece, level_pieces = _levels()
+    counts = tl.minimum(tl.maximum(last[None, :] - first_piece, 0), level_pieces)
+    return counts, tl.where(may_cut, _piece_costs(last, tiles, piece_tiles, piece_cost), cost)
 
 
 @TritonKernel
@@ -148,16 +157,21 @@ def atom_decode_invariant_schedule(
     is_even = (8 * dearest.to(tl.int64) * workers <= 9 * line) | (tl.max(tl.where(needed <= pool_rows, needed, 0)) == 0)
     is_aligned = (all_units <= workers) & is_even
 
-    # A piece above an even share fills one worker, however large it is. Counting it as no more frees the others.
-    cap = tl.minimum(line // workers + 1, 2**30).to(tl.int32)
-    piece = tl.arange(0, _MOST_PIECES)
-    under_cap = tl.sum((_piece_costs(piece, 2**30, piece_tiles, piece_cost) <= cap).to(tl.int32))
-    line = tl.zeros([], tl.int64)
+    # A worker takes whole pieces, so an even share may not be enough. Take the least share whose line fits the workers.
+    even_share = tl.minimum(line // workers + 1, 2**29).to(tl.int32)
+    shares = even_share + (even_share.to(tl.int64) * tl.arange(0, _SHARES) // (_SHARES - 1)).to(tl.int32)
+    level_counts, lines = tl.zeros([_LEVELS, 1], tl.int64), tl.zeros([_SHARES], tl.int64)
     for first in range(0, requests, REQUEST_BLOCK):
         units, tiles, cost, rows = _measure(
             seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, piece_tiles, piece_cost, first
         )
-        line += tl.sum(units * _capped_cost(tiles, cost, tiles > threshold, cap, under_cap, piece_tiles, piece_cost))
+        counts, last_cost = _sort_pieces(tiles, cost, tiles > threshold, piece_tiles, piece_cost)
+        level_counts += tl.sum(units[None, :] * counts, axis=1, keep_dims=True)
+        lines += tl.sum(units[None, :] * tl.minimum(last_cost[None, :], shares[:, None]), axis=1)
+    level_costs = _piece_costs(_levels()[0], 2**30, piece_tiles, piece_cost)
+    lines += tl.sum(level_counts * _room(level_costs, shares[None, :]), axis=0)
+    share = tl.min(tl.where(lines <= shares.to(tl.int64) * workers, shares, 2 * even_share))
+    line = tl.max(tl.where(shares == share, lines, 0))
     place = tl.where(is_aligned, cut.to(tl.int64), cut * line // workers)
 
     # Find the request that holds this place. A place past the line's end finds none.
@@ -168,7 +182,8 @@ def atom_decode_invariant_schedule(
         units, tiles, cost, rows = _measure(
             seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, piece_tiles, piece_cost, first
         )
-        cost = _capped_cost(tiles, cost, tiles > threshold, cap, under_cap, piece_tiles, piece_cost)
+        counts, last_cost = _sort_pieces(tiles, cost, tiles > threshold, piece_tiles, piece_cost)
+        cost = tl.sum(counts * _room(level_costs, share), axis=0) + tl.minimum(last_cost, share)
         cost, rows = tl.where(is_aligned, 1, cost), tl.where((tiles > threshold) & ~is_aligned, rows, 0)
         ends = passed + tl.cumsum(units * cost, axis=0)
         block_end = tl.max(ends)
@@ -187,8 +202,9 @@ def atom_decode_invariant_schedule(
     group = (place - request_start) // size
     unit_start, unit_rows = request_start + group * size, request_rows // request_units
     pieces = tl.where(unit_rows > 0, piece_of(unit_tiles - 1, piece_tiles) + 1, 1)
-    costs = tl.where(unit_rows > 0, tl.minimum(_piece_costs(piece, unit_tiles, piece_tiles, piece_cost), cap), size)
-    costs = tl.where(piece < pieces, costs, 0)
+    piece = tl.arange(0, _MOST_PIECES)
+    costs = tl.where(piece < pieces - 1, _room(_piece_costs(piece, 2**30, piece_tiles, piece_cost), share), 0)
+    costs = tl.where(piece == pieces - 1, size - tl.sum(costs), costs)
     middles = unit_start + tl.cumsum(costs, axis=0) - (costs + 1) // 2
     passed_pieces = tl.sum((middles < place).to(tl.int32))
     ends_unit = passed_pieces >= pieces

@@ -102,6 +102,23 @@ def test_a_token_is_the_same_however_its_request_is_cut_into_steps(device, heads
         assert_same_bits(replanned(step, plan), [part[start:end] for part in whole])
 
 
+@pytest.mark.parametrize(
+    ("heads", "shape"),
+    [(16, {}), (5, {"dtype": torch.float16}), (20, {"latent": 256, "rope": 0}), (16, {"fp8": True}), (64, {})],
+)
+def test_the_hopper_tiles_give_equal_bits(device, tier, heads, shape):
+    """The plugins rely on it. Large queries make the rows' tops move often."""
+    if tier != "hopper":
+        pytest.skip("the portable tier's tiles differ")
+    batch = batch_of([70_000, 9000, 1000, 130, 1], device, heads=heads, **shape)
+    batch["q"] *= torch.logspace(-1, 1, heads, device=device)[:, None].to(batch["q"].dtype)
+    batch["sink"] = torch.randn(heads, device=device) + 6
+    narrowest, *wider = (decode(batch, batch_invariant=True, max_seqlen_q=tokens) for tokens in (1, 2, 4, 8192))
+    assert_attention_close(*narrowest, *decode_reference(**batch))
+    for result in wider:
+        assert_same_bits(result, narrowest)
+
+
 def test_without_a_plan_the_tile_ignores_the_neighbours_queries(device):
     batch = batch_of([100, 0, 300], device, new_tokens=[5, 1, 1])
     among_others = mla_decode(**batch, batch_invariant=True)
@@ -158,6 +175,18 @@ def test_no_worker_of_a_lone_request_gets_more_than_its_largest_piece(device):
     plan = DecodePlan(max_requests=1, heads=16, device=device, batch_invariant=True)
     plan.update(ints([70_000], device))
     assert plan._cuts[:, 2].diff().max() == 12 or plan._layout.workers < 132
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("max_seqlen_q", "short_requests"), [(1, 100), (8192, 63)])
+def test_no_worker_gets_two_pieces_that_nearly_fill_a_share(device, max_seqlen_q, short_requests):
+    """The long request ends in pieces of 24 tiles, and an even share of 132 workers is 23 to 28."""
+    lengths = ints([131_072, *[1024] * short_requests], device)
+    plan = DecodePlan(max_requests=128, heads=16, max_seqlen_q=max_seqlen_q, device=device, batch_invariant=True)
+    plan.update(lengths, seqlen_q=1)
+    starts = torch.nn.functional.pad(lengths.cumsum(0) // 64, (1, 0))
+    places = starts[plan._cuts[:, 0].clamp(max=len(lengths))] + plan._cuts[:, 2]
+    assert places.diff().max() <= 40 or plan._layout.workers < 132
 
 
 def test_scratch_does_not_grow_with_the_capacity(device):

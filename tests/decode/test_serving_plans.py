@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from atom_backend._runtime import devices
 from atom_backend._serving import plans
 
 
@@ -25,6 +26,17 @@ def test_a_step_gets_the_narrowest_plan_that_fits(layer_plans):
 
 def test_all_share_one_buffer(layer_plans):
     assert len({layer_plans.for_query_len(length)._piece_out.data_ptr() for length in (1, 2, 4, 128)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("kernels", "latent", "tile_rows"), [("auto", 512, 16), ("portable", 512, 64), ("auto", 128, 64)]
+)
+def test_an_invariant_step_gets_a_narrow_tile_only_from_the_hopper_tier(monkeypatch, kernels, latent, tile_rows):
+    monkeypatch.setattr(plans, "_scratch", {})
+    monkeypatch.setenv("ATOM_KERNELS", kernels)
+    shape = plans.DecodeShape(8, 8192, 1, 16, latent, 64, torch.bfloat16, torch.bfloat16, True, torch.device("cpu"))
+    with devices.building_for(devices.H100):
+        assert plans.DecodePlans(shape).for_query_len(1)._layout.tile_rows == tile_rows
 
 
 def test_a_misspelt_setting_is_named(monkeypatch):

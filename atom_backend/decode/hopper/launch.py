@@ -22,13 +22,19 @@ _MOST_FP8_STAGES = 5
 _FP8_ROW_PADDING = 16  # see fp8/stages.cuh
 
 
+def has_variant(out_dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope: int) -> bool:
+    return (
+        out_dtype in (torch.bfloat16, torch.float16)
+        and kv_dtype != torch.float8_e4m3fnuz
+        and latent in (256, 512)
+        and rope in (0, 64)
+    )
+
+
 def can_serve(call: DecodeCall, fp8_arithmetic: bool) -> bool:
     return (
-        call.out.dtype in (torch.bfloat16, torch.float16)
-        and call.kv_cache.dtype != torch.float8_e4m3fnuz
+        has_variant(call.out.dtype, call.kv_cache.dtype, call.q_latent.shape[2], call.q_rope.shape[2])
         and (fp8_arithmetic or call.q_latent.element_size() == 2)
-        and call.q_latent.shape[2] in (256, 512)
-        and call.q_rope.shape[2] in (0, 64)
         and call.is_aligned()
     )
 

@@ -14,13 +14,25 @@ struct RowStats {
     float top, total;
 };
 
+// In batch-invariant mode both ways give the same bits, so no variant's compiler may fuse this with the next addition.
+DEVICE float decayed(float total, float decay) { return BATCH_INVARIANT ? __fmul_rn(total, decay) : total * decay; }
+
 // A row lies in four neighbouring lanes.
 struct WideSoftmax {
-    float tops[OWN_ROWS], totals[OWN_ROWS];  // totals cover this thread's keys only
+    // In batch-invariant mode a thread keeps apart the totals of the eight narrow threads that would hold its keys:
+    // two neighbours from each warp.
+    static constexpr int PARTS = BATCH_INVARIANT ? 2 * SCORING_WARPS : 1;
+    float tops[OWN_ROWS], totals[PARTS][OWN_ROWS];  // totals cover this thread's keys only
 
     METHOD void start() {
 #pragma unroll
-        for (int i = 0; i < OWN_ROWS; ++i) tops[i] = NO_TOP, totals[i] = 0.0f;
+        for (int i = 0; i < OWN_ROWS; ++i) tops[i] = NO_TOP;
+#pragma unroll
+        for (int i = 0; i < PARTS * OWN_ROWS; ++i) totals[i / OWN_ROWS][i % OWN_ROWS] = 0.0f;
+    }
+
+    METHOD float& total_of(int element) {
+        return totals[(key_step(element) / 16 * 2 + key_step(element) % 2) % PARTS][row_index(element)];
     }
 
     // Returns whether any top of this warp's rows moved. No scorer reads the stage after it.
@@ -33,7 +45,8 @@ struct WideSoftmax {
             const float decay = fast_exp2(tops[i] - top);
             if (threadIdx.x % 4 == 0) notes.decay[own_row(i)] = decay;
             moved |= top != tops[i];
-            totals[i] *= decay;
+#pragma unroll
+            for (int part = 0; part < PARTS; ++part) totals[part][i] = decayed(totals[part][i], decay);
             tops[i] = top;
         }
         named_wait(AMONG_SCORERS, WARPGROUP);
@@ -43,11 +56,24 @@ struct WideSoftmax {
     // The row that this thread finishes, or -1.
     METHOD int row_to_finish() const { return threadIdx.x % 4 < 2 ? own_row(threadIdx.x % 4) : -1; }
 
+    // Even lanes get the sum of `first`, and odd ones that of `second`.
+    static METHOD float sum_lanes(float first, float second) {
+        const bool odd = threadIdx.x % 2;
+        const float half = (odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 1);
+        return half + __shfl_xor_sync(ALL_LANES, half, 2);
+    }
+
     METHOD RowStats finish(SoftmaxMeeting&) {
-        const bool second = threadIdx.x % 2;
-        const float total = totals[0], other = totals[1];
-        const float half = (second ? other : total) + __shfl_xor_sync(ALL_LANES, second ? total : other, 1);
-        return {second ? tops[1] : tops[0], half + __shfl_xor_sync(ALL_LANES, half, 2)};
+#if BATCH_INVARIANT
+        float by_warp[SCORING_WARPS];
+#pragma unroll
+        for (int i = 0; i < SCORING_WARPS; ++i)
+            by_warp[i] = sum_lanes(totals[2 * i][0] + totals[2 * i + 1][0], totals[2 * i][1] + totals[2 * i + 1][1]);
+        const float total = (by_warp[0] + by_warp[1]) + (by_warp[2] + by_warp[3]);  // as `reduce_rows` adds them
+#else
+        const float total = sum_lanes(totals[0][0], totals[0][1]);
+#endif
+        return {threadIdx.x % 2 ? tops[1] : tops[0], total};
     }
 };
 
@@ -60,6 +86,8 @@ struct NarrowSoftmax {
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) tops[i] = NO_TOP, totals[i] = 0.0f;
     }
+
+    METHOD float& total_of(int element) { return totals[row_index(element)]; }
 
     METHOD int row_to_finish() const { return threadIdx.x % WARPGROUP < TILE_ROWS ? int(threadIdx.x % WARPGROUP) : -1; }
 
@@ -94,7 +122,7 @@ struct NarrowSoftmax {
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) {
             tops[i] = meeting.tops[own_row(i)];
-            totals[i] *= notes.decay[own_row(i)];
+            totals[i] = decayed(totals[i], notes.decay[own_row(i)]);
         }
         return true;
     }

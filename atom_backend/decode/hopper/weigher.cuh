@@ -63,7 +63,7 @@ struct Weigher {
 
     METHOD void count_weights() {
 #pragma unroll
-        for (int i = 0; i < LOGITS; ++i) softmax.totals[row_index(i)] += logits[i];
+        for (int i = 0; i < LOGITS; ++i) softmax.total_of(i) += logits[i];
     }
 
     METHOD void end_run(const Tile& tile, StageNotes& notes, float value_factor) {
