@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import interpreter
+
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 
@@ -17,6 +19,7 @@ os.environ["ATOM_TUNING_DIR"] = str(Path(__file__).parent)  # it holds no table,
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
     torch.set_num_threads(1)
+    interpreter.speed_up()
 
 
 def pytest_runtest_setup(item):

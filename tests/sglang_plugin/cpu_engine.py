@@ -10,11 +10,13 @@ import os
 
 import torch
 
+from tests import interpreter
 from tests.sglang_plugin import without_gpu
 
 
 def _stand_in_for_the_gpu():
     without_gpu.install()
+    interpreter.speed_up()
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
     from sglang.srt import batch_invariant_ops
     from sglang.srt.distributed import bootstrap, parallel_state
