@@ -103,7 +103,8 @@ class CudaKernel:
         cubin = compile_cubin(macros + read_source(path, set()), name)
         variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
-        self._layout = struct.Struct(f"@{fields}64x")  # covers whatever padding the compiler adds
+        # Makes the parameter, which kernels with the same fields can share. Its end covers the compiler's padding.
+        self.pack = struct.Struct(f"@{fields}64x").pack
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
         self._starts_early = starts_early
         self._launch_config = functools.lru_cache(maxsize=256)(self._new_launch_config)
@@ -143,10 +144,6 @@ class CudaKernel:
         config.hStream = stream
         return config
 
-    def pack(self, *values: bytes | float) -> bytes:
-        """The kernel's parameter. Kernels with the same fields can share it."""
-        return self._layout.pack(*values)
-
     def clear(self, words: torch.Tensor, count: int) -> None:
         """Zeroes the first int32 `words` on the kernel's stream. The driver does it in half of torch's host time."""
         if self._function is None or torch._C._cuda_isCurrentStreamCapturing() or not self._is_current():
@@ -161,7 +158,7 @@ class CudaKernel:
 
     def __call__(self, grid: tuple[int, int], *values: bytes | float, cluster: int = 1) -> None:
         """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
-        self.launch(grid, self._layout.pack(*values), cluster)
+        self.launch(grid, self.pack(*values), cluster)
 
     def launch(self, grid: tuple[int, int], parameter: bytes, cluster: int = 1) -> None:
         if self._function is None or 0 in grid:

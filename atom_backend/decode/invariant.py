@@ -30,7 +30,7 @@ PIECE_COSTS = {16: 1, 32: 3, 64: 4}  # what ending a piece costs, in quarters of
 
 _MOST_TILES, _MOST_PIECES = tl.constexpr(2**20), tl.constexpr(1024)  # a longer unit outgrows its schedule
 _LEVELS = tl.constexpr(32)  # that hold `_MOST_PIECES`
-_THRESHOLDS, _SHARES = tl.constexpr(32), tl.constexpr(32)  # how many of each the schedule tries
+_THRESHOLDS, _SHARES = tl.constexpr(32), tl.constexpr(16)  # how many of each the schedule tries
 _TILE_COST = tl.constexpr(4)  # the line is measured in quarters of a tile
 
 
@@ -160,16 +160,17 @@ def atom_decode_invariant_schedule(
     # A worker takes whole pieces, so an even share may not be enough. Take the least share whose line fits the workers.
     even_share = tl.minimum(line // workers + 1, 2**29).to(tl.int32)
     shares = even_share + (even_share.to(tl.int64) * tl.arange(0, _SHARES) // (_SHARES - 1)).to(tl.int32)
-    level_counts, lines = tl.zeros([_LEVELS, 1], tl.int64), tl.zeros([_SHARES], tl.int64)
+    level_counts, lines = tl.zeros([_LEVELS, 1], tl.int32), tl.zeros([_SHARES], tl.int64)
     for first in range(0, requests, REQUEST_BLOCK):
         units, tiles, cost, rows = _measure(
             seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, piece_tiles, piece_cost, first
         )
         counts, last_cost = _sort_pieces(tiles, cost, tiles > threshold, piece_tiles, piece_cost)
-        level_counts += tl.sum(units[None, :] * counts, axis=1, keep_dims=True)
-        lines += tl.sum(units[None, :] * tl.minimum(last_cost[None, :], shares[:, None]), axis=1)
+        level_counts += tl.sum(units.to(tl.int32)[None, :] * counts, axis=1, keep_dims=True)  # the pool bounds them
+        is_large = last_cost > even_share
+        lines += tl.sum(tl.where(is_large, units, 0)) * shares + tl.sum(tl.where(is_large, 0, units * last_cost))
     level_costs = _piece_costs(_levels()[0], 2**30, piece_tiles, piece_cost)
-    lines += tl.sum(level_counts * _room(level_costs, shares[None, :]), axis=0)
+    lines += tl.sum(level_counts.to(tl.int64) * _room(level_costs, shares[None, :]), axis=0)
     share = tl.min(tl.where(lines <= shares.to(tl.int64) * workers, shares, 2 * even_share))
     line = tl.max(tl.where(shares == share, lines, 0))
     place = tl.where(is_aligned, cut.to(tl.int64), cut * line // workers)
@@ -183,7 +184,7 @@ def atom_decode_invariant_schedule(
             seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, piece_tiles, piece_cost, first
         )
         counts, last_cost = _sort_pieces(tiles, cost, tiles > threshold, piece_tiles, piece_cost)
-        cost = tl.sum(counts * _room(level_costs, share), axis=0) + tl.minimum(last_cost, share)
+        cost = tl.sum(counts * _room(level_costs, share), axis=0) + tl.where(last_cost > even_share, share, last_cost)
         cost, rows = tl.where(is_aligned, 1, cost), tl.where((tiles > threshold) & ~is_aligned, rows, 0)
         ends = passed + tl.cumsum(units * cost, axis=0)
         block_end = tl.max(ends)

@@ -9,9 +9,9 @@ end, the units form a line, and worker w takes the stretch from cut w to cut w +
 A unit with cuts inside is computed in *pieces*, which a second kernel combines. Worker w stores a piece that starts at
 its own cut in slot w, and one that starts at the unit's first tile in slot `workers` + w.
 
-An *aligned* schedule gives each worker one piece at most, and is used when that is nearly even. Otherwise the line is
-*streamed*: cut into equal stretches. Kernels read the lengths themselves, so a schedule made for other lengths is
-still correct.
+An *aligned* schedule gives each worker one piece at most or, with more units than workers, an equal number of whole
+units. It is used when that is nearly even. Otherwise the line is *streamed*: cut into equal stretches. Kernels read the
+lengths themselves, so a schedule made for other lengths is still correct.
 """
 
 import triton.language as tl
@@ -25,6 +25,7 @@ PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
 REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
 _QUOTAS = tl.constexpr(8)  # piece sizes tried for an aligned schedule
+_WHOLE = tl.constexpr(2**30)  # a piece size that cuts no unit
 
 
 @device_function
@@ -126,29 +127,31 @@ def atom_decode_schedule(
     """One program finds one cut. All repeat the short passes over the batch, so that none waits for another."""
     cut = tl.program_id(0)
 
-    all_tiles, all_units = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    all_tiles, all_units, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int32)
     for first in range(0, requests, REQUEST_BLOCK):
         units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
         all_tiles += tl.sum(units.to(tl.int64) * tiles)
         all_units += tl.sum(units).to(tl.int64)
+        longest = tl.maximum(longest, tl.max(tl.where(units > 0, tiles, 0)))
+    even = tl.maximum(tl.cdiv(all_tiles, workers), least_tiles)
+    allowance = even * slack + start_cost  # streaming would make a worker start on one more unit
 
-    # The smallest piece size that leaves no worker two pieces, or 0 to stream.
-    quota = tl.where(splits > 1, 1, 0)
+    # The piece size of an aligned schedule, or 0 to stream. With few units, the smallest that leaves no worker two.
+    stays_whole = (all_units > workers) & (tl.cdiv(all_units, workers) * longest <= even + allowance)
+    quota = tl.where(splits > 1, 1, tl.where(stays_whole, _WHOLE, 0))
     if (splits <= 1) & (all_units <= workers):
-        even = tl.maximum(tl.cdiv(all_tiles.to(tl.int32), workers), least_tiles)
-        allowance = even * slack + start_cost  # streaming would make a worker start on one more unit
-        quotas = even + (tl.arange(0, _QUOTAS) * (allowance / (_QUOTAS - 1)) + 0.5).to(tl.int32)
-        quotas = tl.where(splits == 1, 2**30, quotas)
+        quotas = even.to(tl.int32) + (tl.arange(0, _QUOTAS) * (allowance / (_QUOTAS - 1)) + 0.5).to(tl.int32)
+        quotas = tl.where(splits == 1, _WHOLE, quotas)
         needed = tl.zeros([_QUOTAS], tl.int32)
         for first in range(0, requests, REQUEST_BLOCK):
             units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
             needed += tl.sum(units[None, :] * tl.cdiv(tiles[None, :], quotas[:, None]), axis=1)
-        quota = tl.where(tl.min(needed) <= workers, tl.min(tl.where(needed <= workers, quotas, 2**30)), 0)
+        quota = tl.where(tl.min(needed) <= workers, tl.min(tl.where(needed <= workers, quotas, _WHOLE)), 0)
 
     # When streaming, cut c lies at c * line // busy.
     line = all_tiles + all_units * start_cost
     busy = tl.maximum(tl.minimum(line // least_tiles, workers), 1)
-    place = tl.where(quota > 0, cut.to(tl.int64), cut * line // busy)
+    place = cut * tl.where(quota > 0, tl.maximum(all_units, workers), line) // tl.where(quota > 0, workers, busy)
 
     # Find the request that holds this place. A place past the line's end finds none.
     request, request_units, unit_tiles = requests, tl.full([], 1, tl.int32), tl.full([], 1, tl.int32)

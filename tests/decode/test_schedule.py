@@ -62,6 +62,13 @@ def test_work_is_shared_evenly(device, lengths):
     assert max(loads) <= 1.25 * sum(loads) / devices.processor_of(device).sm_count + 2
 
 
+def test_units_stay_whole_if_that_is_nearly_even(device):
+    workers = devices.processor_of(device).sm_count
+    nearly_even, uneven = (pieces_of([448] * count, [1] * count, device) for count in (2 * workers - 1, workers + 1))
+    assert all(len(of_unit) == 1 for of_unit in nearly_even.values()) and max(loads_of(nearly_even)) == 14
+    assert max(loads_of(uneven)) <= 10
+
+
 def test_forced_splits_go_as_far_as_the_tiles(device):
     pieces = pieces_of([640, 130, 3], [1, 1, 1], device, num_splits=4)
     assert [[tiles for _, tiles in of_unit] for of_unit in pieces.values()] == [[2, 3, 2, 3], [1, 1, 1], [1]]
