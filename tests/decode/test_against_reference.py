@@ -158,8 +158,8 @@ def test_any_batch(device, requests, heads, page_size, causal, has_sink, num_spl
 @pytest.mark.parametrize("new_tokens", [1, 2, 4, 8])
 @pytest.mark.parametrize(
     "lengths",
-    [[20_000], [1024] * 40, [16_000] + [300] * 63, list(range(0, 400, 1))],
-    ids=["one", "even", "skew", "many"],
+    [[20_000], [1024] * 40, [16_000] + [300] * 63, list(range(0, 400, 1)), [448] * 263],
+    ids=["one", "even", "skew", "many", "two whole requests an SM"],
 )
 def test_batches_that_fill_a_gpu(device, lengths, new_tokens):
     assert_matches_reference(random_batch(lengths, device, new_tokens=new_tokens, dtype=torch.bfloat16))
