@@ -6,7 +6,7 @@ import torch
 from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill
 from atom_backend._runtime import devices
 from atom_backend._runtime.cuda_kernel import CudaKernel
-from atom_backend._runtime.repeats import Repeats
+from atom_backend._runtime.repeats import Repeats, _layout_test
 from atom_backend.decode import launcher as decode_launcher
 from atom_backend.decode.hopper import launch as decode_launch
 from atom_backend.merge import launcher as merge_launcher
@@ -127,6 +127,11 @@ def test_a_wrong_argument_is_refused_after_a_right_call(launches, changes, messa
     mla_decode(**call)
     with pytest.raises((TypeError, ValueError), match=message):
         mla_decode(**call | changes)
+
+
+def test_a_layout_includes_the_device(launches):
+    fits = _layout_test([torch.zeros(2)])
+    assert fits(torch.ones(2)) and not fits(torch.zeros(2, device="meta"))
 
 
 def test_a_wrong_alias_is_refused_after_a_right_call(launches):

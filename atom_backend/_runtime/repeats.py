@@ -35,7 +35,8 @@ def _layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def describe(arguments: Sequence[object], settings: Sequence[object]) -> tuple[Signature, list[int]]:
     """A call's signature; and each argument's address, or 0 if it is no tensor."""
     key: list[Any] = [tier_setting(), getattr(arguments[0], "shape", None), *settings, *map(type, settings)]
-    tensors, addresses = [], []
+    tensors: list[Tensor] = []
+    addresses: list[int] = []
     for each in arguments:
         if each is None or not isinstance(each, Tensor):
             address = 0

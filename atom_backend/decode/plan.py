@@ -66,7 +66,7 @@ class DecodePlan:
         processor = processor_of(torch.device(device))
         tokens = max_requests * max_seqlen_q if max_tokens is None else checks.check_count("max_tokens", max_tokens, 0)
         tuning, tiles = self._tuning(processor), tile_choices(processor, heads * max_seqlen_q, kv_dtype)
-        # A tile affects the bits, which in batch-invariant mode must not change with the table.
+        # A tile can affect the bits, which in batch-invariant mode must not change with the table.
         tuned = None if batch_invariant else tuning.tile_rows.get(heads * max_seqlen_q)
         tile_rows = tuned if tuned in tiles else tiles[0]
         self._layout = layout = choose_layout(

@@ -9,8 +9,8 @@ end, the units form a line, and worker w takes the stretch from cut w to cut w +
 A unit with cuts inside is computed in *pieces*, which a second kernel combines. Worker w stores a piece that starts at
 its own cut in slot w, and one that starts at the unit's first tile in slot `workers` + w.
 
-An *aligned* schedule gives each worker one piece at most or, with more units than workers, an equal number of whole
-units. It is used when that is nearly even. Otherwise the line is *streamed*: cut into equal stretches. Kernels read the
+An *aligned* schedule gives each worker one piece at most or, with more units than workers, its share of whole units.
+It is used when that is nearly even. Otherwise the line is *streamed*: cut into equal stretches. Kernels read the
 lengths themselves, so a schedule made for other lengths is still correct.
 """
 
@@ -151,7 +151,8 @@ def atom_decode_schedule(
     # When streaming, cut c lies at c * line // busy.
     line = all_tiles + all_units * start_cost
     busy = tl.maximum(tl.minimum(line // least_tiles, workers), 1)
-    place = cut * tl.where(quota > 0, tl.maximum(all_units, workers), line) // tl.where(quota > 0, workers, busy)
+    aligned_place = tl.where(quota == _WHOLE, cut * tl.maximum(all_units, workers) // workers, cut)
+    place = tl.where(quota > 0, aligned_place, cut * line // busy)
 
     # Find the request that holds this place. A place past the line's end finds none.
     request, request_units, unit_tiles = requests, tl.full([], 1, tl.int32), tl.full([], 1, tl.int32)

@@ -131,6 +131,13 @@ def test_plan_made_for_another_batch(device, num_splits):
         assert_matches_reference(random_batch(lengths, device, new_tokens=new_tokens), plan=plan)
 
 
+def test_forced_splits_planned_for_more_than_max_tokens(device):
+    batch = random_batch([300, 300], device)
+    plan = plan_for(batch, max_seqlen_q=20, max_tokens=2, num_splits=2)
+    plan.update(batch["seq_lens"])
+    assert_matches_reference(batch, plan=plan)
+
+
 @pytest.mark.parametrize("planned_tokens", [[0, 1], [0, 0]])
 def test_plan_in_which_the_first_request_was_idle(device, planned_tokens):
     plan = plan_for(random_batch([70, 5], device, new_tokens=planned_tokens))

@@ -52,6 +52,14 @@ def test_cuts_agree_for_any_batch(device, requests, num_splits):
     assert num_splits is None or all(len(of_unit) == 1 for of_unit in pieces.values())
 
 
+@pytest.mark.parametrize("num_splits", [2, 3])
+@pytest.mark.parametrize("new_tokens", [[28], [20, 20], [1, 30, 9]])
+def test_forced_splits_agree_beyond_max_tokens(device, new_tokens, num_splits):
+    """Such a step has more units than the plan has workers."""
+    pieces = pieces_of([300] * len(new_tokens), new_tokens, device, num_splits=num_splits, max_tokens=1)
+    assert len(pieces[0, 0]) == num_splits
+
+
 @pytest.mark.parametrize(
     "lengths",
     [[80_000], [131_072] + [1024] * 63, [1024] * 63 + [131_072], [4096] * 32, [3000] * 700, [2**30] * 3],
