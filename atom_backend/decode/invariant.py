@@ -27,6 +27,8 @@ CHAPTER_PIECES = 8  # that the Hopper tier sums at a time
 RING_PIECES = CHAPTER_PIECES + 3  # a Hopper block's own scratch: a chapter, and the float32 sums of those before it
 POOL_ROWS_PER_SM = 640  # in float32; the Hopper tier has room for twice as many in float16
 PIECE_COSTS = {16: 1, 32: 3, 64: 4}  # what ending a piece costs, in quarters of a tile, by the rows of a tile
+# How far above its share a piece may take a worker. A narrow tile waits for memory, so it speeds up as others finish.
+OVERLOADS = {16: 0.45, 32: 0.125, 64: 0.125}
 
 _MOST_TILES, _MOST_PIECES = tl.constexpr(2**20), tl.constexpr(1024)  # a longer unit outgrows its schedule
 _LEVELS = tl.constexpr(32)  # that hold `_MOST_PIECES`
@@ -97,10 +99,10 @@ def _piece_costs(piece: tl.tensor, tiles: tl.tensor, piece_tiles: tl.tensor, pie
 
 
 @device_function
-def _room(cost: tl.tensor, share: tl.tensor) -> tl.tensor:
-    """What a piece takes of the line: a worker's share, divided by how many such pieces fit in it, if few do."""
+def _room(cost: tl.tensor, share: tl.tensor, overload: tl.tensor) -> tl.tensor:
+    """What a piece takes of the line: its cost or, if a worker must not get one more than fit, its part of a share."""
     fit = tl.maximum(share // cost, 1)
-    return tl.where(fit > 8, cost, tl.cdiv(share, fit))
+    return tl.where((fit + 1) * cost - share <= share * overload, cost, tl.cdiv(share, fit))
 
 
 @device_function
@@ -134,6 +136,7 @@ def atom_decode_invariant_schedule(
     workers: params.Int,
     piece_tiles: params.Int,
     piece_cost: params.Int,
+    overload: params.Float,
     pool_rows: params.Int,
 ) -> None:
     """One program finds one cut. A piece, or a unit that may not be cut, goes to the worker that holds its middle."""
@@ -170,9 +173,10 @@ def atom_decode_invariant_schedule(
         is_large = last_cost > even_share
         lines += tl.sum(tl.where(is_large, units, 0)) * shares + tl.sum(tl.where(is_large, 0, units * last_cost))
     level_costs = _piece_costs(_levels()[0], 2**30, piece_tiles, piece_cost)
-    lines += tl.sum(level_counts.to(tl.int64) * _room(level_costs, shares[None, :]), axis=0)
+    lines += tl.sum(level_counts.to(tl.int64) * _room(level_costs, shares[None, :], overload), axis=0)
     share = tl.min(tl.where(lines <= shares.to(tl.int64) * workers, shares, 2 * even_share))
     line = tl.max(tl.where(shares == share, lines, 0))
+    level_rooms = _room(level_costs, share, overload)
     place = tl.where(is_aligned, cut.to(tl.int64), cut * line // workers)
 
     # Find the request that holds this place. A place past the line's end finds none.
@@ -184,7 +188,7 @@ def atom_decode_invariant_schedule(
             seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, piece_tiles, piece_cost, first
         )
         counts, last_cost = _sort_pieces(tiles, cost, tiles > threshold, piece_tiles, piece_cost)
-        cost = tl.sum(counts * _room(level_costs, share), axis=0) + tl.where(last_cost > even_share, share, last_cost)
+        cost = tl.sum(counts * level_rooms, axis=0) + tl.where(last_cost > even_share, share, last_cost)
         cost, rows = tl.where(is_aligned, 1, cost), tl.where((tiles > threshold) & ~is_aligned, rows, 0)
         ends = passed + tl.cumsum(units * cost, axis=0)
         block_end = tl.max(ends)
@@ -204,7 +208,8 @@ def atom_decode_invariant_schedule(
     unit_start, unit_rows = request_start + group * size, request_rows // request_units
     pieces = tl.where(unit_rows > 0, piece_of(unit_tiles - 1, piece_tiles) + 1, 1)
     piece = tl.arange(0, _MOST_PIECES)
-    costs = tl.where(piece < pieces - 1, _room(_piece_costs(piece, 2**30, piece_tiles, piece_cost), share), 0)
+    costs = _room(_piece_costs(piece, 2**30, piece_tiles, piece_cost), share, overload)
+    costs = tl.where(piece < pieces - 1, costs, 0)
     costs = tl.where(piece == pieces - 1, size - tl.sum(costs), costs)
     middles = unit_start + tl.cumsum(costs, axis=0) - (costs + 1) // 2
     passed_pieces = tl.sum((middles < place).to(tl.int32))

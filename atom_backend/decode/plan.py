@@ -125,8 +125,10 @@ class DecodePlan:
         )
         grid = (layout.workers + 1,)
         if self._batch_invariant:
-            pieces = (layout.piece_tiles, invariant.PIECE_COSTS[layout.tile_rows], layout.pool_rows)
-            invariant.atom_decode_invariant_schedule(grid, *step, *pieces, num_warps=4)
+            costs = (invariant.PIECE_COSTS[layout.tile_rows], invariant.OVERLOADS[layout.tile_rows])
+            invariant.atom_decode_invariant_schedule(
+                grid, *step, layout.piece_tiles, *costs, layout.pool_rows, num_warps=4
+            )
         else:
             constants = (policy.least_tiles, policy.slack, policy.start_cost, policy.margin)
             atom_decode_schedule(grid, *step, self._num_splits or 0, *constants, num_warps=4)

@@ -119,8 +119,9 @@ def test_the_hopper_tiles_give_equal_bits(device, tier, heads, shape):
         assert_same_bits(result, narrowest)
 
 
-@pytest.mark.hopper
-def test_the_hopper_tiles_give_equal_bits_in_fp8_arithmetic(device):
+def test_the_hopper_tiles_give_equal_bits_in_fp8_arithmetic(device, tier):
+    if tier != "hopper":
+        pytest.skip("the portable tier's tiles differ")
     batch = batch_of([70_000, 9000, 1000, 130, 1], device, fp8=True) | {"fp8_arithmetic": True}
     batch["q"] = (batch["q"] * torch.logspace(-1, 1, 16, device=device)[:, None]).to(torch.float8_e4m3fn)
     narrowest, *wider = (decode(batch, batch_invariant=True, max_seqlen_q=tokens) for tokens in (1, 2, 4, 8192))
