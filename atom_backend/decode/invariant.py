@@ -26,7 +26,7 @@ CHAPTER_PIECES = 8  # that the Hopper tier sums at a time
 
 RING_PIECES = CHAPTER_PIECES + 3  # a Hopper block's own scratch: a chapter, and the float32 sums of those before it
 POOL_ROWS_PER_SM = 640  # in float32; the Hopper tier has room for twice as many in float16
-PIECE_COSTS = {16: 1, 32: 3, 64: 4}  # what ending a piece costs, in quarters of a tile, by the rows of a tile
+PIECE_COSTS = {16: 1, 32: 4, 64: 4}  # what ending a piece costs, in quarters of a tile, by the rows of a tile
 # How far above its share a piece may take a worker. A narrow tile waits for memory, so it speeds up as others finish.
 OVERLOADS = {16: 0.45, 32: 0.125, 64: 0.125}
 
