@@ -70,10 +70,11 @@ def _users_tables(folder: Path, processor: Processor) -> dict[Path, TuningTable]
 
 
 def shipped_tables(processor: Processor) -> dict[Path, TuningTable]:
-    """The GPU's own first, and then by nearness in SM count."""
+    """The GPU's own first, then by nearness in SM count, then by how well they did on shapes outside their fit."""
 
-    def distance(table: TuningTable) -> tuple[bool, int]:
-        return not table.is_for(processor.name, processor.sm_count), abs(table.sm_count - processor.sm_count)
+    def distance(table: TuningTable) -> tuple[bool, int, float]:
+        is_foreign = not table.is_for(processor.name, processor.sm_count)
+        return is_foreign, abs(table.sm_count - processor.sm_count), table.held_out.worst_loss if table.held_out else 1
 
     tables = [(path, read_table(path)) for path in table_paths(SHIPPED_FOLDER)]
     return dict(sorted(tables, key=lambda entry: distance(entry[1])))

@@ -1,10 +1,13 @@
 """Batch-invariant decode: a token's bits depend on its query and the keys that it sees, and on nothing else."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
 from atom_backend import DecodePlan, mla_decode
+from atom_backend._runtime import devices
 from atom_backend.decode import invariant
 from atom_backend.decode.reference import decode_reference
 from tests.decode.batches import decode, ints, plan_for, random_batch
@@ -187,16 +190,21 @@ def test_no_worker_of_a_lone_request_gets_more_than_its_largest_piece(device):
     assert plan._cuts[:, 2].diff().max() == 12 or plan._layout.workers < 132
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize(("max_seqlen_q", "short_requests"), [(1, 100), (8192, 63)])
-def test_no_worker_gets_two_pieces_that_nearly_fill_a_share(device, max_seqlen_q, short_requests):
+@pytest.mark.parametrize(
+    ("max_seqlen_q", "short_requests", "most_tiles"),
+    [(1, 63, 32), *(pytest.param(*case, marks=pytest.mark.hopper) for case in [(1, 100, 40), (8192, 63, 40)])],
+)
+def test_no_worker_gets_two_pieces_that_nearly_fill_a_share(
+    device, monkeypatch, max_seqlen_q, short_requests, most_tiles
+):
     """The long request ends in pieces of 24 tiles, and an even share of 132 workers is 23 to 28."""
+    monkeypatch.setattr(devices, "INTERPRETER", dataclasses.replace(devices.INTERPRETER, sm_count=132))
     lengths = ints([131_072, *[1024] * short_requests], device)
     plan = DecodePlan(max_requests=128, heads=16, max_seqlen_q=max_seqlen_q, device=device, batch_invariant=True)
     plan.update(lengths, seqlen_q=1)
     starts = torch.nn.functional.pad(lengths.cumsum(0) // 64, (1, 0))
     places = starts[plan._cuts[:, 0].clamp(max=len(lengths))] + plan._cuts[:, 2]
-    assert places.diff().max() <= 40 or plan._layout.workers < 132
+    assert places.diff().max() <= most_tiles or plan._layout.workers != 132
 
 
 def test_scratch_does_not_grow_with_the_capacity(device):

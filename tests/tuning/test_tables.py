@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from atom_backend import DecodePlan
-from atom_backend._runtime.devices import Processor, processor_of
+from atom_backend._runtime.devices import H100, Processor, processor_of
 from atom_backend.tuning import lookup
 from atom_backend.tuning.table import DamagedTable, SplitPolicy, read_table
 
@@ -76,6 +76,21 @@ def test_a_damaged_table_stops_a_plan_and_names_the_file_and_field(folder, devic
     with pytest.raises(ValueError, match=re.escape(message)) as error:
         DecodePlan(max_requests=1, heads=16, device=device)
     assert str(folder / "mine.json") in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("processor", "name"),
+    [
+        (H100, "h100.json"),
+        (H200, "h200.json"),
+        (Processor("NVIDIA H200 NVL", "cuda", 90, sm_count=132, shared_bytes=232_448), "h200.json"),
+        (Processor("NVIDIA A100", "cuda", 80, sm_count=108, shared_bytes=166_912), "h200.json"),
+    ],
+)
+def test_a_gpu_gets_its_own_shipped_table_or_else_the_h200s(folder, processor, name):
+    table = read_table(lookup.SHIPPED_FOLDER / name)
+    assert lookup.tuning_for(processor, False).policies == table.decode
+    assert lookup.tuning_for(processor, True).policies == table.decode_fp8
 
 
 def test_the_users_table_comes_first_and_the_shipped_ones_fill_its_gaps(folder, caplog):
