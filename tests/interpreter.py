@@ -5,6 +5,28 @@ import functools
 import gc
 
 
+def _share_shapes():
+    """Every value would otherwise check and wrap its shape anew."""
+    from triton.language import block_type, tensor
+
+    set_up_block, set_up_tensor, blocks, tensors = block_type.__init__, tensor.__init__, {}, {}
+
+    def set_up_block_once(self, element_ty, shape):
+        key = (element_ty.name, *[getattr(size, "value", size) for size in shape])
+        if key not in blocks:
+            set_up_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key], element_ty=element_ty)
+
+    def set_up_tensor_once(self, handle, type):
+        if type.name not in tensors:
+            set_up_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    block_type.__init__, tensor.__init__ = set_up_block_once, set_up_tensor_once
+
+
 @functools.cache
 def speed_up():
     """Call after TRITON_INTERPRET is set. No arithmetic changes."""
@@ -30,6 +52,7 @@ def speed_up():
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once_a_launch, launch_unpatched
     interpreter._get_np_dtype = remembered_numpy_dtype
+    _share_shapes()
 
     # It works out whether each integer operation overflows, and outside its debug mode ignores the answer.
     builder = interpreter.interpreter_builder

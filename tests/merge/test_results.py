@@ -58,7 +58,7 @@ def test_known_values_in_either_order(device, merge, a, b, want):
 
 
 @pytest.mark.parametrize("heads", [1, 5, 12, 16])
-@pytest.mark.parametrize("tokens", [1, 2, 17, 130, 4099])
+@pytest.mark.parametrize("tokens", [1, 2, 17, 130, 1027, pytest.param(4099, marks=pytest.mark.gpu)])
 def test_sizes_and_tokens_with_context(device, tokens, heads):
     sides = random_sides(tokens, heads, 128, torch.float16, device)
     for count in (None, 0, 1, tokens // 2, tokens):
