@@ -204,7 +204,7 @@ def test_no_worker_gets_two_pieces_that_nearly_fill_a_share(
     plan.update(lengths, seqlen_q=1)
     starts = torch.nn.functional.pad(lengths.cumsum(0) // 64, (1, 0))
     places = starts[plan._cuts[:, 0].clamp(max=len(lengths))] + plan._cuts[:, 2]
-    assert places.diff().max() <= most_tiles or plan._layout.workers != 132
+    assert places.diff().max() <= most_tiles or plan._layout.workers < 132
 
 
 def test_scratch_does_not_grow_with_the_capacity(device):
