@@ -20,6 +20,11 @@ class Engine:
     version: Callable[[], str]
     tested_releases: tuple[str, ...]
 
+    @property
+    def is_tested(self) -> bool:
+        """Whether the installed release is a tested one, or a patch release or local build of one."""
+        return any(f"{self.version()}.".replace("+", ".").startswith(f"{known}.") for known in self.tested_releases)
+
     def error(self, seam: str, problem: str) -> SeamError:
         return SeamError(
             f"atom cannot run on {self.name} {self.version()}: {seam} {problem}. Install {self.name} "
@@ -51,7 +56,7 @@ class Engine:
     def check(self, replaced: Mapping[str, str], used: Mapping[str, str]) -> None:
         """`require_all`, and a warning on an untested release."""
         self.require_all(replaced, used)
-        if not any(f"{self.version()}.".replace("+", ".").startswith(f"{known}.") for known in self.tested_releases):
+        if not self.is_tested:
             logger.warning(
                 "atom is tested with %s %s, not %s; the interfaces that it uses look unchanged, so it carries on",
                 self.name,
