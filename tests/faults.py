@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-NAMES = ("split", "merge", "top-k")
+NAMES = ("split", "merge", "top-k", "second-cache", "sink", "scale")
 
 
 class Faults:
@@ -74,6 +74,18 @@ def _topk_transform(pick, scores, *args, **kwargs):
     return pick(scores, *args, **kwargs)
 
 
+def _sparse_mla(attend, q, kv_cache, *args, extra=None, sink=None, **kwargs):
+    """No pick of the second cache counts; the sinks get no weight; the logits are a tenth too large."""
+    device = kv_cache.device
+    factor = 1 + 0.1 * _armed("scale", device)  # `scale` is a number on the host, which a graph would keep
+    q = q * factor if isinstance(q, torch.Tensor) else tuple(part * factor for part in q)
+    if extra is not None:
+        extra = extra[0], extra[1].masked_fill(_flags["second-cache"], -1), extra[2]
+    if sink is not None:
+        sink = sink.masked_fill(_flags["sink"], -torch.inf)
+    return attend(q, kv_cache, *args, extra=extra, sink=sink, **kwargs)
+
+
 def _update(update, plan, *args, **kwargs):
     """The schedule says that no request is cut more than once, so the pieces after the second are lost."""
     update(plan, *args, **kwargs)
@@ -86,7 +98,7 @@ def install():
     """The server's side. It runs before the plugins import these names, which they do only to build a backend."""
     import atom_backend
 
-    for broken in _merge_states, _mla_prefill, _topk_transform:
+    for broken in _merge_states, _mla_prefill, _topk_transform, _sparse_mla:
         name = broken.__name__.removeprefix("_")
         setattr(atom_backend, name, functools.partial(broken, getattr(atom_backend, name)))
     update = atom_backend.DecodePlan.update

@@ -68,6 +68,14 @@ cases:
     parity: *long_prompts
 
   - <<: *vllm
+    name: vllm-v32-fp8
+    level: main
+    model: random:v32
+    threshold: 2
+    args: [*sparse, *uncompiled, --kv-cache-dtype fp8]
+    parity: *long_prompts
+
+  - <<: *vllm
     name: vllm-v32-mtp
     model: random:v32
     threshold: 2

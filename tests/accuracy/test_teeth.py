@@ -11,7 +11,7 @@ from tests.faults import Faults
 
 pytestmark = pytest.mark.hopper
 
-FAULTS = {"v3-quick": ["split", "merge"], "v32": ["top-k"], "v4": ["top-k"]}
+FAULTS = {"v3-quick": ["split", "merge"], "v32": ["top-k", "scale"], "v4": ["top-k", "second-cache", "sink", "scale"]}
 
 
 @pytest.mark.parametrize("model", FAULTS)
