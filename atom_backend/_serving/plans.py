@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from atom_backend._runtime.devices import hopper_tier_allowed, processor_of
+from atom_backend._serving import scratch
 from atom_backend.decode.hopper.launch import has_variant
 from atom_backend.decode.plan import DecodePlan
 from atom_backend.decode.warmup import warm_up_decode
 
 # The row tiles of the decode kernels, in heads x query tokens.
 _ROW_TILES = (16, 32, 64)
-
-# One buffer a device serves every plan: a worker's attention calls run one after another, on one stream.
-_scratch: dict[torch.device, torch.Tensor] = {}
 
 
 @dataclass(frozen=True)
@@ -69,14 +67,8 @@ class DecodePlans:
             kv_lora_rank=shape.kv_lora_rank,
             kv_dtype=shape.kv_dtype,
             batch_invariant=shape.batch_invariant,
-            allocate_workspace=self._shared_scratch,
+            allocate_workspace=lambda size_bytes: scratch.reserve(shape.device, size_bytes),
         )
-
-    def _shared_scratch(self, size_bytes: int) -> torch.Tensor:
-        device = self._shape.device
-        if device not in _scratch or _scratch[device].numel() < size_bytes:
-            _scratch[device] = torch.empty(size_bytes, dtype=torch.uint8, device=device)
-        return _scratch[device][:size_bytes]
 
     def warm_up(self) -> None:
         shape = self._shape

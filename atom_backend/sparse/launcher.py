@@ -45,7 +45,7 @@ def sparse_mla(
         sink: `[heads]`, an unscaled logit that joins each softmax and has no value.
         kv_scale: what a plain cache's numbers are multiplied by; a number or one float32 on the device.
         batch_invariant: never splits a token's keys, so that its bits do not depend on the batch.
-        workspace: uint8 scratch. With it the call allocates none, so an fp8 prefill cannot unpack its keys first.
+        workspace: uint8 scratch. With it the call allocates none; an fp8 prefill unpacks its keys if they have room.
 
     Returns:
         `out`, `[tokens, heads, kv_lora_rank]` in q's dtype, and the float32 natural log-sum-exp `[tokens, heads]`, or

@@ -7,7 +7,7 @@ import torch
 from atom_backend._runtime.checks import check_choice
 from atom_backend._runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend.sparse.formats import FORMATS, PACKINGS
-from atom_backend.sparse.hopper.unpacking import LEAST_TOKENS
+from atom_backend.sparse.hopper.unpacking import least_tokens
 from atom_backend.sparse.launcher import sparse_mla
 
 
@@ -38,7 +38,7 @@ def warm_up_sparse(
     out, _ = attend(q)
     attend(q, batch_invariant=True)  # which takes the tiles of a large batch
     if kv_cache.element_size() == 1 and hopper_tier_allowed(processor_of(device)):  # a prefill may unpack its keys
-        attend(q.expand(LEAST_TOKENS, -1, -1), indices=indices.expand(LEAST_TOKENS, -1))
+        attend(q.expand(least_tokens(heads), -1, -1), indices=indices.expand(least_tokens(heads), -1))
     # A strided input selects the general variant of the first kernel only; a strided output, that of both.
     attend(q.repeat(1, 1, 2)[..., ::2])
     attend(q, out=out.repeat(1, 1, 2)[..., ::2])

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from atom_backend._runtime import devices
-from atom_backend._serving import plans
+from atom_backend._serving import plans, scratch
 
 
 @pytest.fixture
 def layer_plans(device, monkeypatch):
-    monkeypatch.setattr(plans, "_scratch", {})
+    monkeypatch.setattr(scratch, "_buffers", {})
     return plans.DecodePlans(plans.DecodeShape(8, 128, 1, 16, 512, 64, torch.bfloat16, torch.bfloat16, False, device))
 
 
@@ -32,7 +32,7 @@ def test_all_share_one_buffer(layer_plans):
     ("kernels", "latent", "tile_rows"), [("auto", 512, 16), ("portable", 512, 64), ("auto", 128, 64)]
 )
 def test_an_invariant_step_gets_a_narrow_tile_only_from_the_hopper_tier(monkeypatch, kernels, latent, tile_rows):
-    monkeypatch.setattr(plans, "_scratch", {})
+    monkeypatch.setattr(scratch, "_buffers", {})
     monkeypatch.setenv("ATOM_KERNELS", kernels)
     shape = plans.DecodeShape(8, 8192, 1, 16, latent, 64, torch.bfloat16, torch.bfloat16, True, torch.device("cpu"))
     with devices.building_for(devices.H100):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from atom_backend import sparse_mla
+from atom_backend._serving import scratch
 from atom_backend.sparse.hopper import launch
-from atom_backend.sparse.hopper.unpacking import GROUP_KEYS, LEAST_TOKENS
+from atom_backend.sparse.hopper.unpacking import GROUP_KEYS, least_tokens
 from atom_backend.sparse.reference import sparse_reference
 from tests.sparse.batches import BF16, FP16, assert_matches_reference, cache_of, random_batch, run
 from tests.support import assert_attention_close
@@ -16,13 +17,14 @@ pytestmark = pytest.mark.hopper
 @pytest.fixture
 def copies(monkeypatch):
     """Those that the calls make."""
-    made, new_copy = [], launch.UnpackedCopy
+    made, copy_for = [], launch.copy_for
 
-    def kept(*args):
-        made.append(new_copy(*args))
-        return made[-1]
+    def kept(call):
+        if copy := copy_for(call):
+            made.append(copy)
+        return copy
 
-    monkeypatch.setattr(launch, "UnpackedCopy", kept)
+    monkeypatch.setattr(launch, "copy_for", kept)
     return made
 
 
@@ -74,7 +76,7 @@ def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, 
 
 def test_no_slot_above_the_highest_pick_is_read(device, copies):
     """vLLM maps only the start of its cache while it warms up."""
-    batch = random_batch("v4", device, tokens=LEAST_TOKENS, ragged=False)
+    batch = random_batch("v4", device, tokens=least_tokens(16), ragged=False)
     batch["kv_cache"] = cache_of(torch.randn(200, 2, 512, device=device), "v4")
     batch["indices"] %= 10
     sparse_mla(**batch)
@@ -85,11 +87,25 @@ def test_no_slot_above_the_highest_pick_is_read(device, copies):
     assert copies[-1].keys.isfinite().any(1).nonzero().flatten().tolist() == list(range(10))
 
 
-def test_no_copy_is_made_for_decode_in_invariant_mode_or_with_a_workspace(device, copies):
-    batch = random_batch("v4", device, tokens=LEAST_TOKENS)
+def test_no_copy_is_made_for_decode_in_invariant_mode_or_in_a_workspace_without_room(device, copies):
+    batch = random_batch("v4", device, tokens=least_tokens(16))
     run(batch)
     sparse_mla(**batch, batch_invariant=True)
-    sparse_mla(**random_batch("v4", device, tokens=LEAST_TOKENS - 1))
+    sparse_mla(**random_batch("v4", device, tokens=least_tokens(16) - 1))
     assert not copies
     sparse_mla(**batch)
     assert copies
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(1100, 16), (1024, 64), (1000, 128)], ids=["whole", "glm", "v32"])
+def test_reserved_scratch_holds_the_copy_of_a_prefill_or_of_a_ranks_shard(device, copies, monkeypatch, tokens, heads):
+    monkeypatch.setattr(scratch, "_buffers", {})
+    batch = random_batch("v32", device, tokens=tokens, heads=heads)
+    want = sparse_mla(**batch)
+    scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=150, kv_format="deepseek_v32")
+    buffers = {"workspace": scratch.workspace(device).fill_(0xFF), "out": want[0].clone(), "out_lse": want[1].clone()}
+    torch.cuda.reset_peak_memory_stats()
+    got = sparse_mla(**batch, **buffers)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert len(copies) == 2 and copies[1].workspace is buffers["workspace"]
+    assert all(map(torch.equal, got, want))

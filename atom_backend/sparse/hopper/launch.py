@@ -15,7 +15,7 @@ from atom_backend.decode.hopper.launch import CALL_FIELDS as DENSE_FIELDS
 from atom_backend.sparse.call import Source, SparseCall
 from atom_backend.sparse.formats import KvFormat, slot_stride
 from atom_backend.sparse.hopper.deal import deal_tokens
-from atom_backend.sparse.hopper.unpacking import UnpackedCopy, capacity_for, groups_of
+from atom_backend.sparse.hopper.unpacking import UnpackedCopy, copy_for, groups_of
 from atom_backend.sparse.workspace import widest_tile, workspace_for
 
 _SOURCE_FIELDS = "3P4qiII3i"
@@ -151,10 +151,9 @@ class _Attention:
 def launch(call: SparseCall) -> None:
     device = call.out.device
     sm_count = processor_of(device).sm_count
-    variant, copy = _variant_for(call, sm_count), None
-    if capacity := capacity_for(call):
-        copy, tile_heads = UnpackedCopy(call, capacity), widest_tile(call.out.shape[1])
-        call.workspace = workspace_for(call)  # for both launches
+    variant = _variant_for(call, sm_count)
+    if copy := copy_for(call):
+        call.workspace, tile_heads = copy.workspace, widest_tile(call.out.shape[1])
         unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
         over_copy = _Attention(call, unpacked, sm_count, copy)
         unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())
