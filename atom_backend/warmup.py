@@ -2,7 +2,6 @@
 
 import json
 import os
-import stat
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from rich.console import Console
 
 from atom_backend._runtime import builds
 from atom_backend._runtime.caches import nvrtc_cache_folder
-from atom_backend._runtime.devices import building_for, hopper_tier_allowed, processor_of
+from atom_backend._runtime.devices import Processor, building_for, hopper_tier_allowed, processor_of
 from atom_backend._runtime.platforms import PLATFORMS, fp8_dtype
 from atom_backend._serving import gate
 from atom_backend._serving.plans import DecodePlans, DecodeShape, fp8_queries_allowed
@@ -25,6 +24,14 @@ from atom_backend.sparse.warmup import warm_up_sparse
 from atom_backend.topk.warmup import warm_up_topk
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_CARDS = {
+    "a100": "sm_80",
+    "l40s": "sm_89",
+    **dict.fromkeys(("h100", "h200", "h800", "h20", "gh200"), "sm_90"),
+    "b200": "sm_100",
+    **dict.fromkeys(("mi300x", "mi325x"), "gfx942"),
+    **dict.fromkeys(("mi350x", "mi355x"), "gfx950"),
+}
 
 
 class CannotWarmUp(ValueError):
@@ -33,8 +40,8 @@ class CannotWarmUp(ValueError):
 
 def read_config(model: str) -> dict[str, Any]:
     """`model` is a folder, a config.json, or a name on the Hugging Face Hub."""
-    path = Path(model).expanduser()
     try:
+        path = Path(model).expanduser()
         if not path.exists():
             from huggingface_hub import hf_hub_download
 
@@ -111,11 +118,11 @@ def _prepare_folders() -> list[Path]:
     return folders
 
 
-def _let_others_read(folder: Path) -> None:
-    """cuda-core writes its entries for their owner alone, and an image often runs as another user than built it."""
-    for entry in folder.glob("entries/*/*"):
-        with suppress(OSError):
-            entry.chmod(entry.stat().st_mode | stat.S_IRGRP | stat.S_IROTH)
+def _platform(gpu: str) -> Processor:
+    name = gpu.lower()
+    if (platform := _CARDS.get(name, name)) not in PLATFORMS:
+        raise CannotWarmUp(f"--gpu is {gpu!r}; supported values are {', '.join((*PLATFORMS, *_CARDS))}")
+    return PLATFORMS[platform]
 
 
 def run_warmup(
@@ -123,20 +130,18 @@ def run_warmup(
 ) -> None:
     if gpu is None and not torch.cuda.is_available():
         raise CannotWarmUp(f"there is no GPU here; name the one to build for with --gpu: {', '.join(PLATFORMS)}")
-    if gpu is not None and gpu.lower() not in PLATFORMS:
-        raise CannotWarmUp(f"--gpu is {gpu!r}; supported values are {', '.join(PLATFORMS)}")
+    target = None if gpu is None else _platform(gpu)
     config = read_config(model)
     heads, left_over = divmod(_size(config, "num_attention_heads"), tp)
     if left_over or not heads:
         raise CannotWarmUp(f"--tp {tp} does not divide the model's {config['num_attention_heads']} heads")
-    device = torch.device("cpu") if gpu else torch.device("cuda", torch.cuda.current_device())
-    with building_for(PLATFORMS[gpu.lower()]) if gpu else nullcontext():
+    device = torch.device("cpu") if target else torch.device("cuda", torch.cuda.current_device())
+    with building_for(target) if target else nullcontext():
         setup, folders = describe(config, dtype, cache, device), _prepare_folders()
         index_topk = _size(config, "index_topk") if setup.sparse else 0
         console.print(f"Building for {heads} heads of {setup.model} on {processor_of(device).name}.")
         with console.status("compiling"):
             build_kernels(setup, heads, index_topk, batch_invariant, device)
-    _let_others_read(folders[1])
     console.print(f"{len(builds.history)} kernels are in {folders[0]} and {folders[1]}.", soft_wrap=True)
     if "TRITON_CACHE_DIR" not in os.environ:
         console.print(

@@ -1,46 +1,20 @@
-"""Builds CUDA C++ kernels with NVRTC, which comes with torch, and launches them on torch's current stream."""
+"""Loads CUDA C++ kernels, and launches them on torch's current stream."""
 
 import ctypes
 import functools
-import logging
-import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver
-from cuda.core import Program, ProgramOptions
-from cuda.core.utils import FileStreamProgramCache
 
-from atom_backend._runtime import builds, caches
+from atom_backend._runtime import builds
 from atom_backend._runtime.devices import only_building
-
-logger = logging.getLogger("atom_backend")
+from atom_backend._runtime.nvrtc import compile_cubin, read_source
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
-_PACKAGE = Path(__file__).parent.parent
-_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-
-
-def read_source(path: str, included: set[str]) -> str:
-    """The text of a file of this package with its includes pasted in, so that the disk cache's key covers them."""
-    if path in included:
-        return ""
-    included.add(path)
-    return _INCLUDE.sub(lambda match: read_source(match[1], included), (_PACKAGE / path).read_text())
-
-
-def compile_cubin(source: str, name: str) -> bytes:
-    program = Program(source, "c++", ProgramOptions(name=name, arch="sm_90a", std="c++17"))
-    try:
-        with FileStreamProgramCache(caches.nvrtc_cache_folder()) as cache:
-            return bytes(program.compile("cubin", cache=cache).code)
-    except OSError as error:
-        logger.warning("the kernel cache cannot be used (%s); building %s without it", error, name)
-        return bytes(program.compile("cubin").code)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -132,12 +106,13 @@ class CudaKernel:
         return config
 
     def resident_clusters(self, cluster: int) -> int:
-        """How many clusters of that many blocks the device can run at once."""
+        """How many clusters of that many blocks the device can run at once: none, if the driver refuses the size."""
         if self._function is None:
             return 0
         config = self._config((cluster, 1), [_cluster_attribute(cluster)])
         with current(self._context):
-            return int(checked(driver.cuOccupancyMaxActiveClusters(self._function, config)))
+            status, clusters = driver.cuOccupancyMaxActiveClusters(self._function, config)
+        return int(clusters) if status == _SUCCESS else 0
 
     def _new_launch_config(self, grid: tuple[int, int], cluster: int, stream: int) -> Any:
         config = self._config(grid, [self._overlap] if cluster == 1 else [self._overlap, _cluster_attribute(cluster)])
@@ -146,7 +121,7 @@ class CudaKernel:
 
     def clear(self, words: torch.Tensor, count: int) -> None:
         """Zeroes the first int32 `words` on the kernel's stream. The driver does it in half of torch's host time."""
-        if self._function is None or torch._C._cuda_isCurrentStreamCapturing() or not self._is_current():
+        if self._function is None or torch.cuda.is_current_stream_capturing() or not self._is_current():
             words[:count].zero_()
         else:
             checked(
@@ -163,6 +138,7 @@ class CudaKernel:
     def launch(self, grid: tuple[int, int], parameter: bytes, cluster: int = 1) -> None:
         if self._function is None or 0 in grid:
             return
+        # The public `current_stream` builds a Stream object, which is too slow for every launch.
         config = self._launch_config(grid, cluster, torch._C._cuda_getCurrentRawStream(self._device))
         pointer = ctypes.c_char_p(parameter)
         if self._is_current():  # as a rule; switching costs microseconds

@@ -15,8 +15,9 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from atom_backend._runtime import builds, caches
+from atom_backend._runtime import builds
 from atom_backend._runtime.devices import Processor, only_building, processor_of
+from atom_backend._runtime.triton_cache import build_in_cache
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
@@ -102,12 +103,7 @@ class TritonKernel:
                     kernel[(1, 1, 1)]  # loads the binary, so that a warm-up with an empty grid leaves nothing to do
             return kernel
 
-        try:
-            kernel = compile_and_load()
-        except OSError:  # Triton cannot build without a cache to write to
-            with triton.knobs.cache.scope():
-                triton.knobs.cache.dir = caches.spare_folder(triton.knobs.cache.dir).name
-                kernel = compile_and_load()
+        kernel = build_in_cache(compile_and_load)
         builds.record(builds.Build(self._name, variant, kernel.kernel, kernel.metadata.shared))
         return kernel
 

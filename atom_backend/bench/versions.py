@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from importlib import metadata
 
-LIBRARIES = ("atom-backend", "torch", "triton", "cuda-core")
+LIBRARIES = ("atom-backend", "torch", "triton", "cuda-bindings")
 ENGINES = ("vllm", "sglang")
 
 

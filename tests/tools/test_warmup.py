@@ -43,14 +43,14 @@ def start_ranks(cache, count):
 
 def test_ranks_share_a_cold_cache_and_then_read_it_without_writing(tmp_path):
     assert "cache" not in start_ranks(tmp_path, 3)
-    assert len(list(tmp_path.rglob("atom_merge_states.cubin"))) == len(list(tmp_path.rglob("entries/*/*"))) == 1
+    assert len(list(tmp_path.rglob("atom_merge_states.cubin"))) == len(list(tmp_path.rglob("nvrtc/*"))) == 1
     subprocess.run(["chmod", "-R", "a-w", tmp_path], check=True)
     assert "cache" not in start_ranks(tmp_path, 1)  # a miss would have warned
 
 
 def test_ranks_come_up_on_an_empty_read_only_cache(tmp_path):
     tmp_path.chmod(0o555)
-    assert start_ranks(tmp_path, 2).count("cannot be written") == 2
+    assert start_ranks(tmp_path, 2).count("cannot be written") == 4  # each rank, of each cache
     assert not list(tmp_path.iterdir())
 
 
@@ -72,7 +72,7 @@ def invoke(model, *options):
     [
         ("v32", DENSE, "--tp 2 --gpu GFX942 --kv-cache-dtype fp8", "decode merge prefill"),
         ("glm", {}, "--gpu sm_90 --kv-cache-dtype fp8", "merge prefill sparse topk"),
-        ("v4", {}, "--gpu sm_90", "sparse topk"),
+        ("v4", {}, "--gpu H200", "sparse topk"),
     ],
 )
 def test_it_asks_for_the_models_kernels(tmp_path, name, changes, options, families):
@@ -91,10 +91,24 @@ def test_it_asks_for_the_models_kernels(tmp_path, name, changes, options, famili
     assert sorted({kernel.split("_")[1] for kernel in asked}) == families.split()
 
 
+def test_other_programs_files_keep_their_modes(tmp_path):
+    private = tmp_path / "cuda-python" / "program-cache" / "entries" / "ab" / "theirs"
+    private.parent.mkdir(parents=True)
+    private.touch(0o600)
+    with mock.patch.dict(os.environ, environment(tmp_path)), mock.patch("atom_backend.warmup.build_kernels"):
+        result = invoke(write_config(tmp_path, "v32", **DENSE), "--gpu", "sm_90")
+    assert result.exit_code == 0 and private.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_home_of_an_unknown_user_is_refused():
+    result = invoke("~nobody-here/model", "--gpu", "sm_90")
+    assert result.exit_code == 2 and "~nobody-here/model is no folder or file" in result.output
+
+
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        (DENSE, "--gpu h100", "supported values are sm_80, sm_89, sm_90"),
+        (DENSE, "--gpu v100", "supported values are sm_80, sm_89, sm_90"),
         (DENSE, "--gpu sm_90 --tp 3", "--tp 3 does not divide the model's 16 heads"),
         (DENSE, "--gpu sm_90 --kv-cache-dtype fp4", "does not serve --kv-cache-dtype fp4"),
         (DENSE | {"kv_lora_rank": None}, "--gpu sm_90", "the config's kv_lora_rank is None"),
