@@ -64,23 +64,26 @@ class DecodePlan:
         if batch_invariant and num_splits is not None:
             raise ValueError(f"num_splits={num_splits} was given with batch_invariant=True; drop one of them")
         processor = processor_of(torch.device(device))
+        max_requests, heads, max_seqlen_q = self._max_requests, self._heads, self._max_seqlen_q
         tokens = max_requests * max_seqlen_q if max_tokens is None else checks.check_count("max_tokens", max_tokens, 0)
-        tuning, tiles = self._tuning(processor), tile_choices(processor, heads * max_seqlen_q, kv_dtype)
-        # A tile can affect the bits, which in batch-invariant mode must not change with the table.
-        tuned = None if batch_invariant else tuning.tile_rows.get(heads * max_seqlen_q)
-        tile_rows = tuned if tuned in tiles else tiles[0]
+        tiles = tile_choices(processor, heads * max_seqlen_q, kv_dtype)
+        if batch_invariant:  # a tile can affect the bits, so no table is even read
+            tile_rows = tiles[0]
+        else:
+            tuning = self._tuning(processor)
+            tile_rows = tuning.tile_for(heads * max_seqlen_q, tiles)
+            self._policy = tuning.policies[tile_rows]
         self._layout = layout = choose_layout(
-            processor, max_requests, heads, max_seqlen_q, tokens, tile_rows, num_splits, self._batch_invariant
+            processor, max_requests, heads, max_seqlen_q, tokens, tile_rows, self._num_splits, self._batch_invariant
         )
-        self._policy = tuning.policies[tile_rows]
         self._cuts = torch.empty(layout.workers + 1, CUT_INTS.value, dtype=torch.int32, device=device)
         self._device = self._cuts.device
         self._has_schedule = False
         self._repeats: Repeats[Any] = Repeats()  # of `mla_decode`
 
-        rows = layout.piece_rows
+        out_floats = layout.piece_rows * self._kv_lora_rank
         scratch = self._allocate(allocate_workspace)[: self.workspace_bytes].view(torch.float32)
-        self._piece_out, self._piece_lse = scratch[: rows * kv_lora_rank], scratch[rows * kv_lora_rank :]
+        self._piece_out, self._piece_lse = scratch[:out_floats], scratch[out_floats:]
 
     @property
     def workspace_bytes(self) -> int:
@@ -118,7 +121,7 @@ class DecodePlan:
             checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, requests + 1, self._device)
         else:
             raise ValueError(f"seqlen_q={seqlen_q} was given with cu_seqlens_q; drop one of them")
-        layout, policy = self._layout, self._policy
+        layout = self._layout
         step = (
             *(self._cuts, seq_lens, or_placeholder(cu_seqlens_q, torch.int32, self._device)),
             *(-1 if seqlen_q is None else seqlen_q, requests, self._heads, layout.group_rows, layout.workers),
@@ -130,6 +133,7 @@ class DecodePlan:
                 grid, *step, layout.piece_tiles, *costs, layout.pool_rows, num_warps=4
             )
         else:
+            policy = self._policy
             constants = (policy.least_tiles, policy.slack, policy.start_cost, policy.margin)
             atom_decode_schedule(grid, *step, self._num_splits or 0, *constants, num_warps=4)
         self._has_schedule = True

@@ -1,5 +1,6 @@
-"""`atom-backend tune`: sweeps, fits, checks the fit on other shapes, and writes the table."""
+"""`atom-backend tune`: sweeps, fits, checks the fit on other shapes, and installs it if it wins."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from atom_backend.tuning.points import Journal, Model, Point, Trial
 from atom_backend.tuning.table import DamagedTable, HeldOut, TuningTable, UnknownFormat, read_table, write_table
 
 HEADS, CACHES = (16, 32, 64, 128), ("bf16", "fp8")
+_ENGINE_SPELLINGS = {"auto": "bf16", "bfloat16": "bf16", "float16": "bf16", "fp16": "bf16", "fp8_e4m3": "fp8"}
 _MOST_HEADS = 256
 
 
@@ -53,10 +55,11 @@ def _models(heads: Sequence[int], caches: Sequence[str]) -> list[Model]:
     for count in heads:
         if not 1 <= count <= _MOST_HEADS:
             raise CannotRun(f"--heads is {count}; supported: 1 to {_MOST_HEADS}")
-    for cache in caches:
-        if cache.lower() not in CACHES:
-            raise CannotRun(f"--cache is {cache!r}; supported: {', '.join(CACHES)}")
-    return sorted({Model(cache.lower(), count) for cache in caches or CACHES for count in heads or HEADS})
+    kinds = [_ENGINE_SPELLINGS.get(cache.lower(), cache.lower()) for cache in caches]
+    for cache, kind in zip(caches, kinds, strict=True):
+        if kind not in CACHES:
+            raise CannotRun(f"--cache is {cache!r}; supported: {', '.join((*CACHES, *_ENGINE_SPELLINGS))}")
+    return sorted({Model(kind, count) for kind in kinds or CACHES for count in heads or HEADS})
 
 
 def _check_plot(path: Path) -> None:
@@ -71,7 +74,7 @@ def _check_plot(path: Path) -> None:
 
 
 def _destination(folder: Path, processor: Processor, console: Console) -> tuple[Path, TuningTable | None]:
-    """Where this GPU's table goes, and what is there now. A damaged one is replaced only under our own name."""
+    """Where this GPU's table goes, and what is there now. A damaged one is set aside only under our own name."""
     name = re.sub(r"[^a-z0-9]+", "-", f"{processor.name} {processor.sm_count}sm".lower()).strip("-")
     usual, own = folder / f"{name}.json", {}
     for path in lookup.table_paths(folder):
@@ -80,7 +83,7 @@ def _destination(folder: Path, processor: Processor, console: Console) -> tuple[
         except DamagedTable as error:
             if isinstance(error, UnknownFormat) == (path == usual):
                 raise CannotRun(str(error)) from error
-            console.print(f"{error} It will be {'replaced' if path == usual else 'left alone'}.", soft_wrap=True)
+            console.print(f"{error} It will be {'set aside' if path == usual else 'left alone'}.", soft_wrap=True)
             continue
         if table.is_for(processor.name, processor.sm_count):
             own[path] = table
@@ -91,12 +94,30 @@ def _destination(folder: Path, processor: Processor, console: Console) -> tuple[
     return next(iter(own.items()), (usual, None))
 
 
+def _set_aside(damaged: Path) -> Path:
+    """Under a name that no server reads, and that no earlier copy has."""
+    names = (damaged.with_suffix(f".damaged-{number}") for number in itertools.count(1))
+    return damaged.rename(next(name for name in names if not name.exists()))
+
+
+def _in_use(processor: Processor, own: TuningTable | None, tiles: Mapping[Model, Sequence[int]]) -> dict[Model, Trial]:
+    tables = [*([own] if own else []), *lookup.shipped_tables(processor).values()]
+    trials = {}
+    for model, choices in tiles.items():
+        tuning = lookup.merge(tables, processor, model.cache == "fp8")
+        rows = tuning.tile_for(model.heads, choices)
+        trials[model] = Trial(rows, tuning.policies[rows])
+    return trials
+
+
 def _table(
     processor: Processor, old: TuningTable | None, chosen: Mapping[Model, Trial], held_out: HeldOut
 ) -> TuningTable:
     """What this sweep did not cover stays as it was."""
     names = ("decode", "decode_fp8", "tile_rows", "tile_rows_fp8")
     fields: dict[str, Any] = {name: dict(getattr(old, name, {})) for name in names}
+    if old and old.format_version == 1:  # whose constants served every cache
+        fields["decode_fp8"] = dict(old.decode)
     for model, trial in chosen.items():
         suffix = "_fp8" if model.cache == "fp8" else ""
         fields[f"decode{suffix}"][trial.tile_rows] = trial.policy
@@ -113,8 +134,12 @@ def _table(
     )
 
 
+def _losses(trials: Mapping[Model, Trial], points: Mapping[Model, Sequence[Point]]) -> dict[str, float]:
+    return {point.case: point.loss(trials[model]) for model, own in points.items() for point in own}
+
+
 def _report(console: Console, chosen: Mapping[Model, Trial], points: Mapping[Model, Sequence[Point]]) -> HeldOut:
-    losses = {point.case: point.loss(chosen[model]) for model, own in points.items() for point in own}
+    losses = _losses(chosen, points)
     for model, trial in chosen.items():
         own = fit.summarise([losses[point.case] for point in points[model]])
         console.print(
@@ -133,8 +158,27 @@ def _report(console: Console, chosen: Mapping[Model, Trial], points: Mapping[Mod
     return held_out
 
 
+def _should_install(
+    console: Console,
+    chosen: Mapping[Model, Trial],
+    in_use: Mapping[Model, Trial],
+    points: Mapping[Model, Sequence[Point]],
+) -> bool:
+    if chosen == in_use:
+        console.print("These are the tiles and constants in use.")
+        return True
+    losses, rival_losses = (list(_losses(trials, points).values()) for trials in (chosen, in_use))
+    rival = fit.summarise(rival_losses)
+    console.print(
+        f"On the same shapes, the tuning in use loses {rival.mean_loss:.1%} on average, "
+        f"and {rival.worst_loss:.1%} at worst.",
+        soft_wrap=True,
+    )
+    return fit.beats(losses, rival_losses)
+
+
 def run_tune(heads: Sequence[int], caches: Sequence[str], plot: Path | None, fresh: bool, console: Console) -> bool:
-    """Returns whether the policy is close enough to the best forced counts. The table is written either way."""
+    """Returns whether the fitted policy is close enough to the best forced counts, installed or not."""
     models = _models(heads, caches)
     if plot:
         _check_plot(plot)
@@ -145,16 +189,27 @@ def run_tune(heads: Sequence[int], caches: Sequence[str], plot: Path | None, fre
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path, old = _destination(folder, processor, console)
+        is_damaged = old is None and path.exists()
+        in_use = _in_use(processor, old, tiles)
         journal = Journal(path.with_suffix(".points"), stamp, fresh)
         console.print(f"Tuning {processor.name}. Finished points are kept in {journal.path}.", soft_wrap=True)
         sweep = _Sweep(journal, device, console)
         chosen = fit.fit(
             sweep.run("Sweep", shapes.FITTED, {each: fit.trials_for(tiles[each]) for each in models}), tiles
         )
-        checked = sweep.run("Check", shapes.HELD_OUT, {model: [trial] for model, trial in chosen.items()})
+        checked = sweep.run("Check", shapes.HELD_OUT, {model: [chosen[model], in_use[model]] for model in models})
         held_out = _report(console, chosen, checked)
-        write_table(_table(processor, old, chosen, held_out), path)
-        console.print(f"Wrote {path}. Servers read it when they start.", soft_wrap=True)
+        table = _table(processor, old, chosen, held_out)
+        if is_damaged:
+            console.print(f"The damaged table is now {_set_aside(path)}.", soft_wrap=True)
+        if _should_install(console, chosen, in_use, checked):
+            write_table(table, path)
+            console.print(f"Wrote {path}. Servers read it when they start.", soft_wrap=True)
+        else:
+            write_table(table, rejected := path.with_suffix(".rejected"))
+            console.print(
+                f"The fit is no better, so the tuning in use stays. The fit is in {rejected}.", soft_wrap=True
+            )
         if plot:
             from atom_backend.tuning.plot import heat_maps
 

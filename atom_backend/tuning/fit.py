@@ -60,6 +60,11 @@ def fit(points: Mapping[Model, Sequence[Point]], tiles: Mapping[Model, Sequence[
     return chosen
 
 
+def beats(losses: Sequence[float], rival_losses: Sequence[float]) -> bool:
+    """Both are against the same forced counts on the same shapes. A tie is no win."""
+    return _cost(losses) < _cost(rival_losses)
+
+
 def summarise(losses: Sequence[float]) -> HeldOut:
     """A gain on one shape does not offset a loss on another."""
     losses = [max(loss, 0.0) for loss in losses]

@@ -3,11 +3,12 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from atom_backend._runtime.devices import Processor
+from atom_backend._runtime.folders import config_folder
 from atom_backend.tuning.table import DamagedTable, SplitPolicy, TuningTable, UnknownFormat, read_table
 
 logger = logging.getLogger("atom_backend")
@@ -22,19 +23,20 @@ class Tuning:
     policies: Mapping[int, SplitPolicy]  # by the rows of a tile
     tile_rows: Mapping[int, int]  # by a request's query rows
 
+    def tile_for(self, query_rows: int, tiles: Sequence[int]) -> int:
+        """`tiles` can serve that many rows, and the first is the default."""
+        tuned = self.tile_rows.get(query_rows)
+        return tuned if tuned in tiles else tiles[0]
+
 
 def _named_folder() -> str:
     return os.environ.get("ATOM_TUNING_DIR", "").strip()
 
 
 def user_folder() -> Path:
-    return _folder(_named_folder(), os.environ.get("XDG_CONFIG_HOME") or "~/.config")
-
-
-@functools.cache
-def _folder(named: str, configs: str) -> Path:
-    # Unlike pathlib's, this does not raise for a container's user who has no home.
-    return Path(os.path.expanduser(named or Path(configs, "atom-backend", "tuning")))  # noqa: PTH111
+    named = _named_folder()
+    # Unlike pathlib's, this does not raise for a user who has no home.
+    return Path(os.path.expanduser(named)) if named else config_folder() / "tuning"  # noqa: PTH111
 
 
 def table_paths(folder: Path) -> list[Path]:
@@ -88,10 +90,9 @@ def tables_for(processor: Processor, folder: Path) -> dict[Path, TuningTable]:
     return tables
 
 
-@functools.cache
-def _merged(processor: Processor, folder: Path, is_fp8: bool) -> Tuning:
+def merge(consulted: Iterable[TuningTable], processor: Processor, is_fp8: bool) -> Tuning:
     """Each entry comes from the first table that has it. Tiles come only from this GPU's own."""
-    tables = list(reversed(tables_for(processor, folder).values()))
+    tables = list(consulted)[::-1]
     policies: dict[int, SplitPolicy] = {rows: policy for table in tables for rows, policy in table.decode.items()}
     tile_rows: dict[int, int] = {}
     for table in tables:
@@ -100,6 +101,11 @@ def _merged(processor: Processor, folder: Path, is_fp8: bool) -> Tuning:
         if table.is_for(processor.name, processor.sm_count):
             tile_rows.update(table.tile_rows_fp8 if is_fp8 else table.tile_rows)
     return Tuning(policies, tile_rows)
+
+
+@functools.cache
+def _merged(processor: Processor, folder: Path, is_fp8: bool) -> Tuning:
+    return merge(tables_for(processor, folder).values(), processor, is_fp8)
 
 
 def tuning_for(processor: Processor, is_fp8: bool) -> Tuning:

@@ -1,13 +1,13 @@
 """A tuning table's format, and its files."""
 
 import json
-import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from atom_backend._runtime.files import write_atomically
 
 
 class DamagedTable(ValueError):
@@ -125,11 +125,4 @@ def read_table(path: Path) -> TuningTable:
 
 
 def write_table(table: TuningTable, path: Path) -> None:
-    """A reader sees the old file or the new one, whenever this stops."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder, "draft")
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(table.model_dump_json(indent=2, exclude_defaults=True) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    write_atomically(path, table.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n")

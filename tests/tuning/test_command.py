@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from atom_backend import DecodePlan
+from atom_backend._runtime.devices import processor_of
 from atom_backend.bench import timing
 from atom_backend.tuning import command as tuner
-from atom_backend.tuning import fit, measure, shapes
+from atom_backend.tuning import fit, lookup, measure, shapes
 from atom_backend.tuning.plot import heat_maps
 from atom_backend.tuning.points import Model, Outcome, Point, Trial
 from atom_backend.tuning.table import SplitPolicy, read_table, write_table
+from tests.tuning.test_tables import OWN, write_own
 
 BEST = SplitPolicy(least_tiles=2, slack=0.4, start_cost=0, margin=2)
 ONE_MODEL = ("tune", "--heads", 16, "--cache", "bf16")
@@ -48,6 +50,7 @@ def test_a_real_sweep_writes_a_table_that_plans_use(command, graphs, folder, dev
     monkeypatch.setattr(measure, "_REPLAYS", 1)
     monkeypatch.setattr(measure, "_spacer_us", lambda copies: 0.0)
     monkeypatch.setattr(timing, "replay_us", lambda graph: graph.replay() or 160.0)
+    monkeypatch.setattr(fit, "beats", lambda *_: True)  # every time is the same
     result = command(*ONE_MODEL)
     assert result.exit_code == 0, result.output
     table = table_in(folder)
@@ -72,11 +75,38 @@ def test_no_checked_shape_is_fitted():
     assert not set(shapes.FITTED) & set(shapes.HELD_OUT)
 
 
-def test_a_policy_that_loses_too_much_fails_the_check(command, measured, folder, monkeypatch):
+def test_a_fit_that_loses_to_the_table_in_use_is_not_installed(command, measured, folder, device, monkeypatch):
+    write_own(folder / "mine.json", processor_of(device), decode={"16": BEST.model_dump()})
+    before = (folder / "mine.json").read_bytes()
     monkeypatch.setattr(fit, "POLICIES", fit.POLICIES[:2])
     result = command(*ONE_MODEL)
     assert result.exit_code == 1 and "loses 20.0%" in result.output and "MISSES" in result.output
-    assert table_in(folder).held_out.mean_loss == 0.2
+    assert (folder / "mine.json").read_bytes() == before and "in use loses 1.0%" in result.output
+    rejected = read_table(folder / "mine.rejected")
+    assert (rejected.decode, rejected.held_out.mean_loss) == ({16: fit.POLICIES[0]}, 0.2)
+
+
+def test_a_fit_that_only_ties_with_the_shipped_table_is_not_installed(command, measured, folder, monkeypatch):
+    monkeypatch.setattr(fit, "POLICIES", (OWN,))
+    assert command(*ONE_MODEL).exit_code == 1
+    assert not lookup.table_paths(folder)
+
+
+def test_a_fit_that_misses_the_limits_but_wins_is_installed(command, measured, folder, monkeypatch):
+    monkeypatch.setattr(fit, "MEAN_LOSS_LIMIT", 0.005)
+    assert command(*ONE_MODEL).exit_code == 1
+    assert table_in(folder).decode == {16: BEST}
+
+
+def test_tuning_bf16_keeps_a_version_1_tables_constants_for_fp8(command, measured, folder, device):
+    write_own(folder / "mine.json", processor_of(device), format_version=1)
+    command(*ONE_MODEL)
+    assert (table_in(folder).decode, table_in(folder).decode_fp8) == ({16: BEST}, {16: OWN})
+
+
+def test_caches_may_be_spelled_as_in_the_engines(command, measured, folder):
+    assert command("tune", "--heads", 16, "--cache", "fp8_e4m3", "--cache", "bfloat16").exit_code == 0
+    assert table_in(folder).decode == table_in(folder).decode_fp8 == {16: BEST}
 
 
 @pytest.mark.parametrize(("stop", "status"), [(KeyboardInterrupt(), 130), (torch.OutOfMemoryError("no room"), 2)])
@@ -116,11 +146,14 @@ def test_a_second_sweep_keeps_the_rest_of_a_renamed_table(command, measured, fol
     assert table_in(folder).decode == {16: BEST, 32: BEST}
 
 
-def test_a_damaged_table_is_replaced_only_under_the_tuners_own_name(command, measured, folder):
+def test_a_damaged_table_is_set_aside_only_under_the_tuners_own_name(command, measured, folder):
     command(*ONE_MODEL)
     (path,) = folder.glob("*.json")
-    path.write_text("{")
-    assert "will be replaced" in command(*ONE_MODEL).output and table_in(folder).decode == {16: BEST}
+    damaged = [path.read_text() + "}", "{"]
+    for text in damaged:
+        path.write_text(text)
+        assert "will be set aside" in command(*ONE_MODEL).output and table_in(folder).decode == {16: BEST}
+    assert [copy.read_text() for copy in sorted(folder.glob("*.damaged-*"))] == damaged
     (folder / "notes.json").write_text("[]")
     result = command(*ONE_MODEL)
     assert result.exit_code == 2 and "notes.json" in result.output and (folder / "notes.json").read_text() == "[]"

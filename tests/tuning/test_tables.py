@@ -4,7 +4,9 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from atom_backend import DecodePlan
 from atom_backend._runtime.devices import H100, Processor, processor_of
@@ -76,6 +78,20 @@ def test_a_damaged_table_stops_a_plan_and_names_the_file_and_field(folder, devic
     with pytest.raises(ValueError, match=re.escape(message)) as error:
         DecodePlan(max_requests=1, heads=16, device=device)
     assert str(folder / "mine.json") in str(error.value)
+
+
+def test_a_batch_invariant_plan_ignores_a_damaged_table(folder, device):
+    (folder / "mine.json").write_text("{")
+    plan = DecodePlan(max_requests=1, heads=16, batch_invariant=True, device=device)
+    plan.update(torch.tensor([100], dtype=torch.int32, device=device))
+    assert plan._layout.tile_rows == 16
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_splits": 2}, {"max_tokens": 3}])
+def test_a_plan_takes_numpy_sizes(folder, device, settings):
+    sizes = {"max_requests": 2, "heads": 4, "max_seqlen_q": 2, "kv_lora_rank": 512} | settings
+    plan = DecodePlan(**{name: np.int64(size) for name, size in sizes.items()}, device=device)
+    assert plan._layout == DecodePlan(**sizes, device=device)._layout
 
 
 @pytest.mark.parametrize(
