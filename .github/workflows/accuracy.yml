@@ -70,7 +70,7 @@ jobs:
         engine: ${{ fromJSON(needs.choose.outputs.engines) }}
     env:
       ENGINE: ${{ matrix.engine }}
-      REQUIREMENT: ${{ matrix.engine == 'vllm' && 'vllm==0.35.0' || 'sglang==0.5.23' }}
+      REQUIREMENT: ${{ matrix.engine == 'vllm' && 'vllm==0.36.0' || 'sglang==0.5.23' }}
       LEVEL: ${{ needs.choose.outputs.level }}
     steps:
       - uses: actions/checkout@v4

@@ -208,6 +208,11 @@ REFUSALS = (
     _sglang_flag("--enable-multi-layer-eagle", "multi-layer EAGLE"),
     # Context parallelism
     Refusal(
+        lambda s: s.context_parallel and s.batch_invariant,
+        "with context parallelism, a prompt's results depend on how it is cut into chunks, so are not batch-invariant",
+        vllm="unset VLLM_BATCH_INVARIANT, or drop --decode-context-parallel-size and --prefill-context-parallel-size",
+    ),
+    Refusal(
         lambda s: s.context_parallel and s.drafts,
         "atom does not serve multi-token context-parallel decode",
         vllm="drop --speculative-config or --decode-context-parallel-size",

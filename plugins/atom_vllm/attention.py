@@ -17,16 +17,13 @@ from vllm.v1.attention.backend import max_decode_query_len
 from atom_backend import mla_decode, mla_prefill
 from atom_backend._runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend._serving import plans
-from atom_vllm import device, names, patches, refusals
+from atom_vllm import device, memory, names, patches, refusals
 from atom_vllm.prefill import AtomPrefill
 
 # The longest query that takes the absorbed form. That form spends 3.4 times the arithmetic on a pair of tokens, but
 # spares expanding the whole context, which costs as much as some hundreds of query tokens do on the fastest kernel.
 _LONGEST_ABSORBED = 128
 _LONGEST_ABSORBED_FP8 = 32
-
-# Covers the partial results of a prefill that splits its keys, at any head size.
-_PREFILL_SCRATCH_BYTES = 64 << 20
 
 
 class AtomAttention(MLACommonImpl):
@@ -37,13 +34,12 @@ class AtomAttention(MLACommonImpl):
         super().__init__(**layer)
         config = get_current_vllm_config()
         names.choose_prefill(config.attention_config)  # the layer selects its prefill backend next
-        self._our_prefill = names.is_atom(config.attention_config.mla_prefill_backend)
         refusals.admit_layer(
             config,
             self,
             sliding_window=layer["sliding_window"],
             has_sinks=sinks is not None,
-            our_prefill=self._our_prefill,
+            our_prefill=names.is_atom(config.attention_config.mla_prefill_backend),
         )
         self.sinks = sinks
         self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
@@ -67,30 +63,36 @@ class AtomAttention(MLACommonImpl):
             device=gpu,
             fp8_queries=self.supports_quant_query_input,
         )
-        self._unprofiled_bytes = self._bytes_beyond_profile(config)
+        self._expansion_bytes, self._temporary_bytes = self._peak_bytes(config)
         patches.use_our_merge()
-        plans.reserve_scratch(self.decode_shape)  # not in `reserve_workspace`, which Kimi's layer never calls
+        patches.profile_our_temporaries()
+        plans.reserve_scratch(self.decode_shape)
 
     def _longest_absorbed_query(self, config: Any) -> int:
         if self.dcp_world_size > 1:
             return 1  # a rank's share of the keys does not tell which of them each of several tokens may see
         longest: int = _LONGEST_ABSORBED_FP8 if self._fp8_cache else _LONGEST_ABSORBED
-        if envs.VLLM_BATCH_INVARIANT and self._our_prefill:
+        if envs.VLLM_BATCH_INVARIANT:
             # Where a prompt is cut into chunks depends on its neighbours. Only one kernel for all hides the cuts.
             longest = config.scheduler_config.max_num_batched_tokens + config.scheduler_config.max_num_seqs
         return max(longest, int(max_decode_query_len(config)))
 
     def reserve_workspace(self) -> None:
         """In vLLM's memory profile, take for a moment what our temporaries can need beyond those that it allows for."""
-        torch.empty(self._unprofiled_bytes, dtype=torch.uint8, device=self.decode_shape.device)
+        memory.take_briefly(self._temporary_bytes - self._expansion_bytes, self.decode_shape.device)
 
-    def _bytes_beyond_profile(self, config: Any) -> int:
+    def reserve_all_temporaries(self) -> None:
+        """The same, for a layer that allows for none."""
+        memory.take_briefly(self._temporary_bytes, self.decode_shape.device)
+
+    def _peak_bytes(self, config: Any) -> tuple[int, int]:
+        """Of a chunk of context in the expanded form, and of a whole call in either form."""
         shape = self.decode_shape
         tokens = min(config.scheduler_config.max_num_batched_tokens, shape.max_requests * shape.max_query_len)
         absorbed = 2 * tokens * shape.heads * shape.kv_lora_rank  # queries and outputs
         context_tokens = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
-        profiled = context_tokens * self.num_heads * (self.qk_nope_head_dim + self.v_head_dim)
-        return max(int(absorbed - profiled) * shape.dtype.itemsize, _PREFILL_SCRATCH_BYTES)
+        expansion = context_tokens * self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * shape.dtype.itemsize
+        return expansion, max(absorbed * shape.dtype.itemsize, expansion + memory.PREFILL_SCRATCH_BYTES)
 
     def forward_mqa(
         self,
@@ -142,7 +144,6 @@ class AtomAttention(MLACommonImpl):
             prefill.query_start_loc,
             scale=self.scale,
             max_seqlen_q=prefill.max_query_len,
-            batch_invariant=self.decode_shape.batch_invariant,
             sink=self.sinks,
             out=output.view(-1, self.num_heads, self.v_head_dim),
             return_lse=context is not None,
@@ -159,7 +160,6 @@ class AtomAttention(MLACommonImpl):
                 scale=self.scale,
                 causal=False,
                 max_seqlen_q=chunk.max_query_len,
-                batch_invariant=self.decode_shape.batch_invariant,
                 state=state,
                 out=state[0],
                 out_lse=state[1],

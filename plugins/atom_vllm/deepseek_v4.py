@@ -11,11 +11,12 @@ from vllm.models.deepseek_v4.sparse_mla import (
     DeepseekV4FlashMLAMetadataBuilder,
     build_c128a_topk_metadata,
 )
-from vllm.utils.math_utils import round_up
+from vllm.utils.math_utils import cdiv, round_up
 
 from atom_backend import sparse_mla
+from atom_backend._serving import scratch
 from atom_backend.sparse.warmup import warm_up_sparse
-from atom_vllm import device, refusals
+from atom_vllm import device, memory, refusals
 from atom_vllm.topk import choose_topk
 
 # The head counts for which vLLM's kernel that prepares the queries is compiled.
@@ -57,9 +58,22 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         refusals.admit_sparse_layer(vllm_config, cache=self.kv_cache_dtype)
-        gpu = device.worker_device(vllm_config)
+        self._device = gpu = device.worker_device(vllm_config)
         choose_topk(self.indexer, gpu)
         warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
+        scratch.reserve_sparse(
+            gpu,
+            heads=self.n_local_heads,
+            max_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
+            picks=self.window_size + self._most_compressed_picks(),
+            kv_format="deepseek_v4",
+            lanes=memory.lanes(vllm_config),
+        )
+
+    def _most_compressed_picks(self) -> int:
+        if self.indexer is not None:
+            return int(self.topk_indices_buffer.shape[1])
+        return int(round_up(cdiv(self.max_model_len, self.compress_ratio), 128)) if self.compress_ratio > 1 else 0
 
     @classmethod
     def get_padded_num_q_heads(cls, num_heads: int) -> int:
@@ -92,6 +106,7 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
                     lengths=counts,
                     extra=None if compressed is None else (self.kv_cache, compressed[0][rows], compressed[1][rows]),
                     sink=self.attn_sink[heads],
+                    workspace=memory.workspace(self._device),
                     out=output[rows, heads],
                     return_lse=False,
                 )

@@ -5,11 +5,18 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from atom_vllm import names, refusals, seams
 
-_MERGE_CALLERS = ("vllm.model_executor.layers.attention.mla_attention", "vllm.models.kimi_k3.nvidia.mla")
+_MLA_LAYER, _KIMI_LAYER = "vllm.model_executor.layers.attention.mla_attention", "vllm.models.kimi_k3.nvidia.mla"
+_MERGE_CALLERS = (_MLA_LAYER, _KIMI_LAYER)
+# The methods that leave at once in vLLM's memory profile, without a call to the backend's `reserve_workspace`.
+_UNPROFILED = (
+    (_KIMI_LAYER, "MultiHeadLatentAttention", "_attention"),
+    ("vllm.models.deepseek_v32.attention", "DeepseekV32Attention", "_sparse_indexer_and_attn"),
+)
 _V4_MODEL = "vllm.models.deepseek_v4.nvidia.model"
 
 
@@ -58,23 +65,55 @@ def _select_by_kind_of_layer() -> None:
                 call.arguments["backend"] = None
             elif layer.use_sparse:
                 seams.check_sparse("V3.2")
-                call.arguments["backend"] = _SparseChoice()
+                _pack_fp8_caches()
+                call.arguments["backend"] = None
+                per_tensor = _keeps_one_scale(lambda: select(*call.args, **call.kwargs), layer.kv_cache_dtype)
+                call.arguments["backend"] = _SparseChoice(per_tensor)
         return select(*call.args, **call.kwargs)
 
     selector: Any = sys.modules["vllm.v1.attention.selector"]
     selector._cached_get_attn_backend = select_backend
 
 
+def _keeps_one_scale(select_stock: Callable[[], Any], cache_dtype: str | None) -> bool:
+    """Whether vLLM's own choice would store this as per-tensor fp8. Where it has none, we take the exacter format."""
+    if cache_dtype not in ("fp8", "fp8_e4m3"):
+        return False
+    try:
+        stock = select_stock()
+    except ValueError:
+        return False
+    return bool(sys.modules[_MLA_LAYER]._canonicalize_sparse_mla_kv_cache_dtype(stock, cache_dtype) == cache_dtype)
+
+
+@functools.cache
+def _pack_fp8_caches() -> None:
+    """The layer turns fp8 into fp8_ds_mla by the backend's name."""
+    parameters = ["attn_backend", "kv_cache_dtype"]
+    stock = seams.require(f"{_MLA_LAYER}:_canonicalize_sparse_mla_kv_cache_dtype", parameters, exactly=True)
+
+    @functools.wraps(stock)
+    def cache_format(attn_backend: Any, kv_cache_dtype: str) -> Any:
+        packs = getattr(attn_backend, "packs_fp8", False) and kv_cache_dtype.startswith("fp8")
+        return "fp8_ds_mla" if packs else stock(attn_backend, kv_cache_dtype)
+
+    layer: Any = sys.modules[_MLA_LAYER]
+    layer._canonicalize_sparse_mla_kv_cache_dtype = cache_format
+
+
+@dataclass(frozen=True)
 class _SparseChoice:
     """Stands in for our member of vLLM's registry, which has room for one class a name."""
+
+    per_tensor: bool
 
     def __str__(self) -> str:
         return names.NAME
 
     def get_class(self) -> Any:
-        from atom_vllm.sparse import AtomSparseBackend
+        from atom_vllm.sparse import AtomPerTensorSparseBackend, AtomSparseBackend
 
-        return AtomSparseBackend
+        return AtomPerTensorSparseBackend if self.per_tensor else AtomSparseBackend
 
 
 def _prepare_workers_for_v4() -> None:
@@ -132,3 +171,24 @@ def use_our_merge() -> None:
             seams.require(f"{name}:merge_attn_states", ["output", "prefix_output", "suffix_output"])
             caller: Any = sys.modules[name]
             caller.merge_attn_states = merge_attn_states
+
+
+def profile_our_temporaries() -> None:
+    """Called once a layer of ours is being built, so its module is loaded."""
+    for module, layer_class, method in _UNPROFILED:
+        if module in sys.modules:
+            _profile_temporaries_in(module, layer_class, method)
+
+
+@functools.cache
+def _profile_temporaries_in(module: str, layer_class: str, method: str) -> None:
+    attend = seams.require(f"{module}:{layer_class}.{method}", ["self"])
+    from vllm.forward_context import get_forward_context
+
+    @functools.wraps(attend)
+    def reserve_then_attend(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if get_forward_context().attn_metadata is None and hasattr(layer.impl, "reserve_all_temporaries"):
+            layer.impl.reserve_all_temporaries()
+        return attend(layer, *args, **kwargs)
+
+    setattr(getattr(sys.modules[module], layer_class), method, reserve_then_attend)

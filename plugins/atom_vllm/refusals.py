@@ -33,6 +33,7 @@ def sparse_family(vllm_config: Any) -> str | None:
 
 def _describe_model(vllm_config: Any, model: Any) -> Setup:
     prefill, extra = vllm_config.attention_config.mla_prefill_backend, vllm_config.additional_config
+    parallel = vllm_config.parallel_config
     setup = Setup(
         "vLLM",
         model=model.architecture,
@@ -40,16 +41,17 @@ def _describe_model(vllm_config: Any, model: Any) -> Setup:
         has_mla=model.use_mla,
         cache=vllm_config.cache_config.cache_dtype,
         our_prefill=prefill is None or is_atom(prefill),
+        context_parallel=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         flags={
             "--monokernel": vllm_config.kernel_config.monokernel,
             "decode_backend": extra.get("decode_backend") if isinstance(extra, dict) else None,
+            "--enable-deterministic-inference": envs.VLLM_BATCH_INVARIANT,  # the gate knows it by SGLang's name
         },
     )
     return _as_sparse(setup, vllm_config, model) if _is_sparse(model.hf_text_config) else setup
 
 
 def _as_sparse(setup: Setup, vllm_config: Any, model: Any) -> Setup:
-    parallel = vllm_config.parallel_config
     return replace(
         setup,
         sparse=True,
@@ -57,12 +59,7 @@ def _as_sparse(setup: Setup, vllm_config: Any, model: Any) -> Setup:
         on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
         our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
         drafts=getattr(vllm_config.speculative_config, "method", None),
-        context_parallel=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        flags={  # the gate knows these two by SGLang's names
-            **setup.flags,
-            "--enable-hisparse": vllm_config.attention_config.hisparse_config is not None,
-            "--enable-deterministic-inference": envs.VLLM_BATCH_INVARIANT,
-        },
+        flags={**setup.flags, "--enable-hisparse": vllm_config.attention_config.hisparse_config is not None},
     )
 
 

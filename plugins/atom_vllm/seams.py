@@ -6,7 +6,7 @@ import vllm
 
 from atom_backend._serving.seams import Engine
 
-VLLM = Engine("vLLM", lambda: vllm.__version__, tested_releases=("0.35",))
+VLLM = Engine("vLLM", lambda: vllm.__version__, tested_releases=("0.36", "0.35"))
 require = VLLM.require
 
 _MLA = "vllm.model_executor.layers.attention.mla_attention"
@@ -47,6 +47,7 @@ _USED = {
         "src_cache dst block_table cu_seq_lens token_to_seq num_tokens kv_cache_dtype scale seq_starts"
     ),
     "vllm.v1.attention.backend:max_decode_query_len": "vllm_config",
+    "vllm.v1.worker.ubatching:dbo_current_ubatch_id": "",
 }
 
 # The same two kinds for the sparse models, checked only when such a model is served.
@@ -72,7 +73,8 @@ _SPARSE_REPLACED = {
 }
 _SPARSE_USED = {
     "V3.2": {
-        f"{_V32}:SparseMLACommonMetadata": "num_decode_tokens query_start_loc req_id_per_token",
+        f"{_V32}:SparseMLACommonMetadata": "num_decode_tokens query_start_loc req_id_per_token shardq",
+        "vllm.v1.attention.ops.shardq:shardq_rank_tokens": "vllm_config num_tokens",
         "vllm.v1.attention.backends.mla.sparse_utils:flat_kv_row_view": "kv_cache block_size",
         "vllm.v1.attention.backends.mla.sparse_utils:align_blocks_to_rows": "spec",
         "vllm.v1.attention.ops.metadata:compute_token_to_req_indices": (

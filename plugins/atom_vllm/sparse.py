@@ -12,10 +12,12 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
+from vllm.v1.attention.ops.shardq import shardq_rank_tokens
 
 from atom_backend import sparse_mla
+from atom_backend._serving import scratch
 from atom_backend.sparse.warmup import warm_up_sparse
-from atom_vllm import device, names, patches, refusals
+from atom_vllm import device, memory, names, patches, refusals
 from atom_vllm.backend import AtomBackend
 from atom_vllm.prefill import warm_up_merges
 from atom_vllm.topk import choose_topk
@@ -26,6 +28,7 @@ _LONGEST_ABSORBED = 128
 
 class AtomSparseAttention(SparseMLACommonImpl):
     supports_pcp = False
+    supports_shardq = True  # a rank then attends its share of a long prefill's tokens, with every rank's heads
     group_conversion_decode_only = True  # map picks on a second stream only where several layers share the result
 
     def __init__(self, **layer: Any) -> None:
@@ -39,15 +42,28 @@ class AtomSparseAttention(SparseMLACommonImpl):
         packed = self.kv_cache_dtype == "fp8_ds_mla"
         self._kv_format = "deepseek_v32" if packed else "plain"
         self._scaled_cache = self.kv_cache_dtype.startswith("fp8") and not packed
-        warm_up_sparse(
-            gpu,
-            heads=self.num_heads,
-            kv_format=self._kv_format,
-            kv_lora_rank=self.kv_lora_rank,
-            rope_dim=self.qk_rope_head_dim,
-            dtype=dtype,
-            kv_dtype=torch.float8_e4m3fn if self._scaled_cache else dtype,
-        )
+        cache: dict[str, Any] = {"kv_format": self._kv_format}
+        cache["kv_dtype"] = torch.float8_e4m3fn if self._scaled_cache else dtype
+        tokens, picks = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config.index_topk
+        tokens_by_heads = {self.num_heads: tokens}
+        if self.use_shardq:
+            all_heads = self.num_heads * config.parallel_config.tensor_parallel_size
+            tokens_by_heads[all_heads] = shardq_rank_tokens(config, tokens)
+        for heads, most in tokens_by_heads.items():
+            warm_up_sparse(
+                gpu, heads=heads, dtype=dtype, kv_lora_rank=self.kv_lora_rank, rope_dim=self.qk_rope_head_dim, **cache
+            )
+            scratch.reserve_sparse(gpu, heads=heads, max_tokens=most, picks=picks, lanes=memory.lanes(config), **cache)
+        rows = max(heads * most for heads, most in tokens_by_heads.items())
+        self._device = gpu
+        self._temporary_bytes = max(rows * self.kv_lora_rank * dtype.itemsize, memory.PREFILL_SCRATCH_BYTES)
+        patches.profile_our_temporaries()
+
+    def reserve_workspace(self) -> None:
+        """In vLLM's memory profile, take for a moment what our output, or a short prompt's prefill, can need."""
+        memory.take_briefly(self._temporary_bytes, self._device)
+
+    reserve_all_temporaries = reserve_workspace
 
     def _forward_mqa_kernel(
         self,
@@ -70,6 +86,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
             kv_lora_rank=self.kv_lora_rank,
             lengths=valid_counts,
             kv_scale=layer._k_scale if self._scaled_cache else None,
+            workspace=memory.workspace(self._device),
             return_lse=False,
         )
 
@@ -91,6 +108,7 @@ class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
 
 
 class AtomSparseBackend(AtomBackend):
+    packs_fp8 = True  # any fp8 cache means fp8_ds_mla, as it does to FlashMLA
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"]
 
@@ -125,3 +143,9 @@ class AtomSparseBackend(AtomBackend):
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return False
+
+
+class AtomPerTensorSparseBackend(AtomSparseBackend):
+    """For the flags with which vLLM's own choice keeps an fp8 cache under one scale."""
+
+    packs_fp8 = False

@@ -1,9 +1,6 @@
 """These tests need the real vLLM wheel, which scripts/test installs. Without it they fail; they are never skipped."""
 
 import logging
-import sys
-from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 import torch
@@ -31,22 +28,22 @@ def one_rank(tmp_path_factory, model):
 
 @pytest.fixture
 def without_gpu_libraries():
-    """The layers look for DeepGEMM, FlashMLA and CuTe as they are built. Nothing that these tests run calls them."""
-    with ExitStack() as stack:
-        if not torch.cuda.is_available():
-            for module in "v4.nvidia.ops.sparse_attn_compress", "v32.nvidia.ops.fused_q":
-                unsupported = mock.Mock(is_fused_q_cutedsl_supported=lambda *_, **__: False)
-                sys.modules.setdefault(f"vllm.models.deepseek_{module}_cutedsl", unsupported)
-            for name, stand_in in {
-                "vllm.model_executor.layers.sparse_attn_indexer.has_deep_gemm": lambda: True,
-                "vllm.v1.attention.backends.mla.sparse_swa.get_mla_metadata": lambda: (None, None),
-                "vllm.platforms.current_platform.is_arch_support_pdl": lambda: False,
-                "vllm.v1.attention.backends.mla.index_group.SparseMLAIndexGroup.set_logical_topk_ready": mock.Mock(),
-                "torch.cuda.Event": object,
-                "torch.cuda.is_current_stream_capturing": lambda: False,
-            }.items():
-                stack.enter_context(mock.patch(name, stand_in))
+    with without_gpu.libraries():
         yield
+
+
+@pytest.fixture
+def with_flashinfer(request, monkeypatch):
+    """Stock vLLM then has a Hopper backend for a per-tensor fp8 cache. Only its selector asks."""
+    from vllm.v1.attention.backends.mla import flashinfer_mla_sparse_sm90
+    from vllm.v1.attention.selector import _cached_get_attn_backend
+
+    monkeypatch.setattr(
+        flashinfer_mla_sparse_sm90, "has_flashinfer_sm90_nope_mla", lambda: getattr(request, "param", True)
+    )
+    _cached_get_attn_backend.cache_clear()
+    yield
+    _cached_get_attn_backend.cache_clear()
 
 
 @pytest.fixture

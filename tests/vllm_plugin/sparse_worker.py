@@ -103,11 +103,17 @@ class _SparseWorker:
             self.lengths[request] += count
         return spans
 
+    def scored_rows(self, tokens):
+        return torch.arange(tokens)
+
     def pick(self, visible):
         """Has the layer's selector pick among random scores. Gives the right picks, a list for each token."""
         scores = torch.randn(len(visible), MAX_LENGTH)
         selector = get_indexer_topk(self.layer.indexer.indexer_op.topk_backend)
-        selector.forward_prefill(scores.to(DEVICE), None, visible.int().to(DEVICE), self.picks[: len(visible)], TOPK)
+        rows = self.scored_rows(len(visible))
+        selector.forward_prefill(
+            scores[rows].to(DEVICE), None, visible[rows].int().to(DEVICE), self.picks[: len(rows)], TOPK
+        )
         return [row[:count].topk(min(TOPK, count)).indices for row, count in zip(scores, visible.tolist(), strict=True)]
 
 
@@ -130,7 +136,7 @@ class V32Worker(_SparseWorker):
             self.layer = DeepseekV32Attention(self.config, hf_config, "model.layers.0.self_attn", self.picks)
         draw_peaked_weights(self.layer, spread=1)
         self.layer.process_weights_after_loading()
-        if self.layer.kv_cache_dtype == "fp8":
+        if self.layer.kv_cache_dtype == "fp8_e4m3":
             self.layer._k_scale.fill_(0.25)
             self.layer._k_scale_float = 0.25
         self.cache = PagedCache(self.layer, self.layer.layer_name, self.config)
@@ -138,7 +144,7 @@ class V32Worker(_SparseWorker):
 
     def preload(self, cached):
         self.keys = torch.randn(REQUESTS, MAX_LENGTH, 576)
-        stored_as = {"auto": "bf16", "fp8": "fp8", "fp8_ds_mla": "v32"}[self.layer.kv_cache_dtype]
+        stored_as = {"auto": "bf16", "fp8_e4m3": "fp8", "fp8_ds_mla": "v32"}[self.layer.kv_cache_dtype]
         self.cache.preload(self.keys / self.layer._k_scale_float, cached, stored_as)
 
     @torch.no_grad()
@@ -154,7 +160,7 @@ class V32Worker(_SparseWorker):
             mock.patch.object(layer, "_sparse_indexer_and_attn", wraps=layer._sparse_indexer_and_attn) as attend,
         ):
             layer(positions.to(DEVICE), torch.randn(len(positions), 128).to(DEVICE, torch.bfloat16))
-        _, _, q_nope, _, _, _, _, latent, rope, _, q_rope, out = attend.call_args.args
+        _, _, q_nope, _, _, _, _, latent, rope, _, q_rope, out, *_ = attend.call_args.args
         tokens = tokens_of(spans)
         self.keys[tuple(zip(*tokens, strict=True))] = torch.cat([latent, rope], -1).cpu().float()
         q = torch.cat([torch.einsum("thn,hnl->thl", q_nope.float(), layer.W_UK_T.float()), q_rope], -1).cpu()

@@ -1,6 +1,7 @@
 """vLLM's real layers and metadata builders over our kernels. `Worker.step` checks every row that it computes."""
 
 import copy
+import inspect
 import random
 
 import pytest
@@ -11,8 +12,8 @@ from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
 
 from atom_backend import DecodePlan
-from atom_backend._serving import plans
-from atom_vllm import attention, prefill
+from atom_backend._serving import scratch
+from atom_vllm import prefill
 from tests.support import new_builds
 from tests.vllm_plugin.worker import DEVICE, DTYPE, LAYER_NAME, STOCK_PREFILL, Worker, engine_config
 
@@ -31,7 +32,10 @@ class KimiWorker(Worker):
 
     def attend(self, q, latent, rope):
         out = q.new_empty(len(q), self.heads * self.v_dim)
-        self.layer._attention(torch.arange(len(q), device=DEVICE), q, latent, rope, out)
+        named = (
+            {"layer_name": LAYER_NAME} if "layer_name" in inspect.signature(self.layer._attention).parameters else {}
+        )
+        self.layer._attention(torch.arange(len(q), device=DEVICE), q, latent, rope, out, **named)  # 0.35 has no name
         return out
 
 
@@ -165,9 +169,10 @@ def test_a_step_is_planned_once_and_a_draft_step_again(model, monkeypatch):
     assert len(updates) == 2
 
 
-def test_batch_invariance_covers_neighbours_and_chunking(model, monkeypatch):
+@pytest.mark.parametrize("attention_config", [{}, STOCK_PREFILL], ids=["our prefill", "another prefill"])
+def test_batch_invariance_covers_neighbours_and_chunking(model, monkeypatch, attention_config):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    worker = Worker(engine_config(model))
+    worker = Worker(engine_config(model, attention_config=attention_config))
     impl, seen = worker.layer.impl, []
     attend = impl.forward_mqa
 
@@ -188,11 +193,18 @@ def test_batch_invariance_covers_neighbours_and_chunking(model, monkeypatch):
     assert torch.equal(seen[1][0], seen[0][-1])
 
 
-@pytest.mark.parametrize("worker_class", [Worker, KimiWorker])
-def test_batch_invariance_reaches_prefill(model, monkeypatch, worker_class):
-    """Context parallelism sends prompts there even in this mode."""
+@pytest.mark.parametrize("kind", ["decode", "prefill"])
+def test_batch_invariance_is_refused_with_context_parallelism(model, monkeypatch, kind):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    worker, flags, attend = worker_class(engine_config(model)), [], prefill.mla_prefill
+    ranks = {"tensor_parallel_size": 2} if kind == "decode" else {}
+    with pytest.raises(ValueError, match="not batch-invariant; unset VLLM_BATCH_INVARIANT"):
+        engine_config(model, **ranks, **{f"{kind}_context_parallel_size": 2})
+
+
+def test_batch_invariance_reaches_our_prefill_backend(model, monkeypatch):
+    """Another decode backend sends prompts there even in this mode."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    worker, flags, attend = KimiWorker(engine_config(model)), [], prefill.mla_prefill
     worker.builder.reorder_batch_threshold = 1
 
     def watched(*args, **kwargs):
@@ -200,7 +212,6 @@ def test_batch_invariance_reaches_prefill(model, monkeypatch, worker_class):
         return attend(*args, **kwargs)
 
     monkeypatch.setattr(prefill, "mla_prefill", watched)
-    monkeypatch.setattr(attention, "mla_prefill", watched)
     worker.preload({0: 20})
     worker.step({0: 5})
     assert flags == [True, True]
@@ -221,10 +232,11 @@ def test_the_merge_is_built_for_the_layers_of_other_backends_too(model):
     assert not built
 
 
-def test_the_memory_profile_covers_whole_prompts_in_the_absorbed_form(model, monkeypatch):
+@pytest.mark.parametrize("worker_class", [Worker, KimiWorker])
+def test_the_memory_profile_covers_whole_prompts_in_the_absorbed_form(model, monkeypatch, worker_class):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     tokens, heads, sizes, empty = 32_768, 4, [], torch.empty
-    worker = Worker(engine_config(model, max_num_batched_tokens=tokens), heads=heads)
+    worker = worker_class(engine_config(model, max_num_batched_tokens=tokens), heads=heads)
     q, latent, rope = (torch.zeros(1, *row, dtype=DTYPE, device=DEVICE) for row in [(heads, 192), (512,), (1, 64)])
 
     def watched(*args, **kwargs):
@@ -240,16 +252,16 @@ def test_the_memory_profile_covers_whole_prompts_in_the_absorbed_form(model, mon
 
 def test_scratch_is_held_from_the_layers_construction(model, monkeypatch):
     """vLLM sizes the cache after it builds the layers, and makes the builders after that."""
-    monkeypatch.setattr(plans, "_scratch", {})
+    monkeypatch.setattr(scratch, "_buffers", {})
     reserved = []
 
     class Watched(Worker):
         def make_layer(self):
             layer = super().make_layer()
-            reserved.append(plans._scratch[DEVICE])
+            reserved.append(scratch.workspace(DEVICE))
             return layer
 
     worker = Watched(engine_config(model), heads=16)
     worker.step({0: 3})
-    assert plans._scratch[DEVICE] is reserved[0]
+    assert scratch.workspace(DEVICE) is reserved[0]
     assert reserved[0].numel() >= worker.metadata.decode.plan.workspace_bytes > 0

@@ -84,10 +84,18 @@ assert "ATOM" not in AttentionBackendEnum.__members__
     assert "atom is unavailable" in output and "_cached_get_attn_backend is missing" in output
 
 
-def test_two_context_parallel_ranks_combine_by_our_lse(model, tmp_path):
+def run_two_ranks(module, *arguments):
     """Always on the CPU, where two ranks need no second GPU."""
-    code = PRELUDE + "import sys; from tests.vllm_plugin.context_parallel import serve; serve(*sys.argv[1:])"
+    code = PRELUDE + f"import sys; from tests.vllm_plugin.{module} import serve; serve(*sys.argv[1:])"
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     with ThreadPoolExecutor() as pool:
-        outputs = list(pool.map(lambda rank: run(code, model, tmp_path, rank, **on_cpu), range(2)))
+        outputs = list(pool.map(lambda rank: run(code, *arguments, rank, **on_cpu), range(2)))
     assert all("every row is right" in output for output in outputs)
+
+
+def test_two_context_parallel_ranks_combine_by_our_lse(model, tmp_path):
+    run_two_ranks("context_parallel", model, tmp_path)
+
+
+def test_two_ranks_share_a_sparse_prefills_tokens_unless_that_is_turned_off(tmp_path):
+    run_two_ranks("sharded_prefill", tmp_path)

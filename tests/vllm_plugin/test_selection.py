@@ -164,7 +164,7 @@ class TestUntestedRelease:
 
     def test_warns_and_carries_on_if_the_seams_hold(self, model, server_log):
         assert select(engine_config(model)) is AtomBackend
-        assert any("tested with vLLM 0.35, not 0.99.1" in line for line in server_log)
+        assert any("tested with vLLM 0.36 and 0.35, not 0.99.1" in line for line in server_log)
 
     def test_names_a_seam_that_is_gone_and_lets_other_backends_start(self, model, monkeypatch):
         monkeypatch.delattr(mla_attention, "_get_kv_b_proj_input_dtype")

@@ -1,9 +1,10 @@
 """What the flag selects for a sparse model, and what it refuses."""
 
 import pytest
-from vllm.config import KVTransferConfig
+import torch
+from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.model_executor.layers import indexer_topk
-from vllm.model_executor.layers.attention import sparse_mla_attention
+from vllm.model_executor.layers.attention import mla_attention, sparse_mla_attention
 from vllm.models.deepseek_v4 import sparse_mla as v4_metadata
 from vllm.models.deepseek_v4.nvidia import model as v4_model
 from vllm.platforms import current_platform
@@ -47,6 +48,31 @@ def test_a_top_k_that_the_user_names_is_kept(tmp_path, server_log, name):
     layer = layer_with_indexer(tmp_path, name, sparse_indexer_topk_backend="persistent")
     assert layer.indexer.indexer_op.topk_backend == "persistent"
     assert [line for line in server_log if line.startswith("atom's kernels") and "top-k" not in line]
+
+
+MODELOPT = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+FP8_SETTINGS = [({}, "fp8"), ({}, "fp8_ds_mla"), ({}, "fp8_e4m3"), (MODELOPT, "auto")]
+
+
+def cache_format(folder, changes, **arguments):
+    config = sparse_config(folder, "v32", changes, **arguments)
+    cache = config.cache_config.cache_dtype
+    with set_current_vllm_config(config):
+        backend = mla_attention.get_attn_backend(576, torch.bfloat16, cache, use_mla=True, use_sparse=True)
+    return mla_attention._canonicalize_sparse_mla_kv_cache_dtype(backend, cache)
+
+
+@pytest.mark.usefixtures("with_flashinfer")
+@pytest.mark.parametrize(("changes", "flag"), [({}, "auto"), *FP8_SETTINGS])
+def test_the_same_flags_give_the_same_cache_format_as_on_stock(tmp_path, changes, flag):
+    stock = cache_format(tmp_path, changes, kv_cache_dtype=flag, attention_backend=None)
+    assert cache_format(tmp_path, changes, kv_cache_dtype=flag) == stock
+
+
+@pytest.mark.parametrize("with_flashinfer", [False], indirect=True)
+@pytest.mark.parametrize(("changes", "flag"), FP8_SETTINGS)
+def test_an_fp8_cache_is_packed_wherever_stock_has_no_other(tmp_path, with_flashinfer, changes, flag):
+    assert cache_format(tmp_path, changes, kv_cache_dtype=flag) == "fp8_ds_mla"
 
 
 def test_v4_keeps_vllms_layer_where_atom_is_not_named(tmp_path):

@@ -7,6 +7,8 @@ cache. Selection, configuration, builders and layers are vLLM's own.
 import os
 import sys
 import types
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch
 
@@ -30,6 +32,26 @@ def install():
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect_model: inspect_model()  # a subprocess would lack all of the above
+
+
+@contextmanager
+def libraries():
+    """The layers look for DeepGEMM, FlashMLA and CuTe as they are built. Nothing that these tests run calls them."""
+    with ExitStack() as stack:
+        if not torch.cuda.is_available():
+            for module in "v4.nvidia.ops.sparse_attn_compress", "v32.nvidia.ops.fused_q":
+                unsupported = mock.Mock(is_fused_q_cutedsl_supported=lambda *_, **__: False)
+                sys.modules.setdefault(f"vllm.models.deepseek_{module}_cutedsl", unsupported)
+            for name, stand_in in {
+                "vllm.model_executor.layers.sparse_attn_indexer.has_deep_gemm": lambda: True,
+                "vllm.v1.attention.backends.mla.sparse_swa.get_mla_metadata": lambda: (None, None),
+                "vllm.platforms.current_platform.is_arch_support_pdl": lambda: False,
+                "vllm.v1.attention.backends.mla.index_group.SparseMLAIndexGroup.set_logical_topk_ready": mock.Mock(),
+                "torch.cuda.Event": object,
+                "torch.cuda.is_current_stream_capturing": lambda: False,
+            }.items():
+                stack.enter_context(mock.patch(name, stand_in))
+        yield
 
 
 def __getattr__(name):

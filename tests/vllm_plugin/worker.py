@@ -50,7 +50,9 @@ def engine_config(model, **arguments):
 def join_ranks(config, folder, rank=0, ranks=1):
     with set_current_vllm_config(config):
         init_distributed_environment(ranks, rank, f"file://{folder}/store", rank, "gloo")
-        initialize_model_parallel(ranks, decode_context_model_parallel_size=ranks)
+        initialize_model_parallel(
+            ranks, decode_context_model_parallel_size=config.parallel_config.decode_context_parallel_size
+        )
 
 
 class Worker:
