@@ -25,7 +25,7 @@ class Tuning:
 
     def tile_for(self, query_rows: int, tiles: Sequence[int]) -> int:
         """`tiles` can serve that many rows, and the first is the default."""
-        tuned = self.tile_rows.get(query_rows)
+        tuned = self.tile_rows.get(query_rows, tiles[0])
         return tuned if tuned in tiles else tiles[0]
 
 
