@@ -78,9 +78,12 @@ def accuracy(
     only_list: Annotated[bool, typer.Option("--list", help="Check the files and list the cases; run none.")] = False,
     output: Annotated[Path, typer.Option(metavar="DIR", help="Where the reports and logs go.")] = Path("accuracy-out"),
     models: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the random models here.")] = None,
-    url: Annotated[str | None, typer.Option(help="Test this running server instead of starting one.")] = None,
+    url: Annotated[
+        str | None, typer.Option(help="Test this running server. Its key, if any, is in ATOM_API_KEY.")
+    ] = None,
     server_log: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="That server's log, to check that our kernels ran.")
+        Path | None,
+        typer.Option(metavar="FILE", help="That server's log. A pass needs it to show that our kernels ran."),
     ] = None,
     stock_url: Annotated[str | None, typer.Option(help="Compare with this running stock server.")] = None,
 ) -> None:

@@ -76,8 +76,12 @@ def _describe(path: Path, document: Any, problem: Any) -> str:
     reason = plain.get(problem["type"], problem["msg"].removeprefix("Value error, "))
     if place == ["name"] and problem["type"] == "string_pattern_mismatch":
         reason = "names a folder, so use only ASCII letters, digits, '.', '_' and '-'"
-    if isinstance(problem["input"], str) and problem["type"] not in plain:
-        reason += f" (got {problem['input']!r})"
+    if (
+        isinstance(problem["input"], str)
+        and problem["type"] not in plain
+        and not {"args", "stock_args", "env"} & {*place}
+    ):
+        reason += f" (got {problem['input']!r})"  # flags and variables may hold secrets
     return ": ".join(filter(None, [where, ".".join(map(str, place)), reason]))
 
 

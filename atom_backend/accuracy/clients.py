@@ -1,21 +1,26 @@
 """Talks to a running vLLM or SGLang server."""
 
-import http.client
 import json
-import re
-import urllib.error
-import urllib.request
+import ssl
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import httpx
 
 Tokens = list[int]
 _Reply = TypeVar("_Reply")
+KEY_VARIABLE, STOCK_KEY_VARIABLE = "ATOM_API_KEY", "ATOM_STOCK_API_KEY"
 _CONCURRENCY = 32
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy cannot reach our loopback
+_HTTP = httpx.Client(
+    trust_env=False,  # a proxy cannot reach our loopback
+    verify=ssl.create_default_context(),
+    follow_redirects=True,
+    limits=httpx.Limits(max_keepalive_connections=0),  # a server may close an idle one just as it is reused
+)
 
 
 class RequestFailed(RuntimeError):
@@ -28,29 +33,31 @@ class Answer(NamedTuple):
 
 
 class Client(ABC):
-    def __init__(self, url: str, admin_key: str | None = None) -> None:
-        self.url, self._admin_key = url, admin_key
+    engine: ClassVar[str]
 
-    def request(
-        self, path: str, body: Any = None, *, headers: Mapping[str, str] | None = None, timeout_s: float = 900
-    ) -> str:
+    def __init__(self, url: str, admin_key: str | None = None, api_key: str | None = None) -> None:
+        self.url, self.admin_key, self.api_key = url, admin_key, api_key
+
+    def request(self, path: str, body: Any = None, *, key: str | None = None, timeout_s: float = 900) -> str:
         """A GET, or a POST if there is a body."""
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json", **(headers or {})})
+        key, url = key or self.api_key, self.url + path
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            with _DIRECT.open(request, timeout=timeout_s) as reply:
-                return str(reply.read().decode(errors="replace"))
-        except urllib.error.HTTPError as error:
-            detail = error.read(1000).decode(errors="replace")
-            raise RequestFailed(f"{self.url}{path} answered {error.code}: {detail}") from None
-        except (OSError, http.client.HTTPException) as error:
-            raise RequestFailed(f"{self.url}{path} did not answer: {getattr(error, 'reason', error)}") from None
+            reply = _HTTP.request("GET" if body is None else "POST", url, json=body, headers=headers, timeout=timeout_s)
+        except httpx.RequestError as error:
+            raise RequestFailed(f"{url} did not answer: {error}") from None
+        if reply.status_code == httpx.codes.UNAUTHORIZED:
+            hint = f"the key for --url goes in {KEY_VARIABLE}, and that for --stock-url in {STOCK_KEY_VARIABLE}"
+            raise RequestFailed(f"{url} answered 401, as the key is {'wrong' if key else 'missing'}; {hint}")
+        if not reply.is_success:
+            raise RequestFailed(f"{url} answered {reply.status_code}: {reply.text}")
+        return reply.text
 
     def post(self, path: str, body: Any) -> Any:
         return json.loads(self.request(path, body))
 
     def administer(self, path: str, body: Any) -> None:
-        self.request(path, body, headers={"Authorization": f"Bearer {self._admin_key}"} if self._admin_key else None)
+        self.request(path, body, key=self.admin_key)
 
     def is_healthy(self) -> bool:
         try:
@@ -59,8 +66,10 @@ class Client(ABC):
             return False
         return True
 
-    def model_name(self) -> str:
-        return str(json.loads(self.request("/v1/models"))["data"][0]["id"])
+    def model_names(self) -> Iterator[str]:
+        """First the name to ask for, then any other, and the path or name that the weights were loaded from."""
+        for model in json.loads(self.request("/v1/models"))["data"]:
+            yield from filter(None, [model["id"], model.get("root")])
 
     def answer(self, prompts: Sequence[Tokens], new_tokens: int, salt: str) -> list[Answer]:
         """Greedy answers, asked for all at once. Prompts share cached prefixes only under one salt."""
@@ -100,18 +109,25 @@ def _at_once(send: Callable[..., _Reply], *arguments: Sequence[Tokens]) -> list[
 
 
 class VllmClient(Client):
+    engine = "vllm"
+
     def start_profile(self, folder: Path) -> None:
         self.administer("/start_profile", {})  # the folder was a flag
 
     def totals(self) -> Counter[str]:
-        metrics = self.request("/metrics")
-        counters = {
-            "cached": "prefix_cache_hits",
-            "drafted": "spec_decode_num_draft_tokens",
-            "accepted": "spec_decode_num_accepted_tokens",
+        from prometheus_client.parser import text_string_to_metric_families
+
+        totals = Counter[str]()
+        names = {
+            "vllm:prefix_cache_hits_total": "cached",
+            "vllm:spec_decode_num_draft_tokens_total": "drafted",
+            "vllm:spec_decode_num_accepted_tokens_total": "accepted",
         }
-        samples = {name: re.findall(rf"(?m)^vllm:{key}_total\S* (\S+)$", metrics) for name, key in counters.items()}
-        return Counter({name: int(sum(map(float, values))) for name, values in samples.items()})
+        for family in text_string_to_metric_families(self.request("/metrics")):
+            for sample in family.samples:  # one for each engine of a data-parallel server
+                if sample.name in names:
+                    totals[names[sample.name]] += int(sample.value)
+        return totals
 
     def _ask(self, prompt: Tokens, new_tokens: int, salt: str) -> Answer:
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
@@ -126,9 +142,15 @@ class VllmClient(Client):
 
 
 class SglangClient(Client):
-    def __init__(self, url: str, admin_key: str | None = None) -> None:
-        super().__init__(url, admin_key)
+    engine = "sglang"
+
+    def __init__(self, url: str, admin_key: str | None = None, api_key: str | None = None) -> None:
+        super().__init__(url, admin_key, api_key)
         self._counts: list[Counter[str]] = []  # of each reply
+
+    def model_names(self) -> Iterator[str]:
+        yield from super().model_names()
+        yield from filter(None, [json.loads(self.request("/model_info")).get("model_path")])
 
     def start_profile(self, folder: Path) -> None:
         settings = {"activities": ["GPU"], "with_stack": False, "record_shapes": False}

@@ -1,8 +1,9 @@
 """What `atom-backend accuracy` prints, around the runner."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
@@ -13,7 +14,10 @@ from rich.text import Text
 
 from atom_backend.accuracy.cases import Case
 from atom_backend.accuracy.catalog import BadCases
+from atom_backend.accuracy.clients import KEY_VARIABLE, STOCK_KEY_VARIABLE
+from atom_backend.accuracy.output_folder import claimed, set_aside
 from atom_backend.accuracy.processes import interruptible
+from atom_backend.accuracy.redaction import Secrets
 from atom_backend.accuracy.reports import printable, write_reports
 from atom_backend.accuracy.results import Check, Result, Status
 from atom_backend.accuracy.runner import Runner
@@ -32,9 +36,14 @@ def list_cases(cases: Sequence[Case], console: Console) -> None:
     console.print(table)
 
 
-def _base_url(option: str, url: str | None) -> str | None:
+def _base_url(option: str, url: str | None, key_variable: str) -> str | None:
     if url is None:
         return None
+    if "@" in url or "?" in url:
+        raise BadCases(f"{option} takes an address without a user, password or query; a key goes in {key_variable}")
+    key = os.environ.get(key_variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadCases(f"{key_variable} must be one line of ASCII text")
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     try:
         parts = urlsplit(base)
@@ -66,7 +75,7 @@ def _progress(console: Console, name: str) -> Iterator[Progress]:
 
 def _print_check(check: Check, console: Console) -> None:
     line = printable(f"  {check.label:8}{check.name}: {check.detail}")
-    console.print(line, style="red" if check.passed is False else "", soft_wrap=True)
+    console.print(line, style="" if check.passed else "red", soft_wrap=True)
 
 
 def _print_result(result: Result, console: Console) -> None:
@@ -89,21 +98,27 @@ def run_cases(
     stock_url: str | None = None,
 ) -> Status:
     """The reports are rewritten after each case, and count those still to come as interrupted."""
-    url, stock_url = _base_url("--url", url), _base_url("--stock-url", stock_url)
+    url, stock_url = _base_url("--url", url, KEY_VARIABLE), _base_url("--stock-url", stock_url, STOCK_KEY_VARIABLE)
     if (url or stock_url) and len(cases) > 1:
         raise BadCases(f"a server that is already up fits one case, and {len(cases)} are selected")
     if server_log and not (url and server_log.is_file()):
         raise BadCases("--server-log must be the log file of the server at --url")
     if stock_url and (stock_url == url or cases[0].task != "parity"):
         raise BadCases("--stock-url is for the task parity, and must be another server than --url")
-    results = [Result(case, stopped=Status.INTERRUPTED, reason="did not run") for case in cases]
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        write_reports(results, output)
-    except OSError as error:
-        raise BadCases(f"cannot write to {output}: {error.strerror}") from None
-    with interruptible(), TemporaryDirectory(prefix="atom-models-") as scratch:
-        runner = Runner(output, models or Path(scratch), url, server_log, stock_url)
+    secrets = Secrets(cases)
+    results = [Result(secrets.hide_in_case(case), stopped=Status.INTERRUPTED, reason="did not run") for case in cases]
+    with interruptible(), TemporaryDirectory(prefix="atom-models-") as scratch, ExitStack() as stack:
+        try:
+            stack.enter_context(claimed(output))
+            set_aside(output, [case.name for case in cases], in_use=server_log)
+            write_reports(results, output)
+        except BlockingIOError:
+            raise BadCases(f"another run is writing to {output}; give this one its own --output") from None
+        except OSError as error:
+            raise BadCases(f"cannot write to {output}: {error.strerror}") from None
+        if url and not server_log:
+            console.print("Without --server-log nothing shows that atom ran, so the case cannot pass.", soft_wrap=True)
+        runner = Runner(output, models or Path(scratch), secrets, url, server_log, stock_url)
         for place, case in enumerate(cases):
             with _progress(console, case.name) as runner.progress:
                 results[place] = runner.run(case, lambda check: _print_check(check, console))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from atom_backend.accuracy.clients import Tokens
+from atom_backend.accuracy.identity import LogWitness, latest_start
 from atom_backend.accuracy.processes import read_log
 from atom_backend.accuracy.results import Check
 from atom_backend.accuracy.servers import Server
@@ -19,6 +20,8 @@ STOCK_KERNELS = re.compile(
     r"|sparse_attn_fwd|(cooperative|persistent)_?topk|topKPerRow|topk_main))",
     re.IGNORECASE,
 )
+# Not the kernels that schedule, combine or unpack for these.
+_OUR_ATTENTION = re.compile(r"atom_(decode|sparse|prefill)_(hopper(_fp8)?|portable)\b")
 _RAN, _NOT_LATE = "our kernels ran", "no compile after start-up"
 
 
@@ -63,7 +66,7 @@ def _read_traces(folder: Path, patience_s: float = 60) -> set[str]:
 def judge_profile(kernels: set[str], *, only_ours: bool) -> Check:
     ours = sorted(name for name in kernels if name.startswith("atom_"))
     stock = sorted({name[:80] for name in kernels if STOCK_KERNELS.search(name)})
-    if not any(re.match("atom_(decode(?!_schedule)|sparse|prefill)", name) for name in ours):
+    if not any(map(_OUR_ATTENTION.match, ours)):
         return Check(_RAN, False, f"none of the {len(kernels)} kernels in a profile is our attention")
     if only_ours and stock:
         return Check(_RAN, False, f"a profile also shows stock kernels: {', '.join(stock)}")
@@ -74,23 +77,29 @@ class KernelWatch:
     """Create it once the server is ready."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
-        log = read_log(server.log_path) if server.log_path else ""
-        if server.process is None:  # it has been up for a while
+        self._server, self._witness = server, None
+        log = self._log()
+        if server.process is None and server.log_path:  # it has been up for a while
+            self._witness = LogWitness(server.client, server.log_path)
             log = re.split(r"Application startup complete|The server is fired up", log)[0]
         self._builds_when_ready = len(builds_in(log))
 
+    def _log(self) -> str:
+        server = self._server
+        log = read_log(server.log_path) if server.log_path else ""
+        return log if server.process else latest_start(log, server.client.engine)
+
     def checks(self, prompts: Sequence[Tokens], *, only_ours: bool) -> list[Check]:
-        log_path = self._server.log_path
-        if log_path is None:
-            return [Check(name, None, "needs --server-log") for name in (_RAN, _NOT_LATE)]
-        log = read_log(log_path)
+        doubt = self._witness.doubt() if self._witness else None
+        if doubt or self._server.log_path is None:
+            return [Check(name, None, doubt or "needs --server-log") for name in (_RAN, _NOT_LATE)]
+        log = self._log()
         if not (decision := decision_in(log)):
-            ran = Check(_RAN, False, "the server's log does not name atom's kernels: is atom chosen, and INFO logged?")
+            ran = Check(_RAN, False, "the latest start does not name atom's kernels: is atom chosen, and INFO logged?")
         elif self._server.profile_folder is None or "on Triton interpreter" in log:
             ran = Check(_RAN, True, f"the log names {decision}")
         else:
             ran = judge_profile(profiled_kernels(self._server, prompts), only_ours=only_ours)
-        late = builds_in(read_log(log_path))[self._builds_when_ready :]
+        late = builds_in(self._log())[self._builds_when_ready :]
         detail = f"{len(late)} built late: {'; '.join(late[:3])}" if late else f"{self._builds_when_ready} built before"
         return [ran, Check(_NOT_LATE, not late, detail)]

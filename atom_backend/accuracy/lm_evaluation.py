@@ -8,14 +8,16 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import yaml
 
 from atom_backend.accuracy.cases import Case, LmEval
 from atom_backend.accuracy.clients import Client, RequestFailed
 from atom_backend.accuracy.processes import ProcessGroup, log_tail
+from atom_backend.accuracy.redaction import Secrets
 from atom_backend.accuracy.results import Check
-from atom_backend.accuracy.servers import LOOPBACK, Progress
+from atom_backend.accuracy.servers import Progress
 
 
 class LmEvalFailed(RuntimeError):
@@ -48,7 +50,7 @@ def _over_local_data(name: str, data_file: Path, folder: Path) -> list[str]:
 
 def _arguments(settings: LmEval, client: Client, folder: Path) -> list[str]:
     model = {
-        "model": client.model_name(),
+        "model": next(client.model_names()),
         "base_url": f"{client.url}/v1/{'chat/completions' if settings.chat else 'completions'}",
         "num_concurrent": settings.concurrency,
         "tokenizer_backend": "huggingface" if settings.needs_tokenizer else "none",
@@ -72,18 +74,21 @@ def _arguments(settings: LmEval, client: Client, folder: Path) -> list[str]:
     return [*arguments, "--tasks", settings.name]
 
 
-def evaluate(case: Case, client: Client, case_folder: Path, progress: Progress) -> Check:
-    folder, log_path = case_folder.absolute() / "lm-eval", case_folder / "lm-eval.log"
-    shutil.rmtree(folder, ignore_errors=True)  # an earlier run's score must not be read as this one's
-    folder.mkdir(parents=True)
-    direct = {"no_proxy": f"{LOOPBACK},{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"}
-    process = ProcessGroup([*program(), *_arguments(case.lm_eval, client, folder)], case.env | direct, log_path)
-    try:
-        while process.exit_status is None:
-            progress(f"lm-eval, {process.age_s:.0f} s: {log_tail(log_path, 1)[:120]}")
-            time.sleep(0.5)
-    finally:
-        process.stop()
+def evaluate(case: Case, client: Client, private: Path, public: Path, secrets: Secrets, progress: Progress) -> Check:
+    """lm-eval writes to the folder `private`, and `public` gets copies without the secrets."""
+    folder, log_path = private / "lm-eval", private / "lm-eval.log"
+    folder.mkdir()
+    unproxied = f"{urlsplit(client.url).hostname},{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
+    environment = case.env | {"no_proxy": unproxied, "OPENAI_API_KEY": client.api_key or ""}
+    with secrets.copying_log(log_path, public / log_path.name):
+        process = ProcessGroup([*program(), *_arguments(case.lm_eval, client, folder)], environment, log_path)
+        try:
+            while process.exit_status is None:
+                progress(f"lm-eval, {process.age_s:.0f} s: {log_tail(log_path, 1, secrets.hide)[:120]}")
+                time.sleep(0.5)
+        finally:
+            process.stop()
+            secrets.copy_folder(folder, public / folder.name)
     if not client.is_healthy():
         raise RequestFailed(f"{client.url} stopped answering while lm-eval ran")
     reports = list(folder.rglob("results_*.json"))

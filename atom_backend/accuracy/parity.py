@@ -17,6 +17,8 @@ Judge = Callable[[Sequence[Tokens], Sequence[Tokens]], list[list[float]]]
 
 # Tokens that follow a cached prompt. The engines send a few to the decode kernel, and many to prefill and merge.
 _CONTINUATIONS = (270, 3, 270, 40)
+# In nats. An fp8 cache costs a sound server up to 0.14, and one that ignored its prompt would be about 3 off.
+MAX_STOCK_ERROR = 0.5
 
 
 def random_prompts(lengths: Sequence[int], seed: int) -> list[Tokens]:
@@ -47,6 +49,9 @@ def mean_error(client: Client, judge: Judge, prompts: Sequence[Tokens], new_toke
 def compare(name: str, ours: float, stock: float, threshold: float) -> Check:
     if math.isinf(stock):
         return Check(name, False, "the stock backend's log-probabilities are not finite")
+    if stock > MAX_STOCK_ERROR:
+        detail = f"the stock backend's own error is {stock:.4f}, at most {MAX_STOCK_ERROR:g}; ours is {ours:.4f}"
+        return Check(name, False, f"{detail}, and no ratio to it means anything")
     ratio = ours / stock if stock else math.inf if ours else 1.0
     detail = f"error {ours:.4f} against the stock backend's {stock:.4f}: ratio {ratio:.2f}, at most {threshold:g}"
     return Check(name, ratio <= threshold, detail, ratio)

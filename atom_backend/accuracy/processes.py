@@ -109,8 +109,10 @@ def read_log(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
 
 
-def log_tail(path: Path, lines: int = 60) -> str:
+def log_tail(path: Path, lines: int = 60, hide: Callable[[str], str] = str) -> str:
+    """Lines are cut only after `hide` has seen them whole."""
     with path.open("rb") as log:
-        log.seek(max(0, path.stat().st_size - 64_000))
+        if log.seek(max(0, path.stat().st_size - 256_000)):
+            log.readline()
         text = log.read().decode(errors="replace")
-    return "\n".join([line[:400] for line in text.splitlines() if line.strip()][-lines:])
+    return "\n".join(hide(line)[:400] for line in [line for line in text.splitlines() if line.strip()][-lines:])

@@ -60,8 +60,8 @@ def _junit(results: Sequence[Result]) -> str:
             test = SubElement(suite, "testcase", classname=result.case.name, name=printable(check.name))
             if check.passed:
                 SubElement(test, "system-out").text = printable(check.detail)
-            else:
-                SubElement(test, "skipped" if check.passed is None else "failure", message=printable(check.detail))
+            else:  # a reader of JUnit would show a skipped check as no obstacle
+                SubElement(test, "failure", message=printable(check.detail))
         if result.stopped:
             test = SubElement(suite, "testcase", classname=result.case.name, name="ran to its end")
             error = SubElement(test, "error", type=result.stopped.label, message=printable(result.reason))

@@ -8,10 +8,11 @@ from atom_backend.accuracy.cases import Case
 
 
 class Status(IntEnum):
-    """Each value is the command's exit status; of several cases', the largest. 2 is for bad arguments and files."""
+    """Each value is the command's exit status; of several cases', the largest."""
 
     PASSED = 0
     FAILED = 1
+    REFUSED = 2  # as for bad arguments and files
     NEVER_CAME_UP = 3
     ERROR = 4
     INTERRUPTED = 130
@@ -24,7 +25,7 @@ class Status(IntEnum):
 @dataclass(frozen=True)
 class Check:
     name: str
-    passed: bool | None  # None if it could not be made
+    passed: bool | None  # None if it could not be made, which is no pass
     detail: str
     value: float | None = None  # the figure that is held against the threshold
 
@@ -44,7 +45,7 @@ class Result:
 
     @property
     def status(self) -> Status:
-        return self.stopped or (Status.FAILED if any(c.passed is False for c in self.checks) else Status.PASSED)
+        return self.stopped or (Status.PASSED if all(check.passed for check in self.checks) else Status.FAILED)
 
     @property
     def value(self) -> float | None:

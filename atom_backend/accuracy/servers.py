@@ -1,15 +1,18 @@
 """Starts an engine's server on loopback, waits for it, and stops it."""
 
 import json
+import os
 import secrets
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from atom_backend.accuracy.clients import CLIENTS, Client
+from atom_backend.accuracy.flags import read_flags, values_of
 from atom_backend.accuracy.processes import ProcessGroup, log_tail
 
 LOOPBACK = "127.0.0.1"
@@ -21,6 +24,7 @@ _ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
 }
+_RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 Progress = Callable[[str], None]
 
@@ -39,8 +43,11 @@ class Server:
     log_path: Path | None = None
     process: ProcessGroup | None = None
     profile_folder: Path | None = None
+    rendezvous_file: Path | None = None
 
-    def wait_until_ready(self, timeout_s: float, progress: Progress = lambda _: None) -> None:
+    def wait_until_ready(
+        self, timeout_s: float, progress: Progress = lambda _: None, hide: Callable[[str], str] = str
+    ) -> None:
         if self.process is None:
             if not self.client.is_healthy():
                 raise NeverCameUp(f"no healthy server answers at {self.client.url}", self.log_path)
@@ -50,12 +57,14 @@ class Server:
                 raise NeverCameUp(f"the server exited with status {status} before it was ready", self.log_path)
             if self.process.age_s > timeout_s:
                 raise NeverCameUp(f"the server was not ready after {timeout_s:g} s (start_timeout_s)", self.log_path)
-            progress(f"starting, {self.process.age_s:.0f} s: {log_tail(self.process.log_path, 1)[:120]}")
+            progress(f"starting, {self.process.age_s:.0f} s: {log_tail(self.process.log_path, 1, hide)[:120]}")
             time.sleep(0.5)
 
     def stop(self) -> None:
         if self.process is not None:
             self.process.stop()
+        if self.rendezvous_file is not None:
+            self.rendezvous_file.unlink(missing_ok=True)
 
 
 def _free_port() -> int:
@@ -78,6 +87,13 @@ def _command(engine: str, model: str, profile_folder: Path) -> list[str]:
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *quiet_and_profiled]
 
 
+def _can_meet_in_a_file(flags: dict[str, list[str]]) -> bool:
+    """Not SGLang's ranks on several nodes, nor its whole replicas, which would all take one file for their own."""
+    nodes, replicas = values_of(flags, "--nnodes"), values_of(flags, "--dp-size", "--data-parallel-size")
+    one_group = replicas[-1:] in ([], ["1"]) or "--enable-dp-attention" in flags
+    return one_group and nodes[-1:] in ([], ["1"])
+
+
 def start_server(
     engine: str,
     model: str,
@@ -92,8 +108,15 @@ def start_server(
     admin_key = secrets.token_hex() if engine == "sglang" else None  # which its profiler asks for
     command += ["--admin-api-key", admin_key] if admin_key else []
     command += ["--host", LOOPBACK, "--port", str(port)]  # last, so that they win
-    process = launcher(command, {**environment, **_ENVIRONMENT}, log_path)
-    return Server(CLIENTS[engine](f"http://{LOOPBACK}:{port}", admin_key), log_path, process, profile_folder)
+    environment, settings = {**environment, **_ENVIRONMENT}, read_flags(flags)
+    inherited, rendezvous = {**os.environ, **environment}, None
+    if engine == "sglang" and not inherited.get(_RENDEZVOUS) and _can_meet_in_a_file(settings):
+        # torch's TCP store listens on every interface, whatever address it is given.
+        rendezvous = Path(tempfile.gettempdir(), f"atom-rendezvous-{secrets.token_hex(16)}")
+        environment[_RENDEZVOUS] = f"file://{rendezvous}"
+    api_keys = values_of(settings, "--api-key") or [inherited.get("VLLM_API_KEY", "") if engine == "vllm" else ""]
+    client = CLIENTS[engine](f"http://{LOOPBACK}:{port}", admin_key, api_keys[-1])
+    return Server(client, log_path, launcher(command, environment, log_path), profile_folder, rendezvous)
 
 
 def with_atom(flags: Sequence[str]) -> list[str]:

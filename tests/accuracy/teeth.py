@@ -21,13 +21,15 @@ def run(case, folder, **options):
 
 
 def run_then(case, folder, further):
-    """Calls `further(url=, stock_url=, models=)` while the case's own servers are still up."""
+    """Calls `further(url=, stock_url=, models=, server_log=)` while the case's own servers are still up."""
     evaluate, models = parity.evaluate, folder / "models"
 
     def evaluate_then(settings, threshold, ours, stock, judge, progress):
         yield from evaluate(settings, threshold, ours, stock, judge, progress)
         with mock.patch.object(parity, "evaluate", evaluate):
-            further(url=ours.url, stock_url=stock.url, models=models)
+            further(
+                url=ours.url, stock_url=stock.url, models=models, server_log=folder / "sound" / case.name / "atom.log"
+            )
 
     with mock.patch.object(parity, "evaluate", evaluate_then):
         return run(case, folder / "sound", models=models)

@@ -25,6 +25,10 @@ def case(habits="", score="0.95", **fields):
     return CASE | {"env": {"HABITS": habits, "SCORE": score}} | fields
 
 
+def files_in(folder):
+    return [str(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file()]
+
+
 class Run:
     def __init__(self, folder, cases, *options):
         self.folder = folder
@@ -122,19 +126,39 @@ def test_text_from_a_case_or_a_log_stays_text(tmp_path):
     assert "out of memory <&>\ufffd" in ElementTree.fromstring(run.report("junit.xml")).find(".//error").text
 
 
-@pytest.mark.parametrize(("habits", "with_log", "status"), [("", False, 0), ("compiles-late", True, 1)])
-def test_a_running_server_is_tested_and_left_up(tmp_path, monkeypatch, habits, with_log, status):
-    monkeypatch.chdir(tmp_path)
-    server = start_server("sglang", "model", [], {"HABITS": habits, "PYTHONPATH": STAND_INS}, tmp_path / "its.log")
-    try:
-        server.wait_until_ready(60)
-        options = ["--url", f"{server.client.url}/v1/", *(["--server-log", "its.log"] if with_log else [])]
-        run = Run(tmp_path, [case()], *options).finish()
-        assert run.status == status and server.client.is_healthy()
-    finally:
-        server.stop()
-    verdicts = [check["status"] for check in run.records()[0]["checks"]]
-    assert verdicts == (["passed", "passed", "failed"] if with_log else ["passed", "skipped", "skipped"])
+def test_earlier_runs_are_kept_and_other_files_left_alone(tmp_path):
+    Run(tmp_path, [case(score="0.5"), case(name="two")]).finish()
+    (tmp_path / "out" / "one" / "notes.txt").write_text("mine")
+    first = {name: (tmp_path / "out" / name).read_bytes() for name in files_in(tmp_path / "out")}
+    run = Run(tmp_path, [case()]).finish()
+    (earlier,) = (tmp_path / "out" / "_earlier").iterdir()
+    assert run.records()[0]["value"] == 0.95 and run.report("one/notes.txt") == first.pop("one/notes.txt").decode()
+    assert {name: (earlier / name).read_bytes() for name in files_in(earlier)} == first and len(first) == 9
+    assert not (tmp_path / "out" / "two").exists()
+
+
+def test_a_folder_takes_one_run_at_a_time(tmp_path):
+    first = Run(tmp_path, [case("hangs")])
+    first.server()
+    second = Run(tmp_path, [case()]).finish()
+    first.process.terminate()
+    assert (second.status, first.finish().status) == (2, 130) and "another run is writing" in second.printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "in_a_file"),
+    [
+        ("--tp 8", True),
+        ("--tp 8 --dp 8 --enable-dp-attention", True),
+        ("--dp=2", False),
+        ("--nnodes 2 --node-rank 0 --dist-init-addr 127.0.0.1:1", False),
+    ],
+)
+def test_sglangs_ranks_meet_in_a_file_where_they_can(tmp_path, flags, in_a_file):
+    server = start_server(
+        "sglang", "model", flags.split(), {}, tmp_path / "log", lambda _, environment, __: environment
+    )
+    assert server.process.get("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "").startswith("file:///") is in_a_file
 
 
 @pytest.mark.parametrize(
@@ -143,6 +167,7 @@ def test_a_running_server_is_tested_and_left_up(tmp_path, monkeypatch, habits, w
         ([case(threshold="high")], [], "cases.yaml, case one: threshold:"),
         ([case(), case(name="two")], ["--url", "127.0.0.1:8000"], "fits one case, and 2 are selected"),
         ([case()], ["--url", "file:///model"], "give an address such as"),
+        ([case()], ["--url", "http://me:word@127.0.0.1:8000"], "a key goes in ATOM_API_KEY"),
         ([case()], ["--output", "cases.yaml"], "cannot write to cases.yaml"),
     ],
 )

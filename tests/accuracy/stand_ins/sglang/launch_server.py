@@ -10,15 +10,35 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 HABITS = os.environ.get("HABITS", "").split()
+KEY = sys.argv[sys.argv.index("--api-key") + 1] if "--api-key" in sys.argv else None
+SEEN = set()
 
 
 class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *parts):
+        if "no-access-log" not in HABITS:
+            super().log_message(*parts)
+
+    def do_POST(self):
+        """Answers token 7. Its prefill finds each log-probability 0.01 lower than its decode."""
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
+        cached = len(prompt) * (body["extra_key"] in SEEN and "no-cache" not in HABITS)
+        SEEN.add(body["extra_key"])
+        own = -1 - 0.001 * ("stock" in HABITS) - 1e-6 * bool(cached)
+        reply = {"output_token_logprobs": [[own, 7]] * count, "input_token_logprobs": [[-1.01, 7]] * len(prompt)}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"meta_info": reply | {"cached_tokens": cached}}).encode())
+
     def do_GET(self):
+        if KEY and self.path != "/health" and self.headers["Authorization"] != f"Bearer {KEY}":
+            return self.send_error(401)
         if self.path == "/v1/models" and "compiles-late" in HABITS:
             print("built kernel atom_merge_states (late)")
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(json.dumps({"data": [{"id": "model"}]}).encode())
+        self.wfile.write(json.dumps({"data": [{"id": sys.argv[2]}]}).encode())
         if self.path == "/v1/models" and "crashes" in HABITS:
             print("CUDA error: an illegal memory access")
             os._exit(1)
@@ -28,6 +48,8 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN if "stubborn" in HABITS else signal
 idle = [sys.executable, "-c", "import time; time.sleep(600)"]
 workers = [subprocess.Popen(idle), subprocess.Popen(idle, start_new_session="stubborn" in HABITS)]
 facts = {"arguments": sys.argv[1:], "pids": [os.getpid(), *(worker.pid for worker in workers)]}
+if "tells-all" in HABITS:
+    print(sys.argv, *os.environ.items(), sep="\n")
 Path("server.tmp").write_text(json.dumps(facts))
 Path("server.tmp").rename("server.json")
 if "dies" in HABITS:
@@ -37,4 +59,5 @@ if "hangs" in HABITS:
 if "stock" not in HABITS:
     print("atom serves the MLA layers on Triton interpreter\natom's kernels: portable decode\nbuilt kernel atom_decode")
 print("The server is fired up")
+HTTPServer.request_queue_size = 64
 HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
