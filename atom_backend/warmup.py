@@ -87,7 +87,9 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
     return setup
 
 
-def build_kernels(setup: Setup, heads: int, index_topk: int, batch_invariant: bool, device: torch.device) -> None:
+def build_kernels(
+    setup: Setup, heads: int, tp: int, index_topk: int, batch_invariant: bool, device: torch.device
+) -> None:
     dtype = setup.dtype
     kv_dtype = fp8_dtype(processor_of(device)) if setup.fp8_cache else dtype
     if setup.sparse:
@@ -101,9 +103,10 @@ def build_kernels(setup: Setup, heads: int, index_topk: int, batch_invariant: bo
         if fp8_queries_allowed() and setup.fp8_cache and hopper_tier_allowed(processor_of(device)):
             DecodePlans(replace(shape, fp8_queries=True)).warm_up()
     else:
-        if setup.fp8_cache:  # which SGLang packs, and vLLM only if it is spelled fp8_ds_mla
-            warm_up_sparse(device, heads=heads, dtype=dtype, kv_format="deepseek_v32")
-        warm_up_sparse(device, heads=heads, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
+        for count in sorted({heads, heads * tp}):  # a rank attends its shard of a prefill with every rank's heads
+            if setup.fp8_cache:  # which is packed, unless vLLM gives it to FlashInfer
+                warm_up_sparse(device, heads=count, dtype=dtype, kv_format="deepseek_v32")
+            warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
     warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=dtype, device=device)
     warm_up_merge(head_dim=setup.v_dim, dtype=dtype, device=device)
 
@@ -141,7 +144,7 @@ def run_warmup(
         index_topk = _size(config, "index_topk") if setup.sparse else 0
         console.print(f"Building for {heads} heads of {setup.model} on {processor_of(device).name}.")
         with console.status("compiling"):
-            build_kernels(setup, heads, index_topk, batch_invariant, device)
+            build_kernels(setup, heads, tp, index_topk, batch_invariant, device)
     console.print(f"{len(builds.history)} kernels are in {folders[0]} and {folders[1]}.", soft_wrap=True)
     if "TRITON_CACHE_DIR" not in os.environ:
         console.print(
