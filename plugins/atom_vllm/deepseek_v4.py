@@ -16,7 +16,7 @@ from vllm.utils.math_utils import cdiv, round_up
 from atom_backend import sparse_mla
 from atom_backend._serving import scratch
 from atom_backend.sparse.warmup import warm_up_sparse
-from atom_vllm import device, memory, refusals
+from atom_vllm import device, memory, refusals, self_check
 from atom_vllm.topk import choose_topk
 
 # The head counts for which vLLM's kernel that prepares the queries is compiled.
@@ -61,6 +61,7 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
         self._device = gpu = device.worker_device(vllm_config)
         choose_topk(self.indexer, gpu)
         warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
+        self_check.check_v4(self, vllm_config)
         scratch.reserve_sparse(
             gpu,
             heads=self.n_local_heads,

@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 from atom_backend import DecodePlan
 from atom_backend._serving.plans import DecodePlans
+from atom_vllm import self_check
 from atom_vllm.prefill import warm_up_merges
 
 
@@ -42,6 +43,7 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._plans = DecodePlans(impl.decode_shape)
         self._plans.warm_up()
+        self_check.check_dense(impl, kv_cache_spec, self._plans)
         warm_up_merges(vllm_config, impl.decode_shape.device)
 
     def _build_decode(

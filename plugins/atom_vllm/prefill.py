@@ -9,6 +9,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from atom_backend import merge_states, mla_prefill
 from atom_backend.merge.warmup import warm_up_merge
 from atom_backend.prefill.warmup import warm_up_prefill
+from atom_vllm import self_check
 from atom_vllm.device import worker_device
 from atom_vllm.names import NAME
 
@@ -31,6 +32,7 @@ class AtomPrefill(MLAPrefillBackend):
             dtype=self.vllm_config.model_config.dtype,
             device=worker_device(self.vllm_config),
         )
+        self_check.check_prefill(self)
         return super().clone()
 
     def run_prefill_new_tokens(
@@ -95,6 +97,7 @@ def warm_up_merges(vllm_config: Any, device: torch.device) -> None:
                 head_dims.add(prefill.qk_nope_head_dim + prefill.qk_rope_head_dim)
     for head_dim in sorted(head_dims):
         warm_up_merge(head_dim=head_dim, dtype=vllm_config.model_config.dtype, device=device)
+        self_check.check_merge(head_dim, vllm_config)
 
 
 def merge_attn_states(

@@ -74,7 +74,6 @@ _SPARSE_REPLACED = {
 _SPARSE_USED = {
     "V3.2": {
         f"{_V32}:SparseMLACommonMetadata": "num_decode_tokens query_start_loc req_id_per_token shardq",
-        "vllm.v1.attention.ops.shardq:shardq_rank_tokens": "vllm_config num_tokens",
         "vllm.v1.attention.backends.mla.sparse_utils:flat_kv_row_view": "kv_cache block_size",
         "vllm.v1.attention.backends.mla.sparse_utils:align_blocks_to_rows": "spec",
         "vllm.v1.attention.ops.metadata:compute_token_to_req_indices": (

@@ -12,12 +12,11 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
-from vllm.v1.attention.ops.shardq import shardq_rank_tokens
 
 from atom_backend import sparse_mla
 from atom_backend._serving import scratch
 from atom_backend.sparse.warmup import warm_up_sparse
-from atom_vllm import device, memory, names, patches, refusals
+from atom_vllm import device, memory, names, patches, refusals, self_check
 from atom_vllm.backend import AtomBackend
 from atom_vllm.prefill import warm_up_merges
 from atom_vllm.topk import choose_topk
@@ -47,8 +46,9 @@ class AtomSparseAttention(SparseMLACommonImpl):
         tokens, picks = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config.index_topk
         tokens_by_heads = {self.num_heads: tokens}
         if self.use_shardq:
-            all_heads = self.num_heads * config.parallel_config.tensor_parallel_size
-            tokens_by_heads[all_heads] = shardq_rank_tokens(config, tokens)
+            ranks = config.parallel_config.tensor_parallel_size
+            share = -(-tokens // ranks) + 2 * config.scheduler_config.max_num_seqs  # two rounded parts of each request
+            tokens_by_heads[self.num_heads * ranks] = min(share, tokens)
         for heads, most in tokens_by_heads.items():
             warm_up_sparse(
                 gpu, heads=heads, dtype=dtype, kv_lora_rank=self.kv_lora_rank, rope_dim=self.qk_rope_head_dim, **cache
@@ -100,6 +100,7 @@ class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(_LONGEST_ABSORBED, supports_spec_as_decode=True)
         warm_up_merges(vllm_config, device)
+        self_check.check_v32(vllm_config, layer_names[0], kv_cache_spec)
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Captured in the draft model's graph. The other tensors are views of buffers that vLLM keeps up to date."""

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from atom_backend import topk_transform
+from atom_backend._serving import self_check
 from atom_backend.topk.warmup import warm_up_topk
 from atom_vllm import patches
+from atom_vllm.seams import VLLM
 
 
 def choose_topk(indexer: Any, device: torch.device) -> None:
@@ -14,6 +16,7 @@ def choose_topk(indexer: Any, device: torch.device) -> None:
     if indexer is not None and indexer.indexer_op.topk_backend == "auto":
         patches.use_our_topk(indexer.indexer_op, decode=pick_for_decode, prefill=pick_for_prefill)
         warm_up_topk(k=indexer.topk_tokens, dtype=torch.float32, device=device)  # vLLM widens bfloat16 scores
+        self_check.check_topk(VLLM, k=indexer.topk_tokens, device=device)
 
 
 def pick_for_decode(
