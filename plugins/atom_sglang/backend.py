@@ -1,6 +1,6 @@
 """SGLang's attention interface, over our decode (the absorbed form) and our prefill (the expanded form)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
@@ -11,12 +11,25 @@ from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha imp
 from atom_backend import mla_decode, mla_prefill
 from atom_sglang import forms, startup
 from atom_sglang.metadata import Step, plan_step
+from atom_sglang.seams import CONTRACT
 
-# SGLang's layers look on the backend for the runner's translator of cache slots: in 1.0, and in 0.5.23.
-_SLOT_TRANSLATORS = ("runner_ids", "kv_index_translator")
+_EXPANDED_FORM = DeepseekMHAForwardMixin.__module__
+_CONTEXT = "sglang.srt.model_executor.forward_context"
 
 
 class AtomBackend(AttentionBackend):
+    OWN_NAMES = (
+        *("_plans", "_drafted", "_model", "_mla_layer", "_page_size", "_verifies", "_verify_mask"),
+        *("_attend_absorbed", "_attend_expanded", "_pages"),
+        "max_context_len",  # 0.5.23 sizes a mask of drafts by it, and fails without it
+    )
+    READ_BY: ClassVar[dict[str, str]] = {
+        "token_to_kv_pool": _CONTEXT,
+        "req_to_token_pool": _CONTEXT,
+        "forward_metadata": __name__,  # SGLang only clears it
+        "can_run_prefill_cuda_graph": "sglang.srt.model_executor.runner.prefill_cuda_graph_runner",
+    }
+
     needs_cpu_seq_lens = False
     forward_metadata: Step
 
@@ -31,10 +44,10 @@ class AtomBackend(AttentionBackend):
         self._verify_mask: Any = None
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.req_to_token_pool = runner.req_to_token_pool
-        self.max_context_len = runner.req_to_token_pool.req_to_token.shape[1]  # 0.5.23 sizes a mask of drafts by it
-        for name in _SLOT_TRANSLATORS:
-            if hasattr(runner, name):
-                setattr(self, name, getattr(runner, name))
+        self.max_context_len = runner.req_to_token_pool.req_to_token.shape[1]
+        # SGLang's layers look on the backend for the runner's translator of cache slots: in 1.0, and in 0.5.23.
+        translator = "runner_ids" if hasattr(runner, "runner_ids") else "kv_index_translator"
+        CONTRACT.assign(self, translator, getattr(runner, translator), read_by=_EXPANDED_FORM)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         """Eager steps come here too. A graph plans from SGLang's own buffers, so a replay needs no host work."""

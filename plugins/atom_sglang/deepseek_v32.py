@@ -4,42 +4,58 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend, DeepseekSparseAttnMultiStepBackend
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import DeepseekMHAForwardMixin
 
 from atom_backend import mla_prefill, sparse_mla
-from atom_sglang import sparse
-from atom_sglang.seams import SGLANG
+from atom_backend._serving import scratch
+from atom_sglang import lora, sparse
+from atom_sglang.seams import CONTRACT
 from atom_sglang.topk import V32Topk
 
 
 class Backend(DeepseekSparseAttnBackend):
+    OWN_NAMES = ("_kv_format", "_our_topk", "_batch_invariant", "_mla_layers")
+
+    use_mha: bool
+
     def __init__(self, runner: Any, **step: Any) -> None:
         packed = runner.token_to_kv_pool.dsa_kv_cache_store_fp8
         self._kv_format = "deepseek_v32" if packed else "plain"
         setup = sparse.prepare(runner, self._kv_format)
         self._our_topk, self._batch_invariant = setup.our_topk, setup.batch_invariant
+        self._mla_layers = [m for m in runner.model.modules() if isinstance(m, DeepseekMHAForwardMixin)]
         super().__init__(runner, **step)
         # On this route SGLang hands over the query's parts unjoined and the cache as it is, and plans nothing.
         self.dsa_prefill_impl = self.dsa_decode_impl = "fa3"
+        self.enable_auto_select_prefill_impl = False  # or each batch would choose another route
         if self._batch_invariant:  # whether a short prompt is expanded would depend on the others
-            if not hasattr(self, "supports_mha_one_shot"):
-                raise SGLANG.error("DeepseekSparseAttnBackend.supports_mha_one_shot", "is missing")
             self.supports_mha_one_shot = False
         if self._our_topk:
             self.dsa_topk_backend = V32Topk()
+
+    def set_dsa_prefill_impl(self, forward_batch: Any = None) -> None:
+        super().set_dsa_prefill_impl(forward_batch)
+        if self.use_mha:
+            self.use_mha = not any(lora.needs_absorbed_form(attn, forward_batch) for attn in self._mla_layers)
 
     def _build_topk_v2_plan(self, seqlens_expanded: torch.Tensor) -> Any:
         return None if self._our_topk else super()._build_topk_v2_plan(seqlens_expanded)
 
     def _forward_fa3(
         self,
+        *,
         q_rope: torch.Tensor,
         kv_cache: torch.Tensor,
         v_head_dim: int,
         q_nope: torch.Tensor,
         page_table: torch.Tensor,
         cache_seqlens: torch.Tensor,
+        cu_seqlens_q: torch.Tensor | None = None,
+        cu_seqlens_k: torch.Tensor | None = None,
+        max_seqlen_q: int = 1,
         sm_scale: float,
-        **for_fa3: Any,
+        logit_cap: float = 0.0,
+        page_size: int = 1,
     ) -> torch.Tensor:
         """`page_table` holds each token's picks, and `cache_seqlens` their count. Padding can make the two differ."""
         tokens = len(q_nope)
@@ -52,6 +68,7 @@ class Backend(DeepseekSparseAttnBackend):
             kv_lora_rank=v_head_dim,
             lengths=cache_seqlens[:tokens] if len(cache_seqlens) >= tokens else None,
             batch_invariant=self._batch_invariant,
+            workspace=scratch.workspace(q_nope.device),
             return_lse=False,
         )
         return out
@@ -83,7 +100,6 @@ def draft_backend(factory: Any, for_loop: bool) -> Any:
         return Backend(runner, **seeding)
     loop = {"topk": factory.topk, "speculative_num_steps": factory.speculative_num_steps, **seeding}
     steps = DeepseekSparseAttnMultiStepBackend(runner, **loop)  # which names the class of its steps
-    steps.attn_backends = [
-        Backend(runner, speculative_step_id=step, **loop) for step in range(len(steps.attn_backends))
-    ]
+    ours = [Backend(runner, speculative_step_id=step, **loop) for step in range(len(steps.attn_backends))]
+    CONTRACT.assign(steps, "attn_backends", ours)
     return steps

@@ -6,11 +6,14 @@ import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend, DeepseekV4MultiStepBackend
 
 from atom_backend import sparse_mla
+from atom_backend._serving import scratch
 from atom_sglang import sparse
 from atom_sglang.topk import V4Topk
 
 
 class Backend(DeepseekV4AttnBackend):
+    OWN_NAMES = ("_heads", "_attend")
+
     def __init__(self, runner: Any, **step: Any) -> None:
         setup = sparse.prepare(runner, "deepseek_v4")
         super().__init__(runner, **step)
@@ -53,6 +56,7 @@ class Backend(DeepseekV4AttnBackend):
             extra=extra,
             sink=attn_sink[heads],
             out=out[:, 0, heads],
+            workspace=scratch.workspace(q.device),
             return_lse=False,
         )
         return (out,)

@@ -1,6 +1,6 @@
 """The backend of EAGLE's drafting loop."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 
@@ -9,6 +9,8 @@ from atom_sglang.backend import AtomBackend
 
 class AtomDraftSteps(AttentionBackend):
     """One backend for each forward pass of the loop. The batch keeps its lengths while the draft grows."""
+
+    READ_BY: ClassVar[dict[str, str]] = {"attn_backends": "sglang.srt.speculative.eagle_worker_v2"}
 
     needs_cpu_seq_lens = False
 

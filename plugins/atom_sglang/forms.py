@@ -6,7 +6,7 @@ from sglang.srt.models.deepseek_common import attention_backend_handler as handl
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 from sglang.srt.runtime_context import get_exec
 
-from atom_sglang import NAME
+from atom_sglang import NAME, lora
 from atom_sglang.refusals import has_sinks
 
 # Saves about 0.3 ms a layer on an H200, which is the order of the host's time to launch a layer without a graph.
@@ -45,6 +45,7 @@ def _can_expand(attn: Any, batch: Any) -> bool:
         batch.forward_mode.is_extend_without_speculative()
         and not (attn.disable_chunked_prefix_cache and any(batch.extend_prefix_lens_cpu))
         and not has_sinks(attn)
+        and not lora.needs_absorbed_form(attn, batch)
         and _takes_parts()
         and not get_exec().deterministic.enable_deterministic_inference
     )

@@ -1,4 +1,4 @@
-"""Every patch that the plugin makes to SGLang. They are installed only in a process that builds our backend."""
+"""The patches that serving needs. They are installed only in a process that builds our backend."""
 
 import functools
 from typing import Any
@@ -11,22 +11,22 @@ from atom_backend import merge_states
 from atom_sglang import NAME, sparse
 from atom_sglang.backend import AtomBackend
 from atom_sglang.drafts import AtomDraftSteps
-from atom_sglang.seams import SGLANG
+from atom_sglang.seams import CONTRACT, SGLANG
+
+_DRAFT_UTILS = "sglang.srt.speculative.draft_utils"
 
 
 @functools.cache
 def install() -> None:
-    _use_our_merge()
-    _offer_draft_backends()
+    expanded_form = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha"
+    CONTRACT.patch("sglang.srt.layers.attention.merge_state:merge_state", _with_our_merge, read_by=expanded_form)
+    CONTRACT.patch(f"{_DRAFT_UTILS}:DraftBackendFactory._create_backend", _with_our_drafts, read_by=_DRAFT_UTILS)
     _allow_draft_extend_graphs()
 
 
-def _use_our_merge() -> None:
+def _with_our_merge(stock: Any) -> Any:
     """DeepSeek's layer merges the chunks of a prefix itself, with a function that it looks up at each call."""
-    module = SGLANG.find("sglang.srt.layers.attention.merge_state")
-    stock = module.merge_state
 
-    @functools.wraps(stock)
     def merge_state(
         prefix_output: torch.Tensor,
         prefix_lse: torch.Tensor,
@@ -41,31 +41,27 @@ def _use_our_merge() -> None:
             return stock(*states, output, output_lse)
         return merge_states(*states, out=output, out_lse=output_lse)
 
-    module.merge_state = merge_state
+    return merge_state
 
 
-def _offer_draft_backends() -> None:
+def _with_our_drafts(stock: Any) -> Any:
     """EAGLE finds its draft's backends in two dictionaries that are local to their functions."""
-    factory_class = SGLANG.find("sglang.srt.speculative.draft_utils:DraftBackendFactory")
-    create = factory_class._create_backend
 
-    @functools.wraps(create)
     def create_backend(
-        factory: Any, backend_name: str, backend_map: Any, error_template: str, stamps_children: bool = False
+        self: Any, backend_name: str, backend_map: Any, error_template: str, stamps_children: bool = False
     ) -> Any:
         def ours() -> tuple[str, Any]:
-            runner = factory.draft_model_runner
+            runner = self.draft_model_runner
             if family := sparse.module_for(runner):
-                return NAME, family.draft_backend(factory, for_loop=stamps_children)
-            return NAME, AtomDraftSteps(runner, factory.speculative_num_steps) if stamps_children else AtomBackend(
-                runner
-            )
+                return NAME, family.draft_backend(self, for_loop=stamps_children)
+            return NAME, AtomDraftSteps(runner, self.speculative_num_steps) if stamps_children else AtomBackend(runner)
 
-        return create(factory, backend_name, {**backend_map, NAME: ours}, error_template, stamps_children)
+        return stock(self, backend_name, {**backend_map, NAME: ours}, error_template, stamps_children)
 
-    factory_class._create_backend = create_backend
+    return create_backend
 
 
 def _allow_draft_extend_graphs() -> None:
     """EAGLE captures them for instances of a few stock classes. As a virtual subclass, ours inherits nothing."""
+    CONTRACT.require_read("TritonAttnBackend", by="sglang.srt.speculative.eagle_worker_v2")
     SGLANG.find("sglang.srt.layers.attention.triton_backend:TritonAttnBackend").register(AtomBackend)

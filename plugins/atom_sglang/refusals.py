@@ -35,6 +35,11 @@ def _chosen(args: Any) -> tuple[str | None, str | None]:
     )
 
 
+def is_named(server_args: Any) -> bool:
+    """For either phase, or for the draft."""
+    return NAME in (*_chosen(server_args), server_args.speculative_draft_attention_backend)
+
+
 def describe(server_args: Any, model: Any) -> Setup:
     """As much as is known before any layer is built."""
     args = _resolved(server_args)

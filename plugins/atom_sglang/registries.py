@@ -7,6 +7,7 @@ from atom_sglang import NAME, refusals, seams
 from atom_sglang.seams import SGLANG
 
 _CHOICES = "sglang.srt.arg_groups.choices"
+_HOOKS = "sglang.srt.plugins.hook_registry"
 
 # The lists that must hold our name before the arguments are parsed. The flag's own comes last, so that a release in
 # which another is missing does not offer the name.
@@ -27,8 +28,18 @@ def offer_name() -> None:
     override(lambda architecture: architecture == "DeepseekV4ForCausalLM")(refusals.keep_our_name)
     register = SGLANG.require("sglang.srt.layers.attention.attention_registry:register_attention_backend", ["name"])
     register(NAME)(_create_backend)
+    hook = SGLANG.require(f"{_HOOKS}:HookRegistry.register", ["target", "hook", "hook_type"])
+    hook("sglang.srt.runtime_context.publish", _prepare_scheduler, SGLANG.find(f"{_HOOKS}:HookType.AFTER"))
     for name_list in NAME_LISTS:
         SGLANG.find(name_list).append(NAME)
+
+
+def _prepare_scheduler(context: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
+    """Runs when a process has been given its arguments, and before it loads a model."""
+    if kwargs.get("role") == "scheduler" and refusals.is_named(server_args):
+        from atom_sglang import memory
+
+        memory.reserve_after_loading()
 
 
 def _create_backend(runner: Any) -> Any:
@@ -38,8 +49,10 @@ def _create_backend(runner: Any) -> Any:
             raise SGLANG.error(name_list, f"lacks {NAME!r}")
     seams.check_all()
 
-    from atom_sglang import backend, forms, patches, sparse
+    from atom_sglang import backend, forms, memory, patches, sparse
 
+    seams.CONTRACT.check_subclasses()
+    memory.require_reserved(runner)
     forms.register(refusals.target_model(runner.server_args))
     patches.install()
     family = sparse.module_for(runner)

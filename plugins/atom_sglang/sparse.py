@@ -5,15 +5,18 @@ import importlib
 from typing import Any
 
 import torch
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.runtime_context import get_schedule, max_prefill_buffer_tokens
 
 from atom_backend._runtime.devices import processor_of
-from atom_backend._serving import gate
+from atom_backend._serving import gate, scratch
 from atom_backend._serving.setup import Setup
 from atom_backend.prefill.warmup import warm_up_prefill
 from atom_backend.sparse.warmup import warm_up_sparse
 from atom_backend.topk.warmup import warm_up_topk
-from atom_sglang import refusals, seams
+from atom_sglang import refusals, seams, startup
+
+_V4_WINDOW = 128
+_V4_SPARE_ENTRIES = 4  # the table of slots is wider than the context, and counts whole pages
 
 
 def module_for(runner: Any) -> Any:
@@ -23,12 +26,31 @@ def module_for(runner: Any) -> Any:
         return None
     gate.check(setup)  # a draft model has not been seen before
     seams.check_sparse(str(setup.sparse_family))
-    return importlib.import_module(f"atom_sglang.deepseek_{'v4' if setup.sparse_family == 'V4' else 'v32'}")
+    module = importlib.import_module(f"atom_sglang.deepseek_{'v4' if setup.sparse_family == 'V4' else 'v32'}")
+    seams.CONTRACT.check_subclasses()
+    return module
 
 
 def local_heads(runner: Any) -> int:
-    layers = (module for module in runner.model.modules() if isinstance(module, RadixAttention))
-    return max((int(layer.tp_q_head_num) for layer in layers), default=1)
+    return max((int(layer.tp_q_head_num) for layer in startup.attention_layers(runner)), default=1)
+
+
+def reserve_scratch(runner: Any) -> None:
+    """Needs no cache. The target and its draft share the buffer: SGLang runs their attention on one stream."""
+    model, config = runner.model_config, runner.model_config.hf_text_config
+    setup = refusals.describe(runner.server_args, model)
+    if setup.sparse_family == "V4":
+        # The window, and either the indexer's picks or every entry of the 128-fold cache. SGLang pads each to 64.
+        widths = _V4_WINDOW, max(config.index_topk, model.context_len // 128 + _V4_SPARE_ENTRIES)
+        kv_format, picks = "deepseek_v4", sum(-(-width // 64) * 64 for width in widths)
+    else:
+        kv_format, picks = "deepseek_v32" if runner.kv_cache_dtype.itemsize == 1 else "plain", config.index_topk
+    # Without chunked prefill, one prompt may exceed the batch's limit.
+    tokens = max_prefill_buffer_tokens() or max(get_schedule().max_prefill_tokens, model.context_len)
+    if setup.batch_invariant:  # which unpacks no keys
+        tokens = 1
+    device = startup.device_of(runner)
+    scratch.reserve_sparse(device, heads=local_heads(runner), max_tokens=tokens, picks=picks, kv_format=kv_format)
 
 
 def prepare(runner: Any, kv_format: str) -> Setup:

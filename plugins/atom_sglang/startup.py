@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from atom_backend._runtime.devices import processor_of
 from atom_backend._serving import gate
 from atom_backend._serving.plans import DecodePlans, DecodeShape
+from atom_backend._serving.setup import Setup
 from atom_backend.merge.warmup import warm_up_merge
 from atom_backend.prefill.warmup import warm_up_prefill
 from atom_sglang import refusals
@@ -22,14 +24,25 @@ def is_absorbed(layer: Any, model: Any) -> bool:
     return bool(layer.tp_k_head_num == 1 and (layer.qk_head_dim, layer.v_head_dim) == widths)
 
 
-def prepare(runner: Any) -> DecodePlans:
-    model, device = runner.model_config, runner.req_to_token_pool.req_to_token.device
-    setup = refusals.describe(runner.server_args, model)
+def device_of(runner: Any) -> torch.device:
+    """With its index, as the runner's tensors have it."""
+    return torch.empty(0, device=runner.device).device
+
+
+def attention_layers(runner: Any) -> list[Any]:
+    return [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+
+
+def _expanded_layer(runner: Any) -> Any:
+    return next((layer for layer in attention_layers(runner) if not is_absorbed(layer, runner.model_config)), None)
+
+
+def describe_loaded(runner: Any) -> Setup:
+    """Refuses a model that we cannot serve. Needs no cache."""
+    setup = refusals.describe(runner.server_args, runner.model_config)
     gate.check(setup)  # a draft model has not been seen before
 
-    layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
-    heads = next((layer.tp_q_head_num for layer in layers if is_absorbed(layer, model)), 1)
-    expanded = next((layer for layer in layers if not is_absorbed(layer, model)), None)
+    layers = attention_layers(runner)
     setup = dataclasses.replace(
         setup,
         sliding_window=any(layer.sliding_window_size > 0 for layer in layers),
@@ -37,26 +50,35 @@ def prepare(runner: Any) -> DecodePlans:
         scaled_cache=any(layer.k_scale_float not in (None, 1.0) for layer in layers),
         cache=_cache_name(runner),
     )
-    if expanded is not None:
+    if (expanded := _expanded_layer(runner)) is not None:
         setup = dataclasses.replace(setup, qk_dim=expanded.qk_head_dim, v_dim=expanded.v_head_dim)
-    gate.admit(setup, processor_of(device))
+    gate.admit(setup, processor_of(device_of(runner)))
+    return setup
 
-    plans = DecodePlans(
-        DecodeShape(
-            max_requests=_MOST_REQUESTS,
-            max_query_len=2**30 // heads,  # in a prefill graph, a prompt of any length is absorbed
-            usual_query_len=setup.flags["--speculative-num-draft-tokens"] or 1,
-            heads=heads,
-            kv_lora_rank=setup.kv_lora_rank,
-            rope_dim=setup.rope_dim,
-            dtype=setup.dtype,
-            kv_dtype=runner.kv_cache_dtype,
-            batch_invariant=setup.batch_invariant,
-            device=device,
-        )
+
+def decode_shape(runner: Any, setup: Setup) -> DecodeShape:
+    absorbed = (layer for layer in attention_layers(runner) if is_absorbed(layer, runner.model_config))
+    heads = next((layer.tp_q_head_num for layer in absorbed), 1)
+    return DecodeShape(
+        max_requests=_MOST_REQUESTS,
+        max_query_len=2**30 // heads,  # in a prefill graph, a prompt of any length is absorbed
+        usual_query_len=setup.flags["--speculative-num-draft-tokens"] or 1,
+        heads=heads,
+        kv_lora_rank=setup.kv_lora_rank,
+        rope_dim=setup.rope_dim,
+        dtype=setup.dtype,
+        kv_dtype=runner.kv_cache_dtype,
+        batch_invariant=setup.batch_invariant,
+        device=device_of(runner),
     )
+
+
+def prepare(runner: Any) -> DecodePlans:
+    setup, device = describe_loaded(runner), device_of(runner)
+    plans = DecodePlans(decode_shape(runner, setup))
     plans.warm_up()
-    if expanded is not None and (setup.our_prefill or setup.is_draft):  # a draft may prefill on its decode backend
+    prefills = setup.our_prefill or setup.is_draft  # a draft may prefill on its decode backend
+    if prefills and _expanded_layer(runner) is not None:
         warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
         warm_up_merge(head_dim=setup.v_dim, dtype=setup.dtype, device=device)
     return plans

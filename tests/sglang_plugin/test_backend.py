@@ -9,7 +9,7 @@ import torch
 from atom_backend.decode.reference import decode_reference
 from atom_backend.prefill.reference import prefill_reference
 from tests.sglang_plugin.servers import FP8
-from tests.sglang_plugin.worker import mla_layer, new_batch, worker
+from tests.sglang_plugin.worker import mla_layer, new_batch, scratch_is_as_at_sizing, worker
 from tests.support import assert_attention_close
 
 pytestmark = pytest.mark.sglang_on_cpu
@@ -110,6 +110,11 @@ def positions_to_verify(runner):
 
 def test_drafts_can_be_verified_without_lengths_on_the_host(run):
     assert run(positions_to_verify) == [10, 11, 12, 13]
+
+
+def test_scratch_is_reserved_before_the_cache_is_sized(run):
+    run(drafting)
+    assert run(scratch_is_as_at_sizing)
 
 
 def test_queries_and_keys_may_come_joined(run):

@@ -156,5 +156,5 @@ def test_a_stock_server_loads_no_kernel_and_no_patch(small_model, tmp_path):
         served(server, [MEDIUM])
         loaded = set(server.probe("our_modules"))
     assert "atom_sglang.registries" in loaded
-    assert not {"atom_sglang.patches", "atom_sglang.forms", "atom_backend.decode"} & loaded
+    assert not {"atom_sglang.patches", "atom_sglang.forms", "atom_sglang.memory", "atom_backend.decode"} & loaded
     assert "atom's kernels" not in server.log_path.read_text()

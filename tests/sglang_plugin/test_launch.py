@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import sglang
@@ -182,6 +183,10 @@ class TestOtherReleases:
         monkeypatch.setattr(sys.modules[module], name, ["fa3"])
         with pytest.raises(SeamError, match=f"{name} lacks 'atom'"):
             ATTENTION_BACKENDS["atom"](None)
+
+    def test_a_cache_that_was_sized_without_our_scratch_is_noticed(self):
+        with pytest.raises(SeamError, match="sized its cache before atom could reserve its scratch"):
+            ATTENTION_BACKENDS["atom"](SimpleNamespace(device="cpu"))
 
     def test_the_name_is_withheld_if_a_registry_is_gone(self, monkeypatch, caplog):
         import atom_sglang

@@ -1,19 +1,11 @@
-"""Which launches of a sparse model pass the gate, through SGLang's own parser, and what a server then builds."""
-
-import dataclasses
-from concurrent.futures import ProcessPoolExecutor
+"""Which launches of a sparse model pass the gate, through SGLang's own parser."""
 
 import pytest
 import torch
-from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import override_platform
 
-from atom_backend._serving.seams import SeamError
-from atom_sglang import refusals, seams
-from tests.servers import write_tokenizer
-from tests.sglang_plugin import without_gpu, worker
-from tests.sglang_plugin.servers import NO_GRAPHS
+from atom_sglang import refusals
 from tests.sglang_plugin.test_launch import ATOM, EAGLE, resolve
 from tests.sparse_models import write_config
 
@@ -97,39 +89,3 @@ def test_v41_is_refused_by_name(launch):
 def test_other_gpus_are_refused(launch):
     with pytest.raises(ValueError, match="only on Hopper GPUs"):
         launch("v4", ATOM, on_hopper=False)
-
-
-def test_the_seams_hold_and_a_changed_one_is_named(monkeypatch):
-    seams.check_sparse("V4")
-    monkeypatch.setattr(DeepseekV4AttnBackend, "_use_sparse_prefill", lambda self, batch: True)
-    seams.check_sparse("V3.2")
-    with pytest.raises(SeamError, match=r"_use_sparse_prefill takes \(self, batch\)"):
-        seams.check_sparse("V4")
-
-
-def load_backends(model):
-    """In a process of its own: the modules of the model's backend, of its top-k, and of EAGLE's backends."""
-    from sglang.srt.layers.rotary_embedding import rope_variant
-    from sglang.srt.speculative.draft_utils import DraftBackendFactory
-
-    describe = refusals.describe
-    refusals.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
-    torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: (9, 0), lambda: "cpu"
-    flags = f"{ATOM} --device cpu --load-format dummy --context-length 4096 --max-total-tokens 16384"
-    worker._load(["--model-path", model, *flags.split(), *NO_GRAPHS, "--max-running-requests", "2"])
-    runner = worker._runner
-    factory = DraftBackendFactory(runner, topk=1, speculative_num_steps=3)
-    backends = [
-        runner.attn_backend,
-        factory.create_draft_extend_backend(),
-        *factory.create_decode_backend().attn_backends,
-    ]
-    return {(type(backend).__module__, type(backend.dsa_topk_backend).__module__) for backend in backends}
-
-
-@pytest.mark.parametrize("name", ["v32", "v4"])
-def test_the_model_and_its_draft_get_our_backend_and_top_k(tmp_path, name):
-    model = write_config(tmp_path, name, hidden_size=256, q_lora_rank=128, o_lora_rank=128, num_attention_heads=2)
-    write_tokenizer(tmp_path)
-    with ProcessPoolExecutor(1, without_gpu.fresh) as process:
-        assert process.submit(load_backends, model).result() == {(f"atom_sglang.deepseek_{name}", "atom_sglang.topk")}

@@ -11,6 +11,7 @@ from sglang.srt.layers.attention.dsv4.indexer import topk_transform_pytorch_vect
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4SingleKVPool
 from sglang.test.kernels.deepseek_v4.k_cache_reference import quant_to_nope_fp8_rope_bf16_pack_triton
 
+from atom_backend._serving import scratch
 from atom_sglang import deepseek_v4, deepseek_v32
 from atom_sglang.topk import V4Topk, V32Topk
 from tests.sparse.batches import ints
@@ -18,6 +19,13 @@ from tests.sparse_models import pad_heads
 from tests.support import assert_attention_close
 
 HEADS, SCALE = 2, 0.05
+
+
+@pytest.fixture(autouse=True)
+def _scratch(device):
+    """As a server has it before it builds a backend."""
+    indexed = torch.empty(0, device=device).device
+    scratch.reserve_sparse(indexed, heads=HEADS, max_tokens=2, picks=16, kv_format="plain")
 
 
 def exact_keys(count, width, group, device):

@@ -1,5 +1,6 @@
 """SGLang's model runner on the CPU, in a process of its own, and batches for its attention layers."""
 
+import dataclasses
 import importlib
 import itertools
 from concurrent.futures import ProcessPoolExecutor
@@ -7,8 +8,11 @@ from contextlib import contextmanager
 
 import torch
 
+from atom_backend._serving import scratch
+from tests.servers import write_tokenizer
 from tests.sglang_plugin import without_gpu
 from tests.sglang_plugin.servers import ATOM, NO_GRAPHS, SMALL_ON_CPU
+from tests.sparse_models import write_config
 
 _runner = None
 
@@ -19,6 +23,29 @@ def worker(model, *arguments):
     with ProcessPoolExecutor(1, without_gpu.fresh) as process:
         process.submit(_load, ["--model-path", str(model), *SMALL_ON_CPU, *NO_GRAPHS, *ATOM, *arguments]).result()
         yield lambda function, *args: process.submit(_call, function, *args).result()
+
+
+@contextmanager
+def sparse_worker(folder, name, *arguments, **changes):
+    """The same for a small sparse model with dummy weights, as on a Hopper GPU."""
+    sizes = {"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 128, "num_attention_heads": 2}
+    model = write_config(folder, name, **sizes | changes)
+    write_tokenizer(folder)
+    flags = "--device cpu --load-format dummy --context-length 4096 --max-total-tokens 16384 --max-running-requests 4"
+    with ProcessPoolExecutor(1, without_gpu.fresh) as process:
+        process.submit(_load_sparse, ["--model-path", model, *flags.split(), *NO_GRAPHS, *ATOM, *arguments]).result()
+        yield lambda function, *args: process.submit(_call, function, *args).result()
+
+
+def _load_sparse(arguments):
+    from sglang.srt.layers.rotary_embedding import rope_variant
+
+    from atom_sglang import refusals
+
+    describe = refusals.describe
+    refusals.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
+    torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: (9, 0), lambda: "cpu"
+    _load(arguments)
 
 
 def _load(arguments):
@@ -33,7 +60,26 @@ def _load(arguments):
     server_args.resolve_once()
     one_batch.publish(server_args, role="scheduler", ranks=one_batch.SpawnRanks(world_rank=0, gpu_id=0))
     one_batch._init_process_global_configs()
+    _note_scratch_at_sizing()
     _runner = one_batch.load_model(server_args, PortArgs.init_new(server_args), 0, 0)[0].torch_runner
+
+
+def _note_scratch_at_sizing():
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    allocate = ModelRunner.alloc_memory_pool
+
+    def note_then_allocate(runner, *args, **kwargs):
+        runner.scratch_at_sizing = dict(scratch._buffers)
+        allocate(runner, *args, **kwargs)
+
+    ModelRunner.alloc_memory_pool = note_then_allocate
+
+
+def scratch_is_as_at_sizing(runner):
+    """Whether there was a buffer when SGLang sized its cache, and it is still the one in use."""
+    (buffer,) = runner.scratch_at_sizing.values()
+    return buffer is scratch.workspace(buffer.device)
 
 
 def _call(function, *args):

@@ -1,0 +1,45 @@
+"""Reserves our scratch once a model has been loaded. SGLang sizes its cache next, and only then builds a backend."""
+
+import functools
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import attention_backends
+
+from atom_backend._serving import plans
+from atom_sglang import NAME, seams, sparse, startup
+from atom_sglang.seams import CONTRACT, SGLANG
+
+_RUNNER = "sglang.srt.model_executor.model_runner"
+
+_devices_with_scratch: set[torch.device] = set()
+
+
+@functools.cache
+def reserve_after_loading() -> None:
+    """The target and its draft are both loaded before either gets a cache."""
+
+    def wrap(stock: Any) -> Any:
+        def initialize(self: Any) -> None:
+            stock(self)
+            if NAME in ([self.draft_attention_backend] if self.draft_attention_backend else attention_backends()):
+                _reserve(self)
+
+        return initialize
+
+    CONTRACT.patch(f"{_RUNNER}:ModelRunner.initialize", wrap, read_by=_RUNNER)
+
+
+def _reserve(runner: Any) -> None:
+    seams.check_all()
+    if sparse.module_for(runner):
+        sparse.reserve_scratch(runner)
+    else:
+        plans.reserve_scratch(startup.decode_shape(runner, startup.describe_loaded(runner)))
+    _devices_with_scratch.add(startup.device_of(runner))
+
+
+def require_reserved(runner: Any) -> None:
+    """SGLang logs a hook that it could not apply, and carries on."""
+    if startup.device_of(runner) not in _devices_with_scratch:
+        raise SGLANG.error(f"{_RUNNER}:ModelRunner", "sized its cache before atom could reserve its scratch")
