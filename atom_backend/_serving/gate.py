@@ -91,6 +91,11 @@ REFUSALS = (
         "this checkpoint has KV scales, which another backend would apply to a cache that atom keeps unscaled",
         sglang="drop --prefill-attention-backend and --decode-attention-backend",
     ),
+    Refusal(
+        lambda s: s.batch_invariant and s.other_backend == "flashinfer",
+        "flashinfer chooses its form of attention by the batch, so its results are not batch-invariant",
+        sglang="drop --prefill-attention-backend and --decode-attention-backend, and use --attention-backend atom",
+    ),
     # Sparse models
     Refusal(
         lambda s: s.sparse and not s.on_hopper,

@@ -38,6 +38,7 @@ class Setup:
     cache: str = "auto"  # as --kv-cache-dtype spells it
     our_prefill: bool = True
     our_decode: bool = True
+    other_backend: str | None = None  # which serves the prefill or the decode that is not ours
     our_topk: bool = True
     on_hopper: bool = True
     platform: str = field(default_factory=lambda: "rocm" if torch.version.hip else "cuda")  # later sm_90, gfx942...

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import DeepseekMHAForwardMixin
 
 from atom_backend import mla_decode, mla_prefill
-from atom_sglang import forms, startup
+from atom_sglang import forms, self_check, startup
 from atom_sglang.metadata import Step, plan_step
 from atom_sglang.seams import CONTRACT
 
@@ -48,6 +48,7 @@ class AtomBackend(AttentionBackend):
         # SGLang's layers look on the backend for the runner's translator of cache slots: in 1.0, and in 0.5.23.
         translator = "runner_ids" if hasattr(runner, "runner_ids") else "kv_index_translator"
         CONTRACT.assign(self, translator, getattr(runner, translator), read_by=_EXPANDED_FORM)
+        self_check.check_dense(self, runner, self._plans)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         """Eager steps come here too. A graph plans from SGLang's own buffers, so a replay needs no host work."""

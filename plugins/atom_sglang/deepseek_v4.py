@@ -7,7 +7,7 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 
 from atom_backend import sparse_mla
 from atom_backend._serving import scratch
-from atom_sglang import sparse
+from atom_sglang import self_check, sparse
 from atom_sglang.topk import V4Topk
 
 
@@ -22,6 +22,7 @@ class Backend(DeepseekV4AttnBackend):
         if setup.our_topk:
             self.dsa_topk_backend = V4Topk()
             self.flashinfer_topk_transform = self.dsa_topk_backend.transform
+        self_check.check_v4(self, runner)
 
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:
         """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""

@@ -61,6 +61,7 @@ def describe(server_args: Any, model: Any) -> Setup:
         cache=args.kv_cache_dtype,
         our_prefill=prefill == NAME,
         our_decode=decode == NAME,
+        other_backend=next((name for name in (prefill, decode) if name != NAME), None),
         is_draft=model.is_draft_model,
         drafts=args.speculative_algorithm and args.speculative_algorithm.upper(),
         context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,

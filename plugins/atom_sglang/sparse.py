@@ -8,12 +8,13 @@ import torch
 from sglang.srt.runtime_context import get_schedule, max_prefill_buffer_tokens
 
 from atom_backend._runtime.devices import processor_of
-from atom_backend._serving import gate, scratch
+from atom_backend._serving import gate, scratch, self_check
 from atom_backend._serving.setup import Setup
 from atom_backend.prefill.warmup import warm_up_prefill
 from atom_backend.sparse.warmup import warm_up_sparse
 from atom_backend.topk.warmup import warm_up_topk
 from atom_sglang import refusals, seams, startup
+from atom_sglang.seams import SGLANG
 
 _V4_WINDOW = 128
 _V4_SPARE_ENTRIES = 4  # the table of slots is wider than the context, and counts whole pages
@@ -66,6 +67,8 @@ def prepare(runner: Any, kv_format: str) -> Setup:
     warm_up_sparse(device, heads=local_heads(runner), dtype=setup.dtype, kv_format=kv_format)
     if setup.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
+        self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)
     if setup.sparse_family == "V3.2":
         warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
+        self_check.check_prefill(SGLANG, qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
     return setup

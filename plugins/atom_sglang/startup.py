@@ -7,12 +7,13 @@ import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from atom_backend._runtime.devices import processor_of
-from atom_backend._serving import gate
+from atom_backend._serving import gate, self_check
 from atom_backend._serving.plans import DecodePlans, DecodeShape
 from atom_backend._serving.setup import Setup
 from atom_backend.merge.warmup import warm_up_merge
 from atom_backend.prefill.warmup import warm_up_prefill
 from atom_sglang import refusals
+from atom_sglang.seams import SGLANG
 
 # SGLang pads batches beyond its own limit on requests, and a plan's size does not depend on this one.
 _MOST_REQUESTS = 1 << 20
@@ -80,7 +81,9 @@ def prepare(runner: Any) -> DecodePlans:
     prefills = setup.our_prefill or setup.is_draft  # a draft may prefill on its decode backend
     if prefills and _expanded_layer(runner) is not None:
         warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
+        self_check.check_prefill(SGLANG, qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
         warm_up_merge(head_dim=setup.v_dim, dtype=setup.dtype, device=device)
+        self_check.check_merge(SGLANG, head_dim=setup.v_dim, dtype=setup.dtype, device=device)
     return plans
 
 

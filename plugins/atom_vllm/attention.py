@@ -17,7 +17,7 @@ from vllm.v1.attention.backend import max_decode_query_len
 from atom_backend import mla_decode, mla_prefill
 from atom_backend._runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend._serving import plans
-from atom_vllm import device, memory, names, patches, refusals
+from atom_vllm import device, lora, memory, names, patches, refusals
 from atom_vllm.prefill import AtomPrefill
 
 # The longest query that takes the absorbed form. That form spends 3.4 times the arithmetic on a pair of tokens, but
@@ -29,6 +29,7 @@ _LONGEST_ABSORBED_FP8 = 32
 class AtomAttention(MLACommonImpl):
     can_return_lse_for_decode = True
     supports_dcp = True
+    adapters: Any = None  # set by the metadata builder, once vLLM has wrapped the layers
 
     def __init__(self, *, sinks: torch.Tensor | None = None, **layer: Any) -> None:
         super().__init__(**layer)
@@ -72,8 +73,10 @@ class AtomAttention(MLACommonImpl):
         if self.dcp_world_size > 1:
             return 1  # a rank's share of the keys does not tell which of them each of several tokens may see
         longest: int = _LONGEST_ABSORBED_FP8 if self._fp8_cache else _LONGEST_ABSORBED
-        if envs.VLLM_BATCH_INVARIANT:
-            # Where a prompt is cut into chunks depends on its neighbours. Only one kernel for all hides the cuts.
+        # Where a prompt is cut into chunks depends on its neighbours, and only one kernel for all hides the cuts.
+        # vLLM's own expanded form leaves out an adapter on `kv_b_proj`.
+        loses_adapters = config.lora_config and not names.is_atom(config.attention_config.mla_prefill_backend)
+        if envs.VLLM_BATCH_INVARIANT or loses_adapters:
             longest = config.scheduler_config.max_num_batched_tokens + config.scheduler_config.max_num_seqs
         return max(longest, int(max_decode_query_len(config)))
 
@@ -136,10 +139,10 @@ class AtomAttention(MLACommonImpl):
         if not isinstance(prefill.prefill_backend, AtomPrefill) or self.dcp_world_size > 1:
             super().forward_mha(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale)
             return
-        context = prefill.chunked_context
+        context, first = prefill.chunked_context, attn_metadata.num_decode_tokens
         out, lse = mla_prefill(
             q,
-            *self._expand(kv_c_normed, k_pe),
+            *self._expand(kv_c_normed, k_pe, slice(first, first + len(q))),
             prefill.query_start_loc,
             prefill.query_start_loc,
             scale=self.scale,
@@ -152,9 +155,13 @@ class AtomAttention(MLACommonImpl):
             return
         for chunk in context.chunks:
             state = out[chunk.token_slice], lse[chunk.token_slice]
+            tokens = None
+            if self.adapters is not None:  # a row of context has the adapter of its request's first new token
+                starts = chunk.query_start_loc + (first + chunk.token_slice.start)
+                tokens = starts[chunk.token_to_seq[: chunk.num_context_tokens]]
             mla_prefill(
                 q[chunk.token_slice],
-                *self._expand(*self._gather(chunk, prefill, kv_c_and_k_pe_cache, k_scale)),
+                *self._expand(*self._gather(chunk, prefill, kv_c_and_k_pe_cache, k_scale), tokens),
                 chunk.query_start_loc,
                 chunk.cu_seq_lens,
                 scale=self.scale,
@@ -185,8 +192,11 @@ class AtomAttention(MLACommonImpl):
         input_dtype = _get_kv_b_proj_input_dtype(self.kv_b_proj, use_fp8_prefill=False)
         return latent.to(input_dtype or latent.dtype), rope.unsqueeze(1)
 
-    def _expand(self, latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each head's keys and values."""
-        both = self.kv_b_proj(latent)[0].view(-1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
+    def _expand(self, latent: torch.Tensor, rope: torch.Tensor, tokens: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each head's keys and values. `tokens` are those of the batch whose adapters the rows get."""
+        both = self.kv_b_proj(latent)[0]
+        if self.adapters is not None:
+            lora.add_adapters(self.adapters, latent, both, tokens)
+        both = both.view(-1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
         k_nope, v = both.split([self.qk_nope_head_dim, self.v_head_dim], -1)
         return self._concat_k_nope_k_pe(k_nope, rope), v

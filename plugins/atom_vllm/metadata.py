@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 from atom_backend import DecodePlan
 from atom_backend._serving.plans import DecodePlans
-from atom_vllm import self_check
+from atom_vllm import lora, self_check
 from atom_vllm.prefill import warm_up_merges
 
 
@@ -41,6 +41,9 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
         self.reorder_batch_threshold = impl.decode_shape.max_query_len
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        for name in layer_names:
+            layer = vllm_config.compilation_config.static_forward_context[name]
+            layer.impl.adapters = lora.adapters_of(layer)
         self._plans = DecodePlans(impl.decode_shape)
         self._plans.warm_up()
         self_check.check_dense(impl, kv_cache_spec, self._plans)

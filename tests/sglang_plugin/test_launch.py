@@ -72,6 +72,7 @@ def test_each_flag_takes_the_name_and_keeps_it(launch, flag):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        ("--enable-deterministic-inference --prefill-attention-backend flashinfer", "not batch-invariant"),
         (f"{EAGLE} --speculative-eagle-topk 2", "tree drafts; use --speculative-eagle-topk 1"),
         (f"{EAGLE} --speculative-eagle-topk 2 --page-size 16", "tree drafts"),
         (f"{EAGLE} --speculative-eagle-topk 1 --enable-multi-layer-eagle", "drop --enable-multi-layer-eagle"),
