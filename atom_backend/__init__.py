@@ -4,25 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from atom_backend.decode.launcher import mla_decode
-    from atom_backend.decode.plan import DecodePlan
-    from atom_backend.merge.launcher import merge_states
-    from atom_backend.prefill.launcher import mla_prefill
-    from atom_backend.sparse.launcher import sparse_mla
-    from atom_backend.topk.launcher import topk_transform
-    from atom_backend.training.launcher import sink_attention
+    from atom_backend.ops.decode.api import mla_decode
+    from atom_backend.ops.decode.plan import DecodePlan
+    from atom_backend.ops.merge.api import merge_states
+    from atom_backend.ops.prefill.api import mla_prefill
+    from atom_backend.ops.sparse.api import sparse_mla
+    from atom_backend.ops.topk.api import topk_transform
+    from atom_backend.ops.training.api import sink_attention
 
 __all__ = ["DecodePlan", "merge_states", "mla_decode", "mla_prefill", "sink_attention", "sparse_mla", "topk_transform"]
 
 # Imported on first use, so that an engine can load the plugin without loading torch or Triton.
 _HOMES = {
-    "DecodePlan": "decode.plan",
-    "merge_states": "merge.launcher",
-    "mla_decode": "decode.launcher",
-    "mla_prefill": "prefill.launcher",
-    "sink_attention": "training.launcher",
-    "sparse_mla": "sparse.launcher",
-    "topk_transform": "topk.launcher",
+    "DecodePlan": "ops.decode.plan",
+    "merge_states": "ops.merge.api",
+    "mla_decode": "ops.decode.api",
+    "mla_prefill": "ops.prefill.api",
+    "sink_attention": "ops.training.api",
+    "sparse_mla": "ops.sparse.api",
+    "topk_transform": "ops.topk.api",
 }
 
 

@@ -1,3 +1,3 @@
-from atom_backend.cli import app
+from atom_backend.tools.cli import app
 
 app(prog_name="atom-backend")

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from atom_backend.accuracy.models.files import VOCABULARY, write_tokenizer
-from atom_backend.accuracy.processes import interruptible, log_tail
-from atom_backend.accuracy.servers import NeverCameUp, start_server
-from atom_backend.bench.versions import ENGINES, LIBRARIES, installed_versions
+from atom_backend.tools.accuracy.models.files import VOCABULARY, write_tokenizer
+from atom_backend.tools.accuracy.processes import interruptible, log_tail
+from atom_backend.tools.accuracy.servers import NeverCameUp, start_server
+from atom_backend.tools.bench.versions import ENGINES, LIBRARIES, installed_versions
 
 BACKENDS = {"default": [], "atom": ["--attention-backend", "atom"]}
 FIGURES = {"median_itl_ms": "median ITL", "mean_tpot_ms": "mean TPOT", "mean_ttft_ms": "mean TTFT"}

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from atom_backend.bench.measure import Row
-from atom_backend.bench.op import OURS
-from atom_backend.bench.runner import OPS
-from atom_backend.tuning.plot import check_plot_path
+from atom_backend.tools.bench.measure import Row
+from atom_backend.tools.bench.op import OURS
+from atom_backend.tools.bench.runner import OPS
+from atom_backend.tools.tune.plot import check_plot_path
 
 _WITHOUT_PEERS = ("invariant",)
 _TICKS = (0.25, 0.5, 0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4, 8)

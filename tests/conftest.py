@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import interpreter
+from tests.helpers import interpreter
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 
 # SGLang cannot share a process with vLLM, so its tests run only when they are named.
-collect_ignore = ["sglang_plugin"]
+collect_ignore = ["plugins/sglang"]
 
 os.environ["ATOM_TUNING_DIR"] = str(Path(__file__).parent)  # it holds no table, whatever the user has tuned
 

@@ -10,8 +10,8 @@ from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha imp
 
 from atom_backend import mla_decode, mla_prefill
 from atom_sglang import forms, self_check, startup
+from atom_sglang.contract import CONTRACT
 from atom_sglang.metadata import Step, plan_step
-from atom_sglang.seams import CONTRACT
 
 _EXPANDED_FORM = DeepseekMHAForwardMixin.__module__
 _CONTEXT = "sglang.srt.model_executor.forward_context"

@@ -7,7 +7,7 @@ from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTIO
 from sglang.srt.runtime_context import get_exec
 
 from atom_sglang import NAME, lora
-from atom_sglang.refusals import has_sinks
+from atom_sglang.support import has_sinks
 
 # Saves about 0.3 ms a layer on an H200, which is the order of the host's time to launch a layer without a graph.
 _LARGE_SAVING_FLOPS = 1.5e11

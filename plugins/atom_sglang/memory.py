@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import attention_backends
 
-from atom_backend._serving import plans
-from atom_sglang import NAME, seams, sparse, startup
-from atom_sglang.seams import CONTRACT, SGLANG
+from atom_backend.serving import plans
+from atom_sglang import NAME, contract, sparse, startup
+from atom_sglang.contract import CONTRACT, SGLANG
 
 _RUNNER = "sglang.srt.model_executor.model_runner"
 
@@ -31,7 +31,7 @@ def reserve_after_loading() -> None:
 
 
 def _reserve(runner: Any) -> None:
-    seams.check_all()
+    contract.check_all()
     if sparse.module_for(runner):
         sparse.reserve_scratch(runner)
     else:

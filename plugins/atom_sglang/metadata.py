@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from atom_backend import DecodePlan
-from atom_backend._serving.plans import DecodePlans
+from atom_backend.serving.plans import DecodePlans
 
 
 @dataclass

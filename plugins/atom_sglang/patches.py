@@ -10,8 +10,8 @@ from sglang.srt.runtime_context import attention_backends
 from atom_backend import merge_states
 from atom_sglang import NAME, sparse
 from atom_sglang.backend import AtomBackend
+from atom_sglang.contract import CONTRACT, SGLANG
 from atom_sglang.drafts import AtomDraftSteps
-from atom_sglang.seams import CONTRACT, SGLANG
 
 _DRAFT_UTILS = "sglang.srt.speculative.draft_utils"
 

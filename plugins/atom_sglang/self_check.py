@@ -8,10 +8,10 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 
 from atom_backend import mla_decode
-from atom_backend._serving import self_check
-from atom_backend._serving.plans import DecodePlans
-from atom_backend._serving.self_check import LayerShape, Sample, copy_with
-from atom_sglang.seams import SGLANG
+from atom_backend.serving import self_check
+from atom_backend.serving.plans import DecodePlans
+from atom_backend.serving.self_check import LayerShape, Sample, copy_with
+from atom_sglang.contract import SGLANG
 
 
 def check_dense(backend: Any, runner: Any, plans: DecodePlans) -> None:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_schedule, max_prefill_buffer_tokens
 
-from atom_backend._runtime.devices import processor_of
-from atom_backend._serving import gate, scratch, self_check
-from atom_backend._serving.setup import Setup
-from atom_backend.prefill.warmup import warm_up_prefill
-from atom_backend.sparse.warmup import warm_up_sparse
-from atom_backend.topk.warmup import warm_up_topk
-from atom_sglang import refusals, seams, startup
-from atom_sglang.seams import SGLANG
+from atom_backend.ops.prefill.warmup import warm_up_prefill
+from atom_backend.ops.sparse.warmup import warm_up_sparse
+from atom_backend.ops.topk.warmup import warm_up_topk
+from atom_backend.runtime.devices import processor_of
+from atom_backend.serving import scratch, self_check, support
+from atom_backend.serving.config import Setup
+from atom_sglang import contract, startup
+from atom_sglang import support as sglang_support
+from atom_sglang.contract import SGLANG
 
 _V4_WINDOW = 128
 _V4_SPARE_ENTRIES = 4  # the table of slots is wider than the context, and counts whole pages
@@ -22,13 +23,13 @@ _V4_SPARE_ENTRIES = 4  # the table of slots is wider than the context, and count
 
 def module_for(runner: Any) -> Any:
     """The module with the model's `Backend` and `draft_backend`, or None for a dense model."""
-    setup = refusals.describe(runner.server_args, runner.model_config)
+    setup = sglang_support.describe(runner.server_args, runner.model_config)
     if not setup.sparse:
         return None
-    gate.check(setup)  # a draft model has not been seen before
-    seams.check_sparse(str(setup.sparse_family))
-    module = importlib.import_module(f"atom_sglang.deepseek_{'v4' if setup.sparse_family == 'V4' else 'v32'}")
-    seams.CONTRACT.check_subclasses()
+    support.check(setup)  # a draft model has not been seen before
+    contract.check_sparse(str(setup.sparse_family))
+    module = importlib.import_module(f"atom_sglang.models.deepseek_{'v4' if setup.sparse_family == 'V4' else 'v32'}")
+    contract.CONTRACT.check_subclasses()
     return module
 
 
@@ -39,7 +40,7 @@ def local_heads(runner: Any) -> int:
 def reserve_scratch(runner: Any) -> None:
     """Needs no cache. The target and its draft share the buffer: SGLang runs their attention on one stream."""
     model, config = runner.model_config, runner.model_config.hf_text_config
-    setup = refusals.describe(runner.server_args, model)
+    setup = sglang_support.describe(runner.server_args, model)
     if setup.sparse_family == "V4":
         # The window, and either the indexer's picks or every entry of the 128-fold cache. SGLang pads each to 64.
         widths = _V4_WINDOW, max(config.index_topk, model.context_len // 128 + _V4_SPARE_ENTRIES)
@@ -56,13 +57,13 @@ def reserve_scratch(runner: Any) -> None:
 
 def prepare(runner: Any, kv_format: str) -> Setup:
     model, device = runner.model_config, runner.req_to_token_pool.req_to_token.device
-    setup = refusals.describe(runner.server_args, model)
+    setup = sglang_support.describe(runner.server_args, model)
     setup = dataclasses.replace(setup, cache="auto" if kv_format == "plain" else "fp8_e4m3")
     if setup.sparse_family == "V3.2":
         setup = dataclasses.replace(
             setup, qk_dim=model.qk_nope_head_dim + model.qk_rope_head_dim, v_dim=model.v_head_dim
         )
-    gate.admit(setup, processor_of(device))
+    support.admit(setup, processor_of(device))
 
     warm_up_sparse(device, heads=local_heads(runner), dtype=setup.dtype, kv_format=kv_format)
     if setup.our_topk:

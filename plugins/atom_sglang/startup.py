@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 
-from atom_backend._runtime.devices import processor_of
-from atom_backend._serving import gate, self_check
-from atom_backend._serving.plans import DecodePlans, DecodeShape
-from atom_backend._serving.setup import Setup
-from atom_backend.merge.warmup import warm_up_merge
-from atom_backend.prefill.warmup import warm_up_prefill
-from atom_sglang import refusals
-from atom_sglang.seams import SGLANG
+from atom_backend.ops.merge.warmup import warm_up_merge
+from atom_backend.ops.prefill.warmup import warm_up_prefill
+from atom_backend.runtime.devices import processor_of
+from atom_backend.serving import self_check, support
+from atom_backend.serving.config import Setup
+from atom_backend.serving.plans import DecodePlans, DecodeShape
+from atom_sglang import support as sglang_support
+from atom_sglang.contract import SGLANG
 
 # SGLang pads batches beyond its own limit on requests, and a plan's size does not depend on this one.
 _MOST_REQUESTS = 1 << 20
@@ -40,20 +40,20 @@ def _expanded_layer(runner: Any) -> Any:
 
 def describe_loaded(runner: Any) -> Setup:
     """Refuses a model that we cannot serve. Needs no cache."""
-    setup = refusals.describe(runner.server_args, runner.model_config)
-    gate.check(setup)  # a draft model has not been seen before
+    setup = sglang_support.describe(runner.server_args, runner.model_config)
+    support.check(setup)  # a draft model has not been seen before
 
     layers = attention_layers(runner)
     setup = dataclasses.replace(
         setup,
         sliding_window=any(layer.sliding_window_size > 0 for layer in layers),
-        sinks=any(map(refusals.has_sinks, runner.model.modules())),
+        sinks=any(map(sglang_support.has_sinks, runner.model.modules())),
         scaled_cache=any(layer.k_scale_float not in (None, 1.0) for layer in layers),
         cache=_cache_name(runner),
     )
     if (expanded := _expanded_layer(runner)) is not None:
         setup = dataclasses.replace(setup, qk_dim=expanded.qk_head_dim, v_dim=expanded.v_head_dim)
-    gate.admit(setup, processor_of(device_of(runner)))
+    support.admit(setup, processor_of(device_of(runner)))
     return setup
 
 

@@ -15,9 +15,9 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import max_decode_query_len
 
 from atom_backend import mla_decode, mla_prefill
-from atom_backend._runtime.devices import hopper_tier_allowed, processor_of
-from atom_backend._serving import plans
-from atom_vllm import device, lora, memory, names, patches, refusals
+from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
+from atom_backend.serving import plans
+from atom_vllm import device, lora, memory, names, patches, support
 from atom_vllm.prefill import AtomPrefill
 
 # The longest query that takes the absorbed form. That form spends 3.4 times the arithmetic on a pair of tokens, but
@@ -35,7 +35,7 @@ class AtomAttention(MLACommonImpl):
         super().__init__(**layer)
         config = get_current_vllm_config()
         names.choose_prefill(config.attention_config)  # the layer selects its prefill backend next
-        refusals.admit_layer(
+        support.admit_layer(
             config,
             self,
             sliding_window=layer["sliding_window"],

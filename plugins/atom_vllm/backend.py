@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import MultipleOf
 
-from atom_vllm import refusals
+from atom_vllm import support
 from atom_vllm.attention import AtomAttention
 from atom_vllm.metadata import AtomMetadataBuilder
 from atom_vllm.names import NAME
@@ -53,7 +53,7 @@ class AtomBackend(MLACommonBackend):
         supported = ", ".join(cls.supported_kv_cache_dtypes)
         blocks = cls.get_supported_kernel_block_sizes()[0].base
         clearer = {
-            "sliding window not supported": refusals.SLIDING_WINDOW,
+            "sliding window not supported": support.SLIDING_WINDOW,
             "kv_cache_dtype not supported": f"the cache dtype is {layer['kv_cache_dtype']}; atom supports {supported}",
             "dtype not supported": f"the model's dtype is {layer['dtype']}; atom supports bfloat16 and float16",
             "block_size not supported": f"the block size is {layer['block_size']}; atom supports multiples of {blocks}",

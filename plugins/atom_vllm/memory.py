@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
-from atom_backend._serving import scratch
+from atom_backend.serving import scratch
 
 # Covers the partial results of a prefill that splits its keys, at any head size.
 PREFILL_SCRATCH_BYTES = 64 << 20

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport
 
 from atom_backend import DecodePlan
-from atom_backend._serving.plans import DecodePlans
+from atom_backend.serving.plans import DecodePlans
 from atom_vllm import lora, self_check
 from atom_vllm.prefill import warm_up_merges
 

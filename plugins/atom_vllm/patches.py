@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from atom_vllm import names, refusals, seams
+from atom_vllm import contract, names, support
 
 _MLA_LAYER, _KIMI_LAYER = "vllm.model_executor.layers.attention.mla_attention", "vllm.models.kimi_k3.nvidia.mla"
 _MERGE_CALLERS = (_MLA_LAYER, _KIMI_LAYER)
@@ -29,19 +29,19 @@ def install() -> None:
 
 def _check_new_configurations() -> None:
     """DeepSeek V4.1 takes a backend that it does not know for FlashMLA, so refusals cannot wait for a layer."""
-    create = seams.require("vllm.engine.arg_utils:EngineArgs.create_engine_config", ["self"])
+    create = contract.require("vllm.engine.arg_utils:EngineArgs.create_engine_config", ["self"])
 
     @functools.wraps(create)
     def create_engine_config(*args: Any, **kwargs: Any) -> Any:
         config = create(*args, **kwargs)
         if names.is_chosen(config.attention_config):
-            refusals.check_model(config, config.model_config)
+            support.check_model(config, config.model_config)
         if _draft_names_atom(config):
-            refusals.check_model(config, config.speculative_config.draft_model_config)
+            support.check_model(config, config.speculative_config.draft_model_config)
         return config
 
     # Fail here, where the plugin can still stand aside, if the fields that every server's start reads are gone.
-    seams.require("vllm.config:AttentionConfig", ["backend", "backend_per_kind", "mla_prefill_backend"])
+    contract.require("vllm.config:AttentionConfig", ["backend", "backend_per_kind", "mla_prefill_backend"])
     arguments: Any = sys.modules["vllm.engine.arg_utils"].EngineArgs
     arguments.create_engine_config = create_engine_config
 
@@ -52,19 +52,21 @@ def _draft_names_atom(config: Any) -> bool:
 
 def _select_by_kind_of_layer() -> None:
     """vLLM gives one class to every layer. Sparse ones need another, and those that are not MLA vLLM's own choice."""
-    select = seams.require("vllm.v1.attention.selector:_cached_get_attn_backend", ["backend", "attn_selector_config"])
+    select = contract.require(
+        "vllm.v1.attention.selector:_cached_get_attn_backend", ["backend", "attn_selector_config"]
+    )
 
     @functools.wraps(select, assigned=(*functools.WRAPPER_ASSIGNMENTS, "cache_clear"))
     def select_backend(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(select).bind(*args, **kwargs)
         if names.is_atom(call.arguments.get("backend")):
             _log_through_vllm()
-            seams.check_all()
+            contract.check_all()
             layer = call.arguments["attn_selector_config"]
             if not layer.use_mla:
                 call.arguments["backend"] = None
             elif layer.use_sparse:
-                seams.check_sparse("V3.2")
+                contract.check_sparse("V3.2")
                 _pack_fp8_caches()
                 call.arguments["backend"] = None
                 per_tensor = _keeps_one_scale(lambda: select(*call.args, **call.kwargs), layer.kv_cache_dtype)
@@ -90,7 +92,7 @@ def _keeps_one_scale(select_stock: Callable[[], Any], cache_dtype: str | None) -
 def _pack_fp8_caches() -> None:
     """The layer turns fp8 into fp8_ds_mla by the backend's name."""
     parameters = ["attn_backend", "kv_cache_dtype"]
-    stock = seams.require(f"{_MLA_LAYER}:_canonicalize_sparse_mla_kv_cache_dtype", parameters, exactly=True)
+    stock = contract.require(f"{_MLA_LAYER}:_canonicalize_sparse_mla_kv_cache_dtype", parameters, exactly=True)
 
     @functools.wraps(stock)
     def cache_format(attn_backend: Any, kv_cache_dtype: str) -> Any:
@@ -111,21 +113,21 @@ class _SparseChoice:
         return names.NAME
 
     def get_class(self) -> Any:
-        from atom_vllm.sparse import AtomPerTensorSparseBackend, AtomSparseBackend
+        from atom_vllm.models.deepseek_v32 import AtomPerTensorSparseBackend, AtomSparseBackend
 
         return AtomPerTensorSparseBackend if self.per_tensor else AtomSparseBackend
 
 
 def _prepare_workers_for_v4() -> None:
     """V4 picks its layer's class from a fixed list. Only a worker that will build it should import its module."""
-    init_device = seams.require("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", ["self"])
+    init_device = contract.require("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", ["self"])
 
     @functools.wraps(init_device)
     def init_device_then_patch(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         result, config = init_device(wrapper, *args, **kwargs), wrapper.vllm_config
         if names.is_chosen(config.attention_config) or _draft_names_atom(config):
             _log_through_vllm()
-            if refusals.sparse_family(config) == "V4":
+            if support.sparse_family(config) == "V4":
                 _use_our_v4_layer()
         return result
 
@@ -135,10 +137,10 @@ def _prepare_workers_for_v4() -> None:
 
 @functools.cache
 def _use_our_v4_layer() -> None:
-    seams.check_all()
-    seams.check_sparse("V4")
-    select = seams.require(f"{_V4_MODEL}:_select_dsv4_attn_cls", ["vllm_config"], exactly=True)
-    from atom_vllm.deepseek_v4 import AtomV4Attention
+    contract.check_all()
+    contract.check_sparse("V4")
+    select = contract.require(f"{_V4_MODEL}:_select_dsv4_attn_cls", ["vllm_config"], exactly=True)
+    from atom_vllm.models.deepseek_v4 import AtomV4Attention
 
     @functools.wraps(select)
     def select_layer(vllm_config: Any) -> Any:
@@ -150,7 +152,7 @@ def _use_our_v4_layer() -> None:
 
 def use_our_topk(operator: Any, *, decode: Callable[..., None], prefill: Callable[..., None]) -> None:
     """An indexer's operator names its selector, and vLLM keeps one for each name. Ours is one more; none is changed."""
-    selector = seams.require("vllm.model_executor.layers.indexer_topk:get_indexer_topk", ["backend"])(names.NAME)
+    selector = contract.require("vllm.model_executor.layers.indexer_topk:get_indexer_topk", ["backend"])(names.NAME)
     selector.forward, selector.forward_prefill = decode, prefill
     operator.topk_backend = names.NAME
 
@@ -168,7 +170,7 @@ def use_our_merge() -> None:
 
     for name in _MERGE_CALLERS:
         if name in sys.modules:  # Kimi's is loaded by now if the model is Kimi
-            seams.require(f"{name}:merge_attn_states", ["output", "prefix_output", "suffix_output"])
+            contract.require(f"{name}:merge_attn_states", ["output", "prefix_output", "suffix_output"])
             caller: Any = sys.modules[name]
             caller.merge_attn_states = merge_attn_states
 
@@ -182,7 +184,7 @@ def profile_our_temporaries() -> None:
 
 @functools.cache
 def _profile_temporaries_in(module: str, layer_class: str, method: str) -> None:
-    attend = seams.require(f"{module}:{layer_class}.{method}", ["self"])
+    attend = contract.require(f"{module}:{layer_class}.{method}", ["self"])
     from vllm.forward_context import get_forward_context
 
     @functools.wraps(attend)

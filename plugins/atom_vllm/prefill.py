@@ -7,8 +7,8 @@ from vllm import envs
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from atom_backend import merge_states, mla_prefill
-from atom_backend.merge.warmup import warm_up_merge
-from atom_backend.prefill.warmup import warm_up_prefill
+from atom_backend.ops.merge.warmup import warm_up_merge
+from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_vllm import self_check
 from atom_vllm.device import worker_device
 from atom_vllm.names import NAME

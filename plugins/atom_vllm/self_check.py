@@ -8,11 +8,11 @@ import torch
 from vllm.platforms import current_platform
 
 from atom_backend import sparse_mla
-from atom_backend._serving import self_check
-from atom_backend._serving.plans import DecodePlans
-from atom_backend._serving.self_check import LayerShape, Sample, copy_with
+from atom_backend.serving import self_check
+from atom_backend.serving.plans import DecodePlans
+from atom_backend.serving.self_check import LayerShape, Sample, copy_with
+from atom_vllm.contract import VLLM
 from atom_vllm.device import worker_device
-from atom_vllm.seams import VLLM
 
 _KV_SCALE, _Q_SCALE = 0.3, 0.4  # far from 1 and from each other, so that a lost or exchanged one shows
 

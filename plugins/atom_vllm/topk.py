@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from atom_backend import topk_transform
-from atom_backend._serving import self_check
-from atom_backend.topk.warmup import warm_up_topk
+from atom_backend.ops.topk.warmup import warm_up_topk
+from atom_backend.serving import self_check
 from atom_vllm import patches
-from atom_vllm.seams import VLLM
+from atom_vllm.contract import VLLM
 
 
 def choose_topk(indexer: Any, device: torch.device) -> None:

@@ -6,9 +6,9 @@ import pytest
 import torch
 from cuda.bindings import driver
 
-from atom_backend._runtime import cuda_kernel
-from atom_backend._runtime.devices import H100, building_for
-from atom_backend.topk import hopper
+from atom_backend.ops.topk.hopper import launch as hopper
+from atom_backend.runtime import cuda_kernel
+from atom_backend.runtime.devices import H100, building_for
 
 
 @pytest.mark.parametrize("largest", [8, 1])

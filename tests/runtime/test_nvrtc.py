@@ -7,10 +7,10 @@ import stat
 import pytest
 from cuda.bindings import nvrtc as bindings
 
-from atom_backend._runtime import nvrtc
-from atom_backend._runtime.caches import nvrtc_cache_folder
-from atom_backend._runtime.nvrtc import compile_cubin, read_source
-from atom_backend.tuning.lookup import user_folder
+from atom_backend.ops.decode.tuning.lookup import user_folder
+from atom_backend.runtime import nvrtc
+from atom_backend.runtime.caches import nvrtc_cache_folder
+from atom_backend.runtime.nvrtc import compile_cubin, read_source
 from tests.runtime.damage import DAMAGES
 
 SOURCE = 'extern "C" __global__ void fill(int* out) { *out = 1; }'

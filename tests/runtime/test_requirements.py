@@ -54,7 +54,7 @@ def test_kernels_build_without_cuda_core(tmp_path, monkeypatch):
     script = """
 import sys
 sys.modules["cuda.core"] = None
-from atom_backend._runtime.cuda_kernel import compile_cubin
+from atom_backend.runtime.cuda_kernel import compile_cubin
 assert compile_cubin("__global__ void nothing() {}", "nothing")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

@@ -9,13 +9,13 @@ import pytest
 import triton
 from triton.runtime.cache import FileCacheManager, get_cache_manager
 
-from atom_backend._runtime.triton_cache import build_in_cache
+from atom_backend.runtime.triton_cache import build_in_cache
 from tests.runtime.damage import DAMAGES
 
 REBUILD = """
 import os, pathlib, torch, triton.language as tl
-from atom_backend._runtime import builds, devices
-from atom_backend._runtime.triton_kernel import TritonKernel
+from atom_backend.runtime import builds, devices
+from atom_backend.runtime.triton_kernel import TritonKernel
 from tests.runtime.damage import DAMAGES
 
 def fill(out: "pointer"):

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from atom_backend import mla_decode, sparse_mla
-from atom_backend._runtime.devices import INTERPRETER, building_for
-from atom_backend._runtime.platforms import PLATFORMS
-from atom_backend._serving import self_check
-from atom_backend._serving.seams import Engine
-from atom_backend._serving.self_check import LayerShape, SelfCheckError
-from atom_backend.decode.reference import decode_reference
-from atom_backend.sparse.formats import FORMATS, pack
-from atom_backend.sparse.reference import sparse_reference
+from atom_backend.ops.decode.reference import decode_reference
+from atom_backend.ops.sparse.formats import FORMATS, pack
+from atom_backend.ops.sparse.reference import sparse_reference
+from atom_backend.runtime.devices import INTERPRETER, building_for
+from atom_backend.runtime.platforms import PLATFORMS
+from atom_backend.serving import self_check
+from atom_backend.serving.engine import Engine
+from atom_backend.serving.self_check import LayerShape, SelfCheckError
 
 TESTED, UNTESTED = (Engine("vLLM", lambda found=found: found, ("0.36",)) for found in ("0.36.1", "0.99.0"))
 KV_SCALE = 0.3

@@ -1,8 +1,8 @@
 import pytest
 from typer.testing import CliRunner
 
-from atom_backend.bench import runner, timing
-from atom_backend.cli import app
+from atom_backend.tools.bench import runner, timing
+from atom_backend.tools.cli import app
 
 
 @pytest.fixture

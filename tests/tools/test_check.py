@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import atom_backend
-from tests.support import run_without_interpreter
+from tests.helpers.common import run_without_interpreter
 
 
 def results(output):
@@ -67,8 +67,8 @@ def test_a_step_that_raises_is_reported_and_the_others_run(command, monkeypatch)
 @pytest.mark.parametrize("engine", ["vllm", "SGLang"])
 def test_with_an_engine_it_goes_on_to_the_quickest_case(command, monkeypatch, engine):
     ran = []
-    monkeypatch.setattr("atom_backend.check.run_check", lambda console: True)
-    monkeypatch.setattr("atom_backend.accuracy.command.run_cases", lambda cases, *_, **__: ran.extend(cases) or 3)
+    monkeypatch.setattr("atom_backend.tools.check.run_check", lambda console: True)
+    monkeypatch.setattr("atom_backend.tools.accuracy.command.run_cases", lambda cases, *_, **__: ran.extend(cases) or 3)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert command("check", "--engine", engine).exit_code == 2 and not ran
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)

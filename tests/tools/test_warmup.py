@@ -9,15 +9,15 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
-import atom_backend.warmup  # noqa: F401 - now, since the command hides TRITON_INTERPRET from what it imports
-from atom_backend.accuracy.models.sparse_configs import CONFIGS
-from atom_backend.cli import app
+import atom_backend.tools.warmup  # noqa: F401 - now, since the command hides TRITON_INTERPRET from what it imports
+from atom_backend.tools.accuracy.models.sparse_configs import CONFIGS
+from atom_backend.tools.cli import app
 
 # One kernel from NVRTC and one from Triton; loaded too, on a Hopper GPU.
 RANK = """
 import contextlib, torch
-from atom_backend._runtime import builds, devices
-from atom_backend.merge.warmup import warm_up_merge
+from atom_backend.runtime import builds, devices
+from atom_backend.ops.merge.warmup import warm_up_merge
 real = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 with contextlib.nullcontext() if real else devices.building_for(devices.H100):
     warm_up_merge(head_dim=128, dtype=torch.bfloat16, device=torch.device("cuda:0" if real else "cpu"))
@@ -84,7 +84,7 @@ def test_it_asks_for_the_models_kernels(tmp_path, name, changes, options, famili
 
     with (
         mock.patch.dict(os.environ, environment(tmp_path) | {"ATOM_KERNELS": "portable"}),
-        mock.patch("atom_backend._runtime.triton_kernel.TritonKernel.__call__", note),
+        mock.patch("atom_backend.runtime.triton_kernel.TritonKernel.__call__", note),
     ):
         result = invoke(write_config(tmp_path, name, **changes), *options.split())
     assert result.exit_code == 0, result.output
@@ -95,7 +95,7 @@ def test_other_programs_files_keep_their_modes(tmp_path):
     private = tmp_path / "cuda-python" / "program-cache" / "entries" / "ab" / "theirs"
     private.parent.mkdir(parents=True)
     private.touch(0o600)
-    with mock.patch.dict(os.environ, environment(tmp_path)), mock.patch("atom_backend.warmup.build_kernels"):
+    with mock.patch.dict(os.environ, environment(tmp_path)), mock.patch("atom_backend.tools.warmup.build_kernels"):
         result = invoke(write_config(tmp_path, "v32", **DENSE), "--gpu", "sm_90")
     assert result.exit_code == 0 and private.stat().st_mode & 0o777 == 0o600
 

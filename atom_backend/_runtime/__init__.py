@@ -1,1 +1,0 @@
-"""What every operation shares: devices, argument checks, and building and launching kernels."""

@@ -1,1 +1,0 @@
-"""`atom-backend bench`. Nothing on the serving path imports this package."""

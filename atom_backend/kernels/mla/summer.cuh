@@ -1,0 +1,138 @@
+// Each of the two summers adds up the weighted values for half of the latent, and writes them out when a run ends.
+
+#include "kernels/mla/stages.cuh"
+#include "kernels/mla/sums.cuh"
+
+constexpr int OWN_CHUNKS = LATENT_CHUNKS / 2, PART_CHUNKS = OWN_CHUNKS / 2;  // half of each part
+constexpr int PRODUCT_CHUNKS = WIDE ? PART_CHUNKS : 1;
+constexpr int PRODUCTS = OWN_CHUNKS / PRODUCT_CHUNKS;
+constexpr int SUMS = PRODUCT_CHUNKS * TILE_ROWS / 2;  // that one thread holds of each
+
+struct Summer : Sums<PRODUCTS, SUMS> {
+    const Call& call;
+    Shared& shared;
+    const int half;
+    u32 tiles_held;
+
+    // Here `chunk` counts this summer's own.
+    static METHOD constexpr int part_of(int chunk) { return chunk / PART_CHUNKS; }
+    METHOD int place_in_part(int chunk) const { return half * PART_CHUNKS + chunk % PART_CHUNKS; }
+    METHOD char* values_of(int stage, int chunk) const {
+        return shared.keys[stage] + part_offset(part_of(chunk), TILE_KEYS) + place_in_part(chunk) * BLOCK_BYTES;
+    }
+
+    METHOD void multiply(int stage, int part) {
+        const u64 weights = operand(shared_address(shared.keys[stage]) + WEIGHTS_OFFSET, group_bytes(BACK));
+        const u64 values =
+            transposed_operand(shared_address(values_of(stage, part * PART_CHUNKS)), BLOCK_BYTES, group_bytes(part));
+#pragma unroll
+        for (int k = 0; k < TILE_KEYS / 16; ++k)
+#pragma unroll
+            for (int i = 0; i < PRODUCTS / 2; ++i) {
+                const u64 of_values = values + (2 * k * group_bytes(part) + i * BLOCK_BYTES) / 16;
+                const u64 of_weights = weights + 2 * k;
+                auto& into = sums[part * PRODUCTS / 2 + i];
+                if constexpr (WIDE) product<BFLOAT16, TRANSPOSED_SECOND, true>(into, of_weights, of_values);
+                else product<BFLOAT16, TRANSPOSED_FIRST, true>(into, of_values, of_weights);
+            }
+        commit_products();
+    }
+
+    // A run's last tile keeps its stage for `end_run`. With HOLDS_BACK, the back waits until the next tile's logits are
+    // issued, so that it fills the tensor cores during that tile's softmax.
+    METHOD void add_tile(int stage, bool is_last) {
+        decay(shared.notes[stage]);
+        pin_sums();
+        begin_products();
+        multiply(stage, FRONT);
+        if constexpr (HOLDS_BACK) {
+            wait_for_products();
+            if (!is_last) shared.empty[stage][FRONT].arrive();
+            if (!is_last) shared.logits_issued.wait(tiles_held++);
+            pin_sums();
+            begin_products();
+            multiply(stage, BACK);
+        } else {
+            multiply(stage, BACK);
+            wait_for_products<1>();
+            if (!is_last) shared.empty[stage][FRONT].arrive();
+        }
+        wait_for_products();
+        if (!is_last) shared.empty[stage][BACK].arrive();
+        pin_sums();
+    }
+
+    template <bool AS_BFLOAT16>
+    METHOD void stage_chunk(int stage, int chunk, const float (&factors)[OWN_ROWS]) {
+        float* own = sums[chunk / PRODUCT_CHUNKS] + chunk % PRODUCT_CHUNKS * (TILE_ROWS / 2);
+#pragma unroll
+        for (int i = 0; i < TILE_ROWS / 2; ++i) own[i] *= factors[row_index(i)];
+        const u32 to = shared_address(values_of(stage, chunk));
+        if constexpr (WIDE) store_64_columns<AS_BFLOAT16>(to, group_bytes(part_of(chunk)), own);
+        else store_transposed<AS_BFLOAT16, TILE_ROWS>(to, group_bytes(part_of(chunk)), own);
+    }
+
+    // Each warp takes a quarter of the rows, four at a time.
+    METHOD void write_chunk(int stage, int chunk) {
+        const int vector = threadIdx.x % 8;
+        const int column = 64 * (first_chunk(part_of(chunk)) + place_in_part(chunk)) + 8 * vector;
+#pragma unroll
+        for (int pass = 0; pass < TILE_ROWS / 16; ++pass) {
+            const int row = TILE_ROWS / 4 * warp_in_group() + 4 * pass + threadIdx.x / 8 % 4;
+            const char* block = values_of(stage, chunk) + row / 8 * group_bytes(part_of(chunk));
+            const uint4 value = *reinterpret_cast<const uint4*>(block + swizzled_offset(row % 8, vector));
+            if (Element* out = shared.notes[stage].out[row]) store_vector(out + column, value);
+        }
+    }
+
+    // The rows pass through the stage's spent values, so that they leave in whole lines.
+    template <bool AS_BFLOAT16>
+    METHOD void write_rows(int stage, const float (&factors)[OWN_ROWS]) {
+#pragma unroll
+        for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
+            stage_chunk<AS_BFLOAT16>(stage, chunk, factors);
+            if constexpr (WIDE) {  // a warp writes the rows that it holds, and can start at once
+                __syncwarp();
+                write_chunk(stage, chunk);
+            }
+        }
+        if constexpr (!WIDE) {
+            named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
+#pragma unroll
+            for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) write_chunk(stage, chunk);
+        }
+    }
+
+    METHOD void end_run(int stage, u32 run) {
+        shared.factors_ready[run % STAGES].wait(run / STAGES);
+        float factors[OWN_ROWS];
+        read_own_rows(factors, shared.notes[stage].factor);
+        // Either way the summers meet first, so that no warp still reads the values that another overwrites.
+        if (const int slot = shared.notes[stage].tile.slot; !BATCH_INVARIANT && slot < 0) {
+            named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
+            write_rows<BFLOAT16>(stage, factors);
+        } else {
+            fit_to_float16(call, factors, shared.notes[stage], slot, shared.warp_largest[run % STAGES]);
+            write_rows<false>(stage, factors);
+        }
+        fence_async_proxy();
+        shared.empty[stage][FRONT].arrive();
+        shared.empty[stage][BACK].arrive();
+    }
+
+    METHOD void run() {
+        for (u32 step = 0, runs = 0;; ++runs) {
+            clear();
+            for (int flags = 0; !(flags & ENDS_RUN); ++step) {
+                const int stage = step % STAGES;
+                shared.weights_ready[stage].wait(step / STAGES);
+                flags = shared.notes[stage].tile.flags;
+                if (flags & NO_MORE_TILES) return;
+                add_tile(stage, flags & ENDS_RUN);
+            }
+            const Folder folder{shared.notes[(step - 1) % STAGES].tile};
+            end_run((step - 1) % STAGES, runs);
+            folder.run(call);
+        }
+    }
+};

@@ -1,0 +1,105 @@
+// Turns a tile's logits into softmax weights, and keeps the query rows' statistics.
+
+#include "kernels/mla/softmax.cuh"
+
+constexpr int LOGITS = TILE_ROWS / 2;  // that one thread holds
+
+// What the products of the stored numbers are multiplied by. Logits come out in log2.
+struct Factors {
+    float of_logits, of_values;
+};
+
+DEVICE Factors factors_of(const Call& call) {
+    const float of_cache = call.kv_scale ? *call.kv_scale : 1.0f, of_queries = call.q_scale ? *call.q_scale : 1.0f;
+    return {of_queries * of_cache * call.logit_scale * LOG2_E, of_cache * call.value_scale};
+}
+
+struct Weigher {
+    const Call& call;
+    SoftmaxMeeting& meeting;
+#if WIDE
+    WideSoftmax softmax;
+#else
+    NarrowSoftmax softmax;
+#endif
+    float logits[LOGITS];
+
+    METHOD void scale_logits(float factor) {
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], factor);
+    }
+
+    METHOD void hide_unseen_keys(const Tile& tile) {
+        const int seen_by_all = call.causal ? tile.length - tile.span.tokens + 1 : tile.length;
+        if (tile.first_key + TILE_KEYS <= seen_by_all) return;
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) {
+            const int token = call.heads.quotient(tile.first_row + own_row(row_index(i)));
+            const int visible = min(seen_by_all + token, tile.length);
+            if (key_step(i) >= visible - tile.first_key - first_own_key()) logits[i] = negative_infinity();
+        }
+    }
+
+    // The weights take the place of the logits.
+    METHOD void weigh(const Tile& tile, StageNotes& notes) {
+        float highest[OWN_ROWS];
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) highest[i] = negative_infinity();
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) highest[row_index(i)] = fmaxf(highest[row_index(i)], logits[i]);
+        const bool moved = softmax.follow(meeting, notes, highest);
+        if (threadIdx.x % 32 == 0) notes.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_RUN);
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.tops[row_index(i)]);
+    }
+
+    // Stores the weights as an operand of TILE_ROWS rows, whose blocks lie `group_bytes` apart.
+    METHOD void store_weights(const Tile& tile, StageNotes& notes, u32 weights, u32 group_bytes) {
+        weigh(tile, notes);
+        if constexpr (WIDE) store_64_columns<BFLOAT16_WEIGHTS>(weights, group_bytes, logits);
+        else store_transposed<BFLOAT16_WEIGHTS, TILE_ROWS>(weights, group_bytes, logits);
+        fence_async_proxy();
+    }
+
+    METHOD void count_weights() {
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) softmax.total_of(i) += logits[i];
+    }
+
+    METHOD void end_run(const Tile& tile, StageNotes& notes, float value_factor) {
+        end_run(tile, notes, value_factor, [&](int row) { return sink_of(call, row); });
+    }
+
+    // Writes each row's LSE, and leaves the summers its factor and destination.
+    template <class SinkOfRow>
+    METHOD void end_run(const Tile& tile, StageNotes& notes, float value_factor, SinkOfRow sink_of_row) {
+        const int own = softmax.row_to_finish(), row = tile.first_row + max(own, 0);
+        const float sink = tile.flags & TAKES_SINK ? sink_of_row(row) : negative_infinity();
+        const RowStats stats = softmax.finish(meeting);
+        if (own < 0) return;
+        notes.factor[own] = 0.0f;
+        notes.out[own] = nullptr;
+#if BATCH_INVARIANT
+        notes.largest[own] = 0;
+#endif
+        if (row >= tile.span.tokens * call.heads.value) return;
+
+        float lse = sink;
+        if (stats.total != 0.0f) {
+            const float keys_lse = (stats.top + __log2f(stats.total)) * LN_2, top = fmaxf(keys_lse, sink);
+            const float keys_mass = __expf(keys_lse - top), mass = keys_mass + __expf(sink - top);
+            notes.factor[own] = value_factor * __fdividef(keys_mass, mass * stats.total);
+            lse = top + __logf(mass);
+        }
+#if BATCH_INVARIANT
+        notes.lse[own] = lse;
+        notes.out[own] = piece_row(call, tile.slot, own);
+#else
+        const Destination to =
+            tile.slot < 0 ? destination_of(call, tile.span.first_token, row)
+                          : Destination{piece_row(call, tile.slot, own), &piece_stats(call, tile.slot, own)->lse};
+        notes.out[own] = to.out;
+        if (to.lse) *to.lse = lse;
+#endif
+    }
+};

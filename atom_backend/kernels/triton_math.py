@@ -1,0 +1,70 @@
+"""Device functions that several portable kernels use."""
+
+import math
+
+import triton.language as tl
+
+from atom_backend.runtime.triton_kernel import INTERPRETED, device_function
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+# Stands in for a sink of +inf, whose LSE a merge would read as an empty side.
+LARGEST_SINK = tl.constexpr(1e30)
+
+
+@device_function
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+    """accumulator + a @ b, in full precision for float32. The interpreter has no bfloat16 arithmetic."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, accumulator, input_precision="ieee")
+
+
+@device_function
+def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The nearest value of `dtype` to a float32. The interpreter's own conversion to bfloat16 truncates."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        value = tl.where(value == value, nearest, value)
+    return value.to(dtype)
+
+
+@device_function
+def merge_weights(lse_a: tl.tensor, lse_b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The shares of two sides in their union, and its LSE. An infinite LSE marks an empty side, of share 0."""
+    lse_a = tl.where(lse_a == float("inf"), float("-inf"), lse_a)
+    lse_b = tl.where(lse_b == float("inf"), float("-inf"), lse_b)
+    top = tl.maximum(lse_a, lse_b)
+    empty = top == float("-inf")
+    top = tl.where(empty, 0.0, top)
+    mass_a, mass_b = tl.exp(lse_a - top), tl.exp(lse_b - top)
+    total = tl.where(empty, 1.0, mass_a + mass_b)
+    return mass_a / total, mass_b / total, tl.where(empty, float("-inf"), top + tl.log(total))
+
+
+@device_function
+def finish_softmax(top_log2: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that normalises an online softmax's accumulator, and the LSE. A sink of -inf has no effect."""
+    has_keys = total != 0
+    total = tl.where(has_keys, total, 1.0)
+    lse = tl.where(has_keys, (top_log2 + tl.log2(total)) * LN_2, float("-inf"))
+    share, _, lse = merge_weights(lse, tl.minimum(sink, LARGEST_SINK))
+    return share / total, lse
+
+
+@device_function
+def load_rows(
+    starts: tl.tensor, step: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, FNUZ: tl.constexpr
+) -> tl.tensor:
+    """`[rows, WIDTH]`, with zeros in the rows that are not real. Bytes are read as e4m3."""
+    rows = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :] * step, real[:, None], 0)
+    if rows.dtype == tl.uint8:
+        # Moved into a float16's fields, the bits give the value over 2^8, or over 2^7 in the fnuz dialect.
+        bits = rows.to(tl.uint16)
+        is_nan = (bits == 0x80) if FNUZ else ((bits & 0x7F) == 0x7F)
+        bits = tl.where(is_nan, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
+        rows = (bits.to(tl.float16, bitcast=True) * (128.0 if FNUZ else 256.0)).to(tl.float16)
+        if not INTERPRETED:
+            rows = rows.to(DTYPE)
+    return rows

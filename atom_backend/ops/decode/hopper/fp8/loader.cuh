@@ -1,0 +1,64 @@
+// The loader brings in the block's keys, byte for byte.
+
+#include "ops/decode/hopper/fp8/stages.cuh"
+#include "ops/decode/hopper/walk.cuh"
+
+constexpr u32 IN_FLIGHT = 2;  // more tiles would only make the first arrive later
+
+struct Loader {
+    const Call& call;
+    Shared& shared;
+    u32 steps = 0;
+
+    METHOD int stage() const { return steps % STAGES; }
+
+    METHOD void take_stage(const Tile& tile) {
+        shared.empty[stage()].wait(steps / STAGES - 1);
+        if (threadIdx.x == 0) {
+            shared.notes[stage()].tile = tile;
+            shared.described[stage()].arrive();
+        }
+    }
+
+    // For any page size.
+    METHOD void gather(const KeyRows& rows) {
+        const int first_byte = threadIdx.x % 8 * 16;
+#pragma unroll
+        for (int pass = 0; pass < KEY_PASSES; ++pass) {
+            const u32 to = shared_address(shared.keys[stage()]) + row_of_pass(pass) * ROW_BYTES + first_byte;
+#pragma unroll
+            for (int line = 0; line < WIDTH; line += 128)
+                if (line + 128 <= WIDTH || line + first_byte < WIDTH)
+                    copy_vector(to + line, rows.start[pass] + first_byte + line, rows.real[pass]);
+        }
+    }
+
+    METHOD void copy_in_bulk(const BulkPass& own) {
+        if (!elect_one()) return;
+        const u32 to = shared_address(shared.keys[stage()]) + own.pass * PASS_ROWS * ROW_BYTES;
+        Barrier& loaded = shared.loaded[stage()];
+        loaded.expect(PASS_ROWS * ROW_BYTES);
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {0, %2, %3}], [%4], %5;"
+                     ::"r"(to), "l"(call.cache_maps), "r"(own.slot), "r"(own.page), "r"(shared_address(&loaded)),
+                     "l"(key_policy()) : "memory");
+    }
+
+    METHOD void load_run(Tile tile, int table_row, Pages pages, int end_key) {
+        for (; !(tile.flags & ENDS_RUN); advance(tile), ++steps) {
+            if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_RUN;
+            take_stage(tile);
+            if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
+            if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length)
+                copy_in_bulk(bulk_pass(call, pages, tile.first_key));
+            else gather(key_rows(call, pages, tile.first_key, tile.length));
+            shared.loaded[stage()].arrive_after_copies();
+            pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
+        }
+    }
+
+    METHOD void run() {
+        walk(call, *this);
+        take_stage({NO_MORE_TILES});
+    }
+};

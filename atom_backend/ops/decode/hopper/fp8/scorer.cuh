@@ -1,0 +1,109 @@
+// The scorer widens each tile's keys in registers, takes their logits, and leaves the summers the softmax weights.
+
+#include "ops/decode/hopper/fp8/queries.cuh"
+#include "kernels/mla/weigher.cuh"
+
+struct Scorer : Weigher {
+    Shared& shared;
+    // If the next tile is there already, a tile's weights are held back until its products are nearly all issued.
+    // The summers then have the tensor cores during its softmax, when they would stand idle.
+    bool holds_weights;
+    int held_stage;
+
+    METHOD void release_held_weights() { shared.weights_ready[held_stage].arrive_if(holds_weights); }
+
+    // 64 columns of this warp's 16 keys.
+    static METHOD void read_chunk(u32 (&bytes)[8], u32 keys, int chunk) {
+        load_16x16(bytes, keys + 64 * chunk);
+        load_16x16(bytes + 4, keys + 64 * chunk + 32);
+    }
+
+    // One chunk is widened while the tensor cores take the one before, and the next is being read.
+    METHOD void multiply_widened(u32 keys, u64 queries) {
+        u32 bytes[8];
+        read_chunk(bytes, keys, 0);
+#pragma unroll
+        for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
+            if (chunk >= 2) wait_for_products<1>();
+            u32 pairs[16];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) widen_fp8(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2], bytes[i]);
+            pin(pairs);
+            if (chunk + 1 < QUERY_CHUNKS) read_chunk(bytes, keys, chunk + 1);
+            begin_products();
+#pragma unroll
+            for (int k = 0; k < 4; ++k) {
+                const u64 columns = queries + (chunk * BLOCK_BYTES + k * 32) / 16;
+                if (chunk == 0 && k == 0) product_from_registers<false, false>(logits, pairs, columns);
+                else product_from_registers<false, true>(logits, pairs + 4 * k, columns);
+            }
+            commit_products();
+            if (chunk == QUERY_CHUNKS - 3) release_held_weights();
+        }
+    }
+
+    // Queries that are fp8 themselves take the keys as they are.
+    METHOD void multiply_in_fp8(u32 keys, u64 queries) {
+#pragma unroll
+        for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
+            if (chunk >= 2) wait_for_products<1>();
+            const int steps = min(WIDTH - 128 * chunk, 128) / 32;
+            u32 bytes[16];
+#pragma unroll
+            for (int k = 0; k < steps; ++k) load_16x16(bytes + 4 * k, keys + 128 * chunk + 32 * k);
+            begin_products();
+#pragma unroll
+            for (int k = 0; k < steps; ++k) {
+                const u64 columns = queries + (chunk * BLOCK_BYTES + k * 32) / 16;
+                if (chunk == 0 && k == 0) fp8_product_from_registers<false>(logits, bytes, columns);
+                else fp8_product_from_registers<true>(logits, bytes + 4 * k, columns);
+            }
+            commit_products();
+        }
+        release_held_weights();
+    }
+
+    METHOD void multiply(int stage) {
+        const int lane = threadIdx.x % 32, key = 16 * warp_in_group() + lane % 16;
+        const u32 keys = shared_address(shared.keys[stage]) + key * ROW_BYTES + lane / 16 * 16;
+        const u64 queries = operand(shared_address(shared.queries), QUERY_GROUP_BYTES);
+        if constexpr (FP8_QUERIES) multiply_in_fp8(keys, queries);
+        else multiply_widened(keys, queries);
+        wait_for_products();
+        pin(logits);
+    }
+
+    METHOD void run() {
+        const Factors factors = factors_of(call);
+        const float of_queries = query_factor(factors.of_logits), of_products = factors.of_logits / of_queries;
+        for (u32 step = 0, runs = 0;; ++runs) {
+            shared.described[step % STAGES].wait(step / STAGES);
+            const Tile first = shared.notes[step % STAGES].tile;
+            if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive();
+            if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES))
+                stage_queries(call, shared.queries, first, of_queries);
+            softmax.start();
+            for (;;) {
+                const int stage = step % STAGES;
+                if (!holds_weights) shared.loaded[stage].wait(step / STAGES);
+                multiply(stage);
+                shared.described[stage].wait(step / STAGES);
+                const Tile tile = shared.notes[stage].tile;
+                scale_logits(of_products);
+                hide_unseen_keys(tile);
+                store_weights(tile, shared.notes[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
+                ++step;
+                const bool has_next = __all_sync(ALL_LANES, shared.loaded[step % STAGES].has_ended(step / STAGES));
+                holds_weights = has_next && !(tile.flags & ENDS_RUN);
+                held_stage = stage;
+                shared.weights_ready[stage].arrive_if(!holds_weights);
+                count_weights();
+                if (tile.flags & ENDS_RUN) {
+                    end_run(tile, shared.notes[stage], factors.of_values);
+                    break;
+                }
+            }
+            shared.factors_ready[runs % STAGES].arrive();
+        }
+    }
+};

@@ -1,0 +1,117 @@
+// Walks a block's stretch of the schedule, and finds its keys and queries in global memory.
+
+#include "kernels/mla/tile.cuh"
+#if BATCH_INVARIANT
+#include "ops/decode/hopper/invariant/runs.cuh"
+#endif
+
+// A pass moves 16 rows: eight neighbouring threads take the eight vectors of one row's chunk.
+constexpr int PASS_ROWS = 16;
+constexpr int KEY_PASSES = TILE_KEYS / PASS_ROWS;
+
+DEVICE int row_of_pass(int pass) { return pass * PASS_ROWS + threadIdx.x % WARPGROUP / 8; }
+
+struct QueryRow {
+    const Element *latent, *rope;
+    bool real;
+};
+
+DEVICE QueryRow query_row(const Call& call, const Tile& tile, int pass) {
+    const int row = tile.first_row + row_of_pass(pass);
+    const int token = tile.span.first_token + call.heads.quotient(row), head = call.heads.remainder(row);
+    return {call.q_latent + token * call.latent_token + head * call.latent_head,
+            call.q_rope + token * call.rope_token + head * call.rope_head, row < tile.span.tokens * call.heads.value};
+}
+
+// The pages of this thread's keys in one tile.
+struct Pages {
+    int of_pass[KEY_PASSES];
+};
+
+// Bounded by the table, not the length, so that the two are fetched side by side.
+DEVICE Pages look_up_pages(const Call& call, int table_row, int first_key) {
+    Pages pages;
+#pragma unroll
+    for (int pass = 0; pass < KEY_PASSES; ++pass) {
+        const int key = first_key + row_of_pass(pass);
+        const int* entry = call.table + table_row * call.table_row + call.page_size.quotient(key) * call.table_step;
+        pages.of_pass[pass] = key < call.most_keys && u32(table_row) < call.table_height ? *entry : -1;
+    }
+    return pages;
+}
+
+// This thread's keys in one tile. Slots past the length may hold NaN, so keys that are not `real` arrive as zeros.
+struct KeyRows {
+    const char* start[KEY_PASSES];
+    bool real[KEY_PASSES];
+};
+
+DEVICE KeyRows key_rows(const Call& call, const Pages& pages, int first_key, int length) {
+    KeyRows rows;
+#pragma unroll
+    for (int pass = 0; pass < KEY_PASSES; ++pass) {
+        const int key = first_key + row_of_pass(pass), page = pages.of_pass[pass];
+        rows.start[pass] = call.cache + page * call.cache_page + call.page_size.remainder(key) * call.cache_slot;
+        rows.real[pass] = key < length && u32(page) < call.pages;
+    }
+    return rows;
+}
+
+// Row tiles that walk the same keys need them to stay in L2. Otherwise they would only push other data out.
+DEVICE u64 key_policy() { return gridDim.y == 1 ? evict_first_policy() : evict_normal_policy(); }
+
+// For full tiles, in pages of a multiple of 16 keys, the copy engine moves one pass for each warp.
+struct BulkPass {
+    int pass, page;
+    u32 slot;
+};
+
+DEVICE BulkPass bulk_pass(const Call& call, const Pages& pages, int first_key) {
+    const int pass = __shfl_sync(ALL_LANES, warp_in_group(), 0);
+    const int* of_pass = pages.of_pass;
+    const int page = pass < 2 ? (pass == 0 ? of_pass[0] : of_pass[1]) : pass == 2 ? of_pass[2] : of_pass[3];
+    return {pass, __shfl_sync(ALL_LANES, page, 0), u32(call.page_size.remainder(first_key + pass * PASS_ROWS))};
+}
+
+DEVICE void advance(Tile& tile) {
+    tile.flags &= ~(STARTS_RUN | IN_BULK);
+    tile.first_key += TILE_KEYS;
+}
+
+// Calls loader.load_run(first tile, row of the table, the tile's pages, end of the keys) for each run.
+// A run must get at least one tile, if only a masked one, so that its rows are always written.
+template <class Loader>
+DEVICE void walk(const Call& call, Loader& loader) {
+    const int worker = blockIdx.x;
+    const Cut start = load_place(call.cuts + worker), end = load_place(call.cuts + worker + 1);
+    int request = start.request, group = start.group, first_key = start.tile * TILE_KEYS;
+    const int groups_of_end_request = end.group + (end.tile > 0);
+    while (request < call.requests &&
+           (request < end.request || (request == end.request && group < groups_of_end_request))) {
+        const int table_row = call.table_rows ? call.table_rows[request] : request;
+        const int length = load_now(call.seq_lens + request);
+        const Pages pages = look_up_pages(call, table_row, first_key);
+        Tile tile;
+        tile.span = query_span(call, request);
+        const int rows = tile.span.tokens * call.heads.value;
+        tile.first_row = first_row_of(group, rows);
+        if (tile.first_row < rows) {
+            const bool is_cut_short = request == end.request && group == end.group;
+            tile.flags = first_key == 0 ? STARTS_RUN | TAKES_SINK : STARTS_RUN;
+            tile.first_key = first_key;
+            tile.length = u32(table_row) < call.table_height ? min(max(length, 0), call.most_keys) : 0;
+            tile.slot = first_key > 0 ? worker : is_cut_short ? call.workers + worker : -1;
+            const int later_tokens = call.heads.quotient(max(rows - tile.first_row - TILE_ROWS, 0));
+            const int visible = call.causal ? tile.length - later_tokens : tile.length;
+#if BATCH_INVARIANT
+            const auto look_up = [&](int key) { return look_up_pages(call, table_row, key); };
+            load_pieces(call, loader, tile, table_row, pages, look_up, visible, is_cut_short ? end.tile : 0);
+#else
+            const int end_key = is_cut_short ? min(end.tile * TILE_KEYS, visible) : visible;
+            loader.load_run(tile, table_row, pages, end_key);
+#endif
+        }
+        first_key = 0;
+        if (++group * gridDim.y * TILE_ROWS >= rows) ++request, group = 0;
+    }
+}

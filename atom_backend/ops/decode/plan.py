@@ -1,0 +1,139 @@
+"""`DecodePlan`: the schedule and scratch that all layers of a step share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from atom_backend.ops.decode import invariant
+from atom_backend.ops.decode.layout import choose_layout, tile_choices
+from atom_backend.ops.decode.schedule import CUT_INTS, atom_decode_schedule
+from atom_backend.ops.decode.tuning.lookup import Tuning, tuning_for
+from atom_backend.runtime import checks
+from atom_backend.runtime.devices import Processor, processor_of
+from atom_backend.runtime.placeholders import or_placeholder
+from atom_backend.runtime.repeats import Repeats
+
+CACHE_DTYPES = (*checks.ACTIVATION_DTYPES, *checks.FP8_DTYPES)
+LATENT_WIDTHS = (32, 64, 128, 256, 512)
+_MOST_SPLITS = 1024
+
+
+def check_kv_lora_rank(value: object) -> int:
+    return checks.check_choice("kv_lora_rank", checks.check_count("kv_lora_rank", value, 1), LATENT_WIDTHS)
+
+
+class DecodePlan:
+    """Holds the schedule and scratch of `mla_decode` at fixed addresses. One plan serves one stream.
+
+    Build it once for a capacity, call `update` once a step, and pass it to every layer's call.
+
+    Args:
+        max_requests, max_seqlen_q: the most requests in a step, and the most query tokens of one request.
+        max_tokens: the most query tokens in a step, if known. It shrinks the scratch that `num_splits` needs.
+        heads, kv_lora_rank, kv_dtype, device: as in the calls that it will serve.
+        num_splits: forces each request's keys into this many pieces. With 1, a request's result does not depend on
+            the rest of the batch. By default the splits are chosen on the device, from the lengths.
+        batch_invariant: cuts keys at fixed positions. In all calls with this plan, a token's bits then depend only on
+            its query and the keys that it sees. Unlike `num_splits=1`, a lone request still fills the GPU.
+        allocate_workspace: is called once with `workspace_bytes` and returns a uint8 tensor of at least that size.
+            Its contents need not last from one `mla_decode` call to the next.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_requests: int,
+        heads: int,
+        device: torch.device | str,
+        max_seqlen_q: int = 1,
+        max_tokens: int | None = None,
+        kv_lora_rank: int = 512,
+        kv_dtype: torch.dtype = torch.bfloat16,
+        num_splits: int | None = None,
+        batch_invariant: bool = False,
+        allocate_workspace: Callable[[int], torch.Tensor] | None = None,
+    ) -> None:
+        self._max_requests = checks.check_count("max_requests", max_requests, 1)
+        self._heads = checks.check_count("heads", heads, 1)
+        self._max_seqlen_q = checks.check_count("max_seqlen_q", max_seqlen_q, 1, 2**30 // self._heads)
+        self._kv_lora_rank = check_kv_lora_rank(kv_lora_rank)
+        self._kv_dtype = checks.check_choice("kv_dtype", kv_dtype, CACHE_DTYPES)
+        self._num_splits = None if num_splits is None else checks.check_count("num_splits", num_splits, 1, _MOST_SPLITS)
+        self._batch_invariant = bool(batch_invariant)
+        if batch_invariant and num_splits is not None:
+            raise ValueError(f"num_splits={num_splits} was given with batch_invariant=True; drop one of them")
+        processor = processor_of(torch.device(device))
+        max_requests, heads, max_seqlen_q = self._max_requests, self._heads, self._max_seqlen_q
+        tokens = max_requests * max_seqlen_q if max_tokens is None else checks.check_count("max_tokens", max_tokens, 0)
+        tiles = tile_choices(processor, heads * max_seqlen_q, kv_dtype)
+        if batch_invariant:  # a tile can affect the bits, so no table is even read
+            tile_rows = tiles[0]
+        else:
+            tuning = self._tuning(processor)
+            tile_rows = tuning.tile_for(heads * max_seqlen_q, tiles)
+            self._policy = tuning.policies[tile_rows]
+        self._layout = layout = choose_layout(
+            processor, max_requests, heads, max_seqlen_q, tokens, tile_rows, self._num_splits, self._batch_invariant
+        )
+        self._cuts = torch.empty(layout.workers + 1, CUT_INTS.value, dtype=torch.int32, device=device)
+        self._device = self._cuts.device
+        self._has_schedule = False
+        self._repeats: Repeats[Any] = Repeats()  # of `mla_decode`
+
+        out_floats = layout.piece_rows * self._kv_lora_rank
+        scratch = self._allocate(allocate_workspace)[: self.workspace_bytes].view(torch.float32)
+        self._piece_out, self._piece_lse = scratch[:out_floats], scratch[out_floats:]
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The size of the scratch. It does not depend on the lengths."""
+        layout, latent = self._layout, self._kv_lora_rank
+        # The portable tier stores float32 and an LSE; the Hopper tier float16, an LSE and a scale.
+        return max(layout.piece_rows * (4 * latent + 4), layout.float16_rows * (2 * latent + 8))
+
+    def _tuning(self, processor: Processor) -> Tuning:
+        return tuning_for(processor, self._kv_dtype in checks.FP8_DTYPES)
+
+    def _allocate(self, allocate_workspace: Callable[[int], torch.Tensor] | None) -> torch.Tensor:
+        if allocate_workspace is None:
+            return torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
+        name, size = "allocate_workspace's result", self.workspace_bytes
+        workspace = checks.check_tensor(name, allocate_workspace(size), ["bytes"], (torch.uint8,), self._device)
+        if len(workspace) < size or workspace.data_ptr() % 16 or not workspace.is_contiguous():
+            raise ValueError(f"{name} has {len(workspace)} bytes; it needs {size}, contiguous and aligned to 16")
+        return workspace
+
+    def update(
+        self, seq_lens: torch.Tensor, *, cu_seqlens_q: torch.Tensor | None = None, seqlen_q: int | None = None
+    ) -> None:
+        """Schedule a step, in one launch that a CUDA graph can capture.
+
+        Give the query tokens of each request as offsets, or as one count `seqlen_q`, by default `max_seqlen_q`.
+        Calls with other lengths than these are still correct, but share their work less evenly.
+        """
+        requests = len(checks.check_index_vector("seq_lens", seq_lens, "requests", self._device))
+        checks.check_count("len(seq_lens)", requests, 0, self._max_requests)
+        if cu_seqlens_q is None:
+            seqlen_q = self._max_seqlen_q if seqlen_q is None else seqlen_q
+            seqlen_q = checks.check_count("seqlen_q", seqlen_q, 0, self._max_seqlen_q)
+        elif seqlen_q is None:
+            checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, requests + 1, self._device)
+        else:
+            raise ValueError(f"seqlen_q={seqlen_q} was given with cu_seqlens_q; drop one of them")
+        layout = self._layout
+        step = (
+            *(self._cuts, seq_lens, or_placeholder(cu_seqlens_q, torch.int32, self._device)),
+            *(-1 if seqlen_q is None else seqlen_q, requests, self._heads, layout.group_rows, layout.workers),
+        )
+        grid = (layout.workers + 1,)
+        if self._batch_invariant:
+            costs = (invariant.PIECE_COSTS[layout.tile_rows], invariant.OVERLOADS[layout.tile_rows])
+            invariant.atom_decode_invariant_schedule(
+                grid, *step, layout.piece_tiles, *costs, layout.pool_rows, num_warps=4
+            )
+        else:
+            policy = self._policy
+            constants = (policy.least_tiles, policy.slack, policy.start_cost, policy.margin)
+            atom_decode_schedule(grid, *step, self._num_splits or 0, *constants, num_warps=4)
+        self._has_schedule = True

@@ -1,0 +1,174 @@
+"""The Triton kernel that walks a worker's stretch of the schedule, with an online softmax over each unit or piece."""
+
+import triton.language as tl
+
+from atom_backend.kernels.triton_math import LOG2_E, dot, finish_softmax, load_rows
+from atom_backend.ops.decode.invariant import first_tile_of, piece_of
+from atom_backend.ops.decode.portable.mix import add_piece, finish_mix, fits_pool, pieces_for
+from atom_backend.ops.decode.schedule import CUT_INTS, TILE_KEYS, key_span, query_span
+from atom_backend.runtime import params
+from atom_backend.runtime.triton_kernel import TritonKernel
+
+
+@TritonKernel
+def atom_decode_portable(
+    out: params.Rows,
+    out_token: params.RowStride,
+    out_head: params.RowStride,
+    out_step: params.UnitStride,
+    lse: params.Pointer,
+    lse_token: params.Long,
+    lse_head: params.Long,
+    has_lse: params.Int,
+    sink: params.Pointer,
+    has_sink: params.Int,
+    piece_out: params.Rows,
+    piece_lse: params.Pointer,
+    cuts: params.Pointer,
+    cu_seqlens_q: params.Pointer,
+    seqlen_q: params.Int,
+    requests: params.Int,
+    tokens: params.Int,
+    heads: params.Int,
+    group_rows: params.Int,
+    table_height: params.Int,
+    table_rows: params.Pointer,
+    has_table_rows: params.Int,
+    seq_lens: params.Pointer,
+    most_keys: params.Int,
+    pool_rows: params.Int,
+    q_latent: params.Rows,
+    latent_token: params.RowStride,
+    latent_head: params.RowStride,
+    latent_step: params.UnitStride,
+    q_rope: params.Rows,
+    rope_token: params.RowStride,
+    rope_head: params.RowStride,
+    rope_step: params.UnitStride,
+    cache: params.Rows,
+    cache_page: params.RowStride,
+    cache_slot: params.RowStride,
+    cache_step: params.UnitStride,
+    pages: params.Int,
+    page_size: params.Int,
+    table: params.Pointer,
+    table_row: params.Long,
+    table_step: params.Long,
+    causal: params.Int,
+    logit_scale: params.Float,
+    value_scale: params.Float,
+    q_scale: params.Pointer,
+    has_q_scale: params.Int,
+    kv_scale: params.Pointer,
+    has_kv_scale: params.Int,
+    LATENT: tl.constexpr,
+    PIECE_TILES: tl.constexpr,  # 0 unless batch-invariant
+    ROPE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP_KEYS: tl.constexpr,
+    FNUZ: tl.constexpr,
+) -> None:
+    """Grid: (workers, row tiles of a group)."""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    worker, tile_start = tl.program_id(0), tl.program_id(1) * TILE_ROWS
+    cuts += worker.to(tl.int64) * CUT_INTS
+    request, group, tile = tl.load(cuts), tl.load(cuts + 1), tl.load(cuts + 2)
+    cuts += CUT_INTS
+    end_request, end_group, end_tile = tl.load(cuts), tl.load(cuts + 1), tl.load(cuts + 2)
+    cache_factor = tl.load(kv_scale, has_kv_scale != 0, 1.0)
+    logit_factor = tl.load(q_scale, has_q_scale != 0, 1.0) * cache_factor * logit_scale * LOG2_E
+    columns = tl.arange(0, LATENT)
+    groups_of_end_request = end_group + (end_tile > 0).to(tl.int32)
+
+    while (request < requests) & ((request < end_request) | (request == end_request) & (group < groups_of_end_request)):
+        first_token, new_tokens = query_span(cu_seqlens_q, seqlen_q, request, tokens)
+        first_row = group * group_rows + tile_start
+        if first_row < new_tokens * heads:
+            row = first_row + tl.arange(0, TILE_ROWS)
+            real = row < new_tokens * heads
+            token, head = (first_token + row // heads).to(tl.int64), row % heads
+            latent_starts = q_latent + token * latent_token + head * latent_head
+            latent_queries = load_rows(latent_starts, latent_step, real, LATENT, DTYPE, FNUZ)
+            if ROPE > 0:
+                rope_starts = q_rope + token * rope_token + head * rope_head
+                rope_queries = load_rows(rope_starts, rope_step, real, ROPE, DTYPE, FNUZ)
+
+            own_row, length = key_span(table_height, table_rows, has_table_rows, seq_lens, most_keys, request)
+            visible = tl.where(causal != 0, tl.minimum(length - new_tokens + 1 + row // heads, length), length)
+            is_cut_short = (request == end_request) & (group == end_group)
+            is_shared = is_cut_short | (tile > 0)
+            end_of_keys = tl.max(visible)
+
+            first_piece, end_piece = 0, 1
+            if PIECE_TILES > 0:
+                cut = tl.where(tile > 0, cuts - CUT_INTS, cuts)
+                pieces = pieces_for(length, PIECE_TILES)
+                unit_rows = tl.minimum(new_tokens * heads - group * group_rows, group_rows)
+                is_shared &= fits_pool(cut, pieces, unit_rows, pool_rows)
+                own_end = tl.where(is_cut_short, tl.minimum(piece_of(end_tile, PIECE_TILES), pieces), pieces)
+                first_piece = piece_of(tile, PIECE_TILES)
+                end_piece = tl.where(is_shared, own_end, tl.where(tile > 0, 0, pieces_for(end_of_keys, PIECE_TILES)))
+            mix_top = tl.full([TILE_ROWS, 1], float("-inf"), tl.float32)
+            mix_total = tl.zeros([TILE_ROWS, 1], tl.float32)
+            result = tl.zeros([TILE_ROWS, LATENT], tl.float32)
+            result_lse = tl.zeros([TILE_ROWS], tl.float32)
+            for piece in range(first_piece, end_piece):
+                if PIECE_TILES > 0:
+                    own_piece = tl.zeros([], tl.int32) + piece
+                    start_key = first_tile_of(own_piece, PIECE_TILES) * TILE_KEYS
+                    end_key = tl.minimum(end_of_keys, first_tile_of(own_piece + 1, PIECE_TILES) * TILE_KEYS)
+                    slot = tl.load(cut + 5).to(tl.int64) + own_piece * tl.load(cut + 7)
+                else:
+                    start_key = tile * TILE_KEYS
+                    end_key = tl.minimum(end_of_keys, tl.where(is_cut_short, end_tile * TILE_KEYS, length))
+                    slot = tl.where(tile > 0, worker, tl.num_programs(0) + worker).to(tl.int64) * group_rows
+
+                top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
+                total = tl.zeros([TILE_ROWS], tl.float32)
+                weighted = tl.zeros([TILE_ROWS, LATENT], tl.float32)
+                for first_key in range(start_key, end_key, STEP_KEYS):
+                    key = first_key + tl.arange(0, STEP_KEYS)
+                    page = tl.load(table + own_row * table_row + (key // page_size) * table_step, key < end_key, -1)
+                    stored = (page >= 0) & (page < pages)
+                    starts = cache + page.to(tl.int64) * cache_page + (key % page_size).to(tl.int64) * cache_slot
+                    values = load_rows(starts, cache_step, stored, LATENT, DTYPE, FNUZ)
+                    logits = dot(latent_queries, tl.trans(values), tl.zeros([TILE_ROWS, STEP_KEYS], tl.float32))
+                    if ROPE > 0:
+                        rope_keys = load_rows(starts + LATENT * cache_step, cache_step, stored, ROPE, DTYPE, FNUZ)
+                        logits = dot(rope_queries, tl.trans(rope_keys), logits)
+                    logits = tl.where(key[None, :] < visible[:, None], logits * logit_factor, float("-inf"))
+
+                    new_top = tl.maximum(top, tl.max(logits, axis=1))
+                    base = tl.where(new_top == float("-inf"), 0.0, new_top)
+                    weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(top - base)
+                    total = total * decay + tl.sum(weights, axis=1)
+                    weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None])
+                    top = new_top
+
+                # Of a unit's pieces, the first takes the sink.
+                sinks = tl.load(
+                    sink + head, tl.where(real, tl.where(start_key == 0, has_sink, 0), 0) != 0, float("-inf")
+                )
+                factor, row_lse = finish_softmax(top, total, sinks)
+                weighted *= (factor * cache_factor * value_scale)[:, None]
+                if is_shared:
+                    place = slot + tile_start + tl.arange(0, TILE_ROWS)
+                    tl.store(piece_out + place[:, None] * LATENT + columns[None, :], weighted, real[:, None])
+                    tl.store(piece_lse + place, row_lse, real)
+                if PIECE_TILES > 0:
+                    mix_top, mix_total, result = add_piece(mix_top, mix_total, result, row_lse[:, None], weighted)
+                else:
+                    result, result_lse = weighted, row_lse
+
+            if ~is_shared & (tile == 0):
+                if PIECE_TILES > 0:
+                    result, mix_lse = finish_mix(mix_top, mix_total, result)
+                    result_lse = tl.reshape(mix_lse, [TILE_ROWS])
+                out_starts = out + token * out_token + head * out_head
+                tl.store(out_starts[:, None] + columns[None, :] * out_step, result, real[:, None])
+                tl.store(lse + token * lse_token + head * lse_head, result_lse, tl.where(real, has_lse, 0) != 0)
+
+        is_last_group = (group + 1) * group_rows >= new_tokens * heads
+        request += is_last_group.to(tl.int32)
+        group = tl.where(is_last_group, 0, group + 1)
+        tile = tl.zeros([], tl.int32)

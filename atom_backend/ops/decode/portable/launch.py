@@ -1,0 +1,90 @@
+"""The portable tier of decode: launches the two Triton kernels."""
+
+import torch
+
+from atom_backend.ops.decode.args import DecodeCall
+from atom_backend.ops.decode.plan import DecodePlan
+from atom_backend.ops.decode.portable.attend import atom_decode_portable
+from atom_backend.ops.decode.portable.combine import atom_decode_portable_combine
+from atom_backend.runtime.checks import FP8_DTYPES
+from atom_backend.runtime.devices import Processor, processor_of
+from atom_backend.runtime.placeholders import or_placeholder
+from atom_backend.runtime.strides import lse_strides
+
+_COMBINE_SHARES = 8  # programs for each cut
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """The kernel decodes fp8 from its bytes, since not every GPU has the type."""
+    return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor
+
+
+def _tiling(processor: Processor, tile_rows: int, dtype: torch.dtype, aligned: bool) -> dict[str, int]:
+    if processor.backend == "interpreter":
+        return {"STEP_KEYS": 64}
+    if dtype == torch.float32 or processor.shared_bytes < 96 * 1024:
+        return {"STEP_KEYS": 16, "num_warps": 4, "num_stages": 1}
+    if not aligned:  # a rare layout: small steps keep its build short
+        return {"STEP_KEYS": 16, "num_warps": 8, "num_stages": 1}
+    step_keys = 64 if processor.shared_bytes >= 200 * 1024 and tile_rows < 64 else 32
+    return {"STEP_KEYS": step_keys, "num_warps": 8, "num_stages": 2}
+
+
+def launch(call: DecodeCall, plan: DecodePlan) -> None:
+    layout, device = plan._layout, call.out.device
+    tokens, heads, latent = call.q_latent.shape
+    shared = (
+        call.out,
+        *call.out.stride(),
+        or_placeholder(call.lse, torch.float32, device),
+        *lse_strides(call.lse),
+        call.lse is not None,
+        or_placeholder(call.sink, torch.float32, device),
+        call.sink is not None,
+        plan._piece_out,
+        plan._piece_lse,
+        plan._cuts,
+        or_placeholder(call.cu_seqlens_q, torch.int32, device),
+        call.seqlen_q,
+        call.requests,
+        tokens,
+        heads,
+        layout.group_rows,
+        call.block_table.shape[0],
+        or_placeholder(call.table_rows, torch.int32, device),
+        call.table_rows is not None,
+        call.seq_lens,
+        call.most_keys,
+        layout.piece_rows,
+    )
+    workers = layout.workers if tokens else 0
+    # A batch-invariant block holds two sets of sums, which do not fit at 64 rows.
+    tile_rows = min(layout.tile_rows, 32) if layout.piece_tiles else layout.tile_rows
+    atom_decode_portable(
+        (workers, layout.group_rows // tile_rows),
+        *shared,
+        _as_stored(call.q_latent),
+        *call.q_latent.stride(),
+        _as_stored(call.q_rope),
+        *call.q_rope.stride(),
+        _as_stored(call.kv_cache),
+        *call.kv_cache.stride(),
+        *call.kv_cache.shape[:2],
+        call.block_table,
+        *call.block_table.stride(),
+        call.causal,
+        call.logit_scale,
+        call.value_scale,
+        or_placeholder(call.q_scale, torch.float32, device),
+        call.q_scale is not None,
+        or_placeholder(call.kv_scale, torch.float32, device),
+        call.kv_scale is not None,
+        LATENT=latent,
+        PIECE_TILES=layout.piece_tiles,
+        ROPE=call.q_rope.shape[2],
+        TILE_ROWS=tile_rows,
+        FNUZ=call.kv_cache.dtype == torch.float8_e4m3fnuz,
+        **_tiling(processor_of(device), layout.tile_rows, call.out.dtype, call.is_aligned()),
+    )
+    shares = 1 if device.type == "cpu" else _COMBINE_SHARES
+    atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, PIECE_TILES=layout.piece_tiles, num_warps=4)

@@ -1,0 +1,86 @@
+"""`merge_states`: checks its arguments and launches a kernel."""
+
+import torch
+
+from atom_backend.ops.merge.hopper.launch import Launch, hopper_serves
+from atom_backend.ops.merge.layouts import check_in_place
+from atom_backend.ops.merge.portable.kernel import merge_portable
+from atom_backend.runtime import checks
+from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.repeats import Blank, Repeats, describe
+
+MAX_HEAD_DIM = 2048
+_MAX_ROWS = 2**30  # the kernel counts rows in 32 bits
+
+_repeats: Repeats[tuple[Launch, Blank, Blank | None]] = Repeats()
+
+
+def merge_states(
+    out_a: torch.Tensor,
+    lse_a: torch.Tensor,
+    out_b: torch.Tensor,
+    lse_b: torch.Tensor,
+    *,
+    tokens_with_context: int | None = None,
+    out_scale: float | torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_lse: torch.Tensor | None = None,
+    return_lse: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Merge the attention results over two disjoint sets of keys into the result over both.
+
+    Args:
+        out_a, out_b: `[tokens, heads, head_dim]` of one dtype. Every tensor may have any strides.
+        lse_a, lse_b: float32 `[tokens, heads]`, natural log. -inf or +inf marks an empty side, whose values are
+            ignored. Two empty sides give (0, -inf).
+        tokens_with_context: Tokens from this one on take side b alone, and side a is not read there.
+        out_scale: A positive number, or one float32 on the device. With it, `out` is e4m3 and holds the result
+            divided by the scale, saturated.
+        out, out_lse: Where to write. Each may be one of the inputs, but must not overlap them in any other way.
+        return_lse: False skips the LSE's write.
+
+    Returns:
+        `(out, lse)`, or `(out, None)` with `return_lse=False`.
+    """
+    settings = (tokens_with_context, return_lse, out_scale is None)
+    signature, addresses = describe((out_a, lse_a, out_b, lse_b, out, out_lse), settings)
+    if repeat := _repeats.find(signature):
+        launch, new_out, new_lse = repeat
+        out = new_out() if out is None else out
+        out_lse = new_lse() if new_lse and out_lse is None else out_lse
+        launch(addresses[:-2], out.data_ptr(), address(out_lse))
+        return out, out_lse
+
+    checks.check_tensor("out_a", out_a, ("tokens", "heads", "head_dim"), checks.ACTIVATION_DTYPES)
+    (tokens, heads, head_dim), device = out_a.shape, out_a.device
+    checks.check_count("out_a's head count", heads, 1)
+    checks.check_count("out_a's head size", head_dim, 1, MAX_HEAD_DIM)
+    checks.check_count("out_a's token count", tokens, 0, _MAX_ROWS // heads)
+    checks.check_tensor("out_b", out_b, out_a.shape, (out_a.dtype,), device)
+    checks.check_tensor("lse_a", lse_a, (tokens, heads), (torch.float32,), device)
+    checks.check_tensor("lse_b", lse_b, (tokens, heads), (torch.float32,), device)
+    if tokens_with_context is None:
+        tokens_with_context = tokens
+    tokens_with_context = checks.check_count("tokens_with_context", tokens_with_context, 0, tokens)
+    host_scale, device_scale = checks.check_scale("out_scale", out_scale, device)
+    if host_scale <= 0:
+        raise ValueError(f"out_scale is {out_scale}; it must be positive")
+    if out_scale is None and isinstance(out, torch.Tensor) and out.dtype in checks.FP8_DTYPES:
+        raise ValueError(f"out has dtype {out.dtype}, which needs out_scale")
+    out_dtypes = (out_a.dtype,) if out_scale is None else checks.FP8_DTYPES
+    out = checks.check_output("out", out, out_a.shape, out_dtypes, device)
+    lse = checks.check_lse_output(out_lse, return_lse, tokens, heads, device)
+    check_in_place("out", out, out_a=out_a, out_b=out_b)
+    check_in_place("out_lse", lse, lse_a=lse_a, lse_b=lse_b)
+
+    processor, a, b = processor_of(device), (out_a, lse_a), (out_b, lse_b)
+    if hopper_tier_allowed(processor) and hopper_serves(out, out_a, out_b):
+        announce_tier("merge_states", "Hopper", processor.name)
+        launch = Launch(out, lse, a, b, tokens_with_context)
+        launch(addresses[:-2], out.data_ptr(), address(lse))
+        _repeats.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
+    else:
+        announce_tier("merge_states", "portable", processor.name)
+        merge_portable(out, lse, a, b, tokens_with_context, host_scale, device_scale)
+    return out, lse

@@ -1,0 +1,135 @@
+"""`mla_prefill`: checks its arguments and launches a kernel."""
+
+import torch
+
+from atom_backend.ops.merge.layouts import check_in_place
+from atom_backend.ops.prefill.args import Prefill
+from atom_backend.ops.prefill.hopper.launch import Launch, hopper_serves
+from atom_backend.ops.prefill.portable.kernel import prefill_portable
+from atom_backend.runtime import checks
+from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.repeats import Blank, Repeats, describe
+
+MAX_HEAD_DIM = 256
+
+_repeats: Repeats[tuple[Launch, Blank, Blank | None]] = Repeats()
+
+
+def mla_prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    *,
+    scale: float,
+    causal: bool = True,
+    max_seqlen_q: int | None = None,
+    sink: torch.Tensor | None = None,
+    state: tuple[torch.Tensor, torch.Tensor] | None = None,
+    state_tokens: int | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+    out_lse: torch.Tensor | None = None,
+    return_lse: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Attention in the expanded form, over packed requests.
+
+    A row that sees no key gives (0, -inf), or (0, sink); so does a row that belongs to no request.
+
+    Args:
+        q: `[tokens, heads, qk_dim]`. Head sizes go up to 256, and q, k, v and the outputs may have any strides.
+        k, v: `[keys, kv_heads, qk_dim]` and `[keys, kv_heads, v_dim]`, where `kv_heads` divides `heads`.
+        cu_seqlens_q, cu_seqlens_k: int32 `[requests + 1]`, where each request's rows start. A negative length is 0.
+        scale: The positive factor on `q . k`.
+        causal: Whether to mask. The mask is aligned at the end: a request's last query sees its last key.
+        max_seqlen_q: The longest query, if known. The result never depends on it.
+        sink: `[heads]` logits that join each softmax's denominator. Of calls that are merged, exactly one takes it.
+        state: `(out, lse)` of the same queries over other keys, to be merged into the result.
+        state_tokens: How many of the first rows have a state; all by default. Its other rows are not read.
+        batch_invariant: Make a request's bits independent of the other requests, by never splitting its keys.
+        out, out_lse: Where to write. They may be the state's tensors, but must not overlap inputs in any other way.
+        return_lse: False skips the LSE's write.
+
+    Returns:
+        `(out, lse)`: `[tokens, heads, v_dim]` and float32 `[tokens, heads]`, natural log, or None for the second.
+    """
+    state_parts = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+    settings = (scale, causal, max_seqlen_q, state_tokens, batch_invariant, return_lse, state_parts is state)
+    signature, addresses = describe((q, k, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse), settings)
+    if repeat := _repeats.find(signature):
+        launch, new_out, new_lse = repeat
+        out = new_out() if out is None else out
+        out_lse = new_lse() if new_lse and out_lse is None else out_lse
+        launch(addresses[:-2], out.data_ptr(), address(out_lse))
+        return out, out_lse
+
+    check_qkv(q, k, v)
+    (tokens, heads, _), device = q.shape, q.device
+    out_shape = (tokens, heads, v.shape[2])
+    check_offsets(cu_seqlens_q, cu_seqlens_k, device)
+    scale = check_softmax_scale(scale)
+    if max_seqlen_q is not None:
+        checks.check_count("max_seqlen_q", max_seqlen_q, 0)
+    float_sink = checks.check_sink(sink, heads, device)
+    out = checks.check_output("out", out, out_shape, (q.dtype,), device)
+    lse = checks.check_lse_output(out_lse, return_lse, tokens, heads, device)
+    earlier = _check_state(state, state_tokens, out, lse)
+
+    call = Prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), float_sink, *earlier)
+    processor = processor_of(device)
+    if hopper_tier_allowed(processor) and hopper_serves(call):
+        announce_tier("mla_prefill", "Hopper", processor.name)
+        launch = Launch(call, processor, may_split=not batch_invariant)
+        launch(list(map(address, call.inputs)), out.data_ptr(), address(lse))
+        if float_sink is sink and (state is None or state_parts is state):  # else `addresses` lacks some
+            _repeats.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
+    else:
+        announce_tier("mla_prefill", "portable", processor.name)
+        prefill_portable(call)
+    return out, lse
+
+
+def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    _, heads, qk_dim = checks.check_tensor("q", q, ("tokens", "heads", "qk_dim"), checks.ACTIVATION_DTYPES).shape
+    dtypes, device = (q.dtype,), q.device
+    keys, kv_heads, _ = checks.check_tensor("k", k, ("keys", "kv_heads", qk_dim), dtypes, device).shape
+    v_dim = checks.check_tensor("v", v, (keys, kv_heads, "v_dim"), dtypes, device).shape[2]
+    checks.check_count("q's head size", qk_dim, 1, MAX_HEAD_DIM)
+    checks.check_count("v's head size", v_dim, 1, MAX_HEAD_DIM)
+    checks.check_count("q's head count", heads, 1)
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads; supported: the divisors of q's {heads}")
+
+
+def check_offsets(cu_seqlens_q: object, cu_seqlens_k: object, device: torch.device) -> None:
+    length = checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, "requests + 1", device).shape[0]
+    checks.check_count("the length of cu_seqlens_q", length, 1)
+    checks.check_index_vector("cu_seqlens_k", cu_seqlens_k, length, device)
+
+
+def check_softmax_scale(scale: object) -> float:
+    number = checks.check_finite("scale", scale)
+    if number <= 0:
+        raise ValueError(f"scale is {number}; it must be positive")
+    return number
+
+
+def _check_state(
+    state: object, state_tokens: int | None, out: torch.Tensor, lse: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None, int]:
+    """The state's output, LSE and row count, as `Prefill` holds them."""
+    if state is None:
+        if state_tokens is not None:
+            raise ValueError(f"state_tokens is {state_tokens}, but there is no state; pass both or neither")
+        return out, None, 0
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"state must be the pair (out, lse), not {type(state).__name__}")
+    state_out = checks.check_tensor("state[0]", state[0], out.shape, (out.dtype,), out.device)
+    state_lse = checks.check_tensor("state[1]", state[1], out.shape[:2], (torch.float32,), out.device)
+    check_in_place("out", out, state=state_out)
+    check_in_place("out_lse", lse, state=state_lse)
+    tokens = out.shape[0]
+    rows = tokens if state_tokens is None else checks.check_count("state_tokens", state_tokens, 0, tokens)
+    return state_out, state_lse, rows

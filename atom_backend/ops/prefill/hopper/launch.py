@@ -1,0 +1,118 @@
+"""Launches the Hopper prefill kernel, `kernel.cu`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from atom_backend.ops.prefill.args import Prefill
+from atom_backend.runtime.cuda_kernel import CudaKernel
+from atom_backend.runtime.devices import Processor, only_building
+from atom_backend.runtime.strides import are_aligned, lse_strides
+from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
+
+_TILE_ROWS = 128
+_CONSUMER_WARPS = 8
+_PANEL_COLUMNS = 64
+# Keys a step for each (qk_dim, v_dim): two stages must fit in shared memory.
+_TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
+# Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
+_SPLIT_WAVES = 3
+_FEWEST_KEYS_TO_SPLIT = 1024
+_FIELDS = "128s" * 3 + "Pqq" * 4 + "5Pf8i"  # `Arguments` in layout.cuh
+
+
+def hopper_serves(call: Prefill) -> bool:
+    """Whether the kernel is built for these head sizes and this dtype, and TMA can follow these strides."""
+    is_built = call.q.element_size() == 2 and (call.q.shape[2], call.v.shape[2]) in _TILE_KEYS
+    return is_built and are_aligned(call.q, call.k, call.v, call.out, call.state_out)
+
+
+@functools.cache
+def _kernel(qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device, _only_building: bool) -> CudaKernel:
+    tile_keys = _TILE_KEYS[qk_dim, v_dim]
+    elements = _TILE_ROWS * (qk_dim + _PANEL_COLUMNS) + 2 * tile_keys * (qk_dim + v_dim)
+    shared_bytes = 2 * elements + 1024  # and the barriers
+    defines = {
+        "QK_DIM": qk_dim,
+        "V_DIM": v_dim,
+        "BFLOAT16": dtype == torch.bfloat16,
+        "TILE_ROWS": _TILE_ROWS,
+        "TILE_KEYS": tile_keys,
+        "Q_IN_REGISTERS": v_dim == 128,
+        "SPLIT_WAVES": _SPLIT_WAVES,
+        "SHARED_BYTES": shared_bytes,
+    }
+    return CudaKernel(
+        "ops/prefill/hopper/kernel.cu",
+        "atom_prefill_hopper",
+        defines,
+        fields=_FIELDS,
+        threads=384,
+        shared_bytes=shared_bytes,
+        device=device,
+    )
+
+
+def _tensor_map(tensor: torch.Tensor, box_rows: int) -> Callable[[int], bytes]:
+    """For an address, a TMA map through which a copy can stop at any token, and get zeros from there on.
+
+    Its axes are (column, row, head, end), and both `row` and `end` step by one token from `box_rows` tokens before the
+    tensor. The box at row `box_rows - n` and end `t + n` is tokens `t` to `t + n`; its other rows are out of bounds.
+    """
+    (tokens, heads, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
+    if tokens == 0:
+        return lambda _: NO_TENSOR_MAP
+    device, before = tensor.device.index, box_rows * 2 * token_stride
+    sizes, box = (dim, box_rows, heads, 2**31), (_PANEL_COLUMNS, box_rows, 1, 1)
+    byte_strides = (2 * token_stride, 2 * head_stride, 2 * token_stride)
+    return lambda start: swizzled_tensor_map(device, start - before, sizes, byte_strides, box)
+
+
+class Launch:
+    """Serves every call that differs from this one only in its tensors' addresses."""
+
+    def __init__(self, call: Prefill, processor: Processor, *, may_split: bool) -> None:
+        (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim) = call.q.shape, call.v.shape
+        self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
+        self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
+        self._counters = self._partial_floats = 0
+        if may_split and k_tokens >= _FEWEST_KEYS_TO_SPLIT:
+            count = _SPLIT_WAVES * processor.sm_count
+            # A row of a partial result has its sums, and a top and a total from each of its four threads.
+            self._counters, self._partial_floats = 1 + count * _CONSUMER_WARPS, count * _TILE_ROWS * (v_dim + 8)
+        elif (tokens // _TILE_ROWS + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
+            self._counters = 1
+        tile_keys = _TILE_KEYS[qk_dim, v_dim]
+        self._maps = _tensor_map(call.q, _TILE_ROWS), _tensor_map(call.k, tile_keys), _tensor_map(call.v, tile_keys)
+        self._strides = (
+            *(call.out.stride()[:2], call.state_out.stride()[:2]),
+            *(lse_strides(call.out_lse), lse_strides(call.state_lse)),
+        )
+        self._tail = (
+            call.scale * math.log2(math.e),
+            *(call.causal, call.requests, tokens, k_tokens, call.state_tokens, heads, heads // kv_heads),
+            processor.sm_count,
+        )
+
+    def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
+        """`inputs` are the addresses that `Prefill.inputs` lists. Without a state, its two may be 0."""
+        if not self._blocks:
+            return
+        q, k, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse = inputs
+        counters = partials = 0
+        if self._counters:
+            counter_words = -(-self._counters // 128) * 128  # so that the partial results start on 512 bytes
+            scratch = torch.empty(counter_words + self._partial_floats, dtype=torch.int32, device=self._device)
+            self._kernel.clear(scratch, self._counters)
+            counters = scratch.data_ptr()
+            partials = counters + 4 * counter_words if self._partial_floats else 0
+        maps, strides = self._maps, self._strides
+        self._kernel(
+            (self._blocks, 1),
+            *(maps[0](q), maps[1](k), maps[2](v)),
+            *(out, *strides[0], state_out or out, *strides[1], lse, *strides[2], state_lse, *strides[3]),
+            *(cu_seqlens_q, cu_seqlens_k, sink, counters, partials),
+            *self._tail,
+        )

@@ -1,0 +1,137 @@
+// Turns a place in the work queue into a `Work`. One warp of each block does this, from the offsets alone.
+//
+// The offsets cut the query rows into segments: the rows before the first request, each request, and the rows after the
+// last. A segment has tiles, and a tile has splits; one split of one tile is an item, to be done once for each head.
+// The queue runs through all items for a few heads, whose keys then stay in L2, before it turns to the next few.
+
+#include "ops/prefill/hopper/layout.cuh"
+
+constexpr int MOST_SPLITS = 32;
+
+DEVICE int clamp(int value, int least, int most) { return min(max(value, least), most); }
+
+template <typename Combine>
+DEVICE int scan_lanes(int value, Combine combine) {
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+        const int lower = __shfl_up_sync(ALL_LANES, value, step);
+        if (threadIdx.x % 32 >= step) value = combine(value, lower);
+    }
+    return value;
+}
+
+struct Segment {
+    int q_start, q_rows, k_start, keys;
+
+    // Reads 32 segments, one a lane. The first starts at row `start`, which then moves to the end of the last.
+    METHOD Segment(const Arguments& args, int first, int& start) {
+        const int index = first + threadIdx.x % 32;
+        const bool is_request = index >= 1 && index <= args.requests;
+        const int offset = index <= args.requests ? args.cu_seqlens_q[index] : args.q_tokens;
+        k_start = is_request ? clamp(args.cu_seqlens_k[index - 1], 0, args.k_tokens) : 0;
+        keys = is_request ? clamp(args.cu_seqlens_k[index], k_start, args.k_tokens) - k_start : 0;
+        const int end = scan_lanes(clamp(offset, start, args.q_tokens), [](int a, int b) { return max(a, b); });
+        const int previous_end = __shfl_up_sync(ALL_LANES, end, 1);
+        q_start = index == first ? start : previous_end;
+        q_rows = end - q_start;
+        start = __reduce_max_sync(ALL_LANES, end);
+    }
+
+    METHOD int tiles() const { return (q_rows + TILE_ROWS - 1) / TILE_ROWS; }
+
+    // How many key tiles its average tile takes.
+    METHOD int steps(const Arguments& args) const {
+        return (max(keys - args.causal * q_rows / 2, 0) + TILE_KEYS - 1) / TILE_KEYS;
+    }
+
+    // If all tiles were like these, `waves` rounds over the SMs would have room for `waves * share` splits of each.
+    // Take the quickest such choice. Over all segments, that makes at most SPLIT_WAVES partial results an SM.
+    METHOD int splits(const Arguments& args, float sms_per_step) const {
+        const float length = steps(args), share = length * sms_per_step;
+        int best = 1;
+        float best_time = ceilf(__fdividef(1, share)) * (length + 1);
+#pragma unroll
+        for (int waves = 1; waves <= SPLIT_WAVES; ++waves) {
+            const float count = floorf(fminf(waves * share, fminf(length / 2, MOST_SPLITS)));
+            // With the write and the merge. The sum is never fused, so that every call rounds it alike.
+            const float time = waves * __fadd_rn(__fdividef(length, count), 2 + count / 2);
+            if (count >= 2 && time < best_time) best = count, best_time = time;
+        }
+        return best;
+    }
+};
+
+class Schedule {
+    float sms_per_step = 0;  // stays 0 if no tile may be split
+    int items = 0, heads_per_pass;
+    // Where the last search ended, and what lies before that.
+    struct Cursor {
+        int segment = 0, row = 0, items = 0, split_items = 0;
+    } cursor;
+
+  public:
+    METHOD explicit Schedule(const Arguments& args) {
+        float steps = 0;
+        for (int first = 0, row = 0; first < args.requests + 2; first += 32) {
+            const Segment segment(args, first, row);
+            steps += float(segment.tiles()) * segment.steps(args);
+        }
+#pragma unroll
+        for (int lanes = 16; lanes; lanes /= 2) steps += __shfl_xor_sync(ALL_LANES, steps, lanes);
+        const float steps_per_sm = __fdividef(fmaxf(steps, 1) * args.heads, args.sm_count);
+        if (args.partials) sms_per_step = __fdividef(1.0001f, steps_per_sm);  // an exact fit must count
+
+        int most_keys = TILE_KEYS;
+        for (int first = 0, row = 0; first < args.requests + 2; first += 32) {
+            const Segment segment(args, first, row);
+            const int splits = segment.splits(args, sms_per_step);
+            items += __reduce_add_sync(ALL_LANES, segment.tiles() * splits);
+            most_keys = max(most_keys, __reduce_max_sync(ALL_LANES, segment.q_rows ? segment.keys / splits : 0));
+        }
+        // A pass lasts about as long as its heaviest item, which leaves light ones enough to fill the gaps.
+        const int passes = clamp(rintf(__fdividef(steps_per_sm * TILE_KEYS, most_keys)), 1, args.heads);
+        heads_per_pass = uniform((args.heads + passes - 1) / passes);
+    }
+
+    // Writes the work at this place of the queue. False if the queue is shorter.
+    METHOD bool describe(const Arguments& args, int place, Work& work) {
+        if (place >= items * args.heads) {
+            if (threadIdx.x == 0) work.rows = 0;
+            return false;
+        }
+        const u32 first_head = u32(place) / (items * heads_per_pass) * heads_per_pass;
+        const u32 in_pass = place - first_head * items, pass_heads = min(heads_per_pass, int(args.heads - first_head));
+        const int item = in_pass / pass_heads, head = first_head + in_pass % pass_heads;
+        if (item < cursor.items) cursor = Cursor();
+        while (true) {
+            int next_row = cursor.row;
+            const Segment segment(args, cursor.segment, next_row);
+            const int splits = segment.splits(args, sms_per_step), own_items = segment.tiles() * splits;
+            const int end = cursor.items + scan_lanes(own_items, [](int a, int b) { return a + b; });
+            const int split_items = __reduce_add_sync(ALL_LANES, splits > 1 && end <= item ? own_items : 0);
+            const int all_end = __reduce_max_sync(ALL_LANES, end);
+            if (item >= all_end) {
+                cursor = {cursor.segment + 32, next_row, all_end, cursor.split_items + split_items};
+                continue;
+            }
+            if (item >= end - own_items && item < end) {
+                // Backwards, so that under a causal mask the heavy tiles start first.
+                const u32 tile = u32(end - 1 - item) / splits, split = end - 1 - item - tile * splits;
+                const int rows_left = segment.q_rows - tile * TILE_ROWS, rows = min(rows_left, TILE_ROWS);
+                const int seen = max(segment.keys - args.causal * (rows_left - rows), 0);
+                const u32 key_tiles = (seen + TILE_KEYS - 1) / TILE_KEYS;
+                const int skipped = key_tiles * split / splits * TILE_KEYS;
+                work.first_row = segment.q_start + tile * TILE_ROWS;
+                work.rows = rows;
+                work.head = head;
+                work.first_key = segment.k_start + skipped;
+                work.keys = min(int(key_tiles * (split + 1) / splits * TILE_KEYS), seen) - skipped;
+                work.reach = segment.keys - args.causal * (rows_left - 1) - skipped;
+                work.split = split;
+                work.splits = splits;
+                work.first_partial = (cursor.split_items + split_items + tile * splits) * args.heads + head * splits;
+            }
+            return true;
+        }
+    }
+};

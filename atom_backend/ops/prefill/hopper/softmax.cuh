@@ -1,0 +1,71 @@
+// A consumer thread's part of the online softmax. It has two rows, 8 apart: element `i` of an accumulator belongs to
+// row `i / 2 % 2`, and to column `i / 4 * 8 + lane % 4 * 2 + i % 2`.
+
+#include "ops/prefill/hopper/layout.cuh"
+
+using Scores = float[TILE_KEYS / 2];
+using Weights = u32[TILE_KEYS / 4];
+
+// Which of the tile's rows this is.
+DEVICE int tile_row(int warp, int row) { return warp * WARP_ROWS + threadIdx.x % 32 / 4 + 8 * row; }
+
+struct Running {
+    float sums[V_DIM / 2];
+    float top[2];  // the largest logit so far, in base 2
+    float total[2];
+
+    METHOD void clear() {
+#pragma unroll
+        for (int i = 0; i < V_DIM / 2; ++i) sums[i] = 0;
+        top[0] = top[1] = negative_infinity();
+        total[0] = total[1] = 0;
+    }
+
+    // Turns scores into weights, in place. The sums are still to be multiplied by `decay`.
+    METHOD void weigh(Scores& scores, float scale_log2, float (&decay)[2]) {
+        float base[2];
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+            float even = scores[2 * row], odd = scores[2 * row + 1];
+#pragma unroll
+            for (int i = 4 + 2 * row; i < TILE_KEYS / 2; i += 4) {
+                even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+            }
+            float largest = fmaxf(even, odd);
+            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+            largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+            largest = fmaxf(largest * scale_log2, top[row]);
+            base[row] = base_of(largest);
+            decay[row] = fast_exp2(top[row] - base[row]);
+            top[row] = largest;
+            total[row] *= decay[row];
+        }
+#pragma unroll
+        for (int i = 0; i < TILE_KEYS / 2; ++i) {
+            scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -base[i / 2 % 2]));
+            total[i / 2 % 2] += scores[i];
+        }
+    }
+
+    METHOD void rescale(const float (&decay)[2]) {
+        if (__all_sync(ALL_LANES, decay[0] == 1 && decay[1] == 1)) return;  // as in most steps of a long row
+#pragma unroll
+        for (int i = 0; i < V_DIM / 2; ++i) sums[i] *= decay[i / 2 % 2];
+    }
+};
+
+DEVICE void mask(Scores& scores, const Work& work, int warp, int first_key) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+        const int visible = min(work.keys, work.reach + tile_row(warp, row)) - first_key - threadIdx.x % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < TILE_KEYS / 4; ++i) {
+            if (i / 2 * 8 + i % 2 >= visible) scores[i / 2 * 4 + 2 * row + i % 2] = negative_infinity();
+        }
+    }
+}
+
+DEVICE void round_weights(Weights& weights, const Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 4; ++i) weights[i] = pack_pair<BFLOAT16>(scores[2 * i], scores[2 * i + 1]);
+}

@@ -1,0 +1,69 @@
+// What the Hopper sparse kernels are told, and how the tokens are dealt to the workers.
+
+#include "kernels/mla/call.cuh"
+
+enum Format { PLAIN, DEEPSEEK_V32, DEEPSEEK_V4 };  // see formats.py
+
+// A cache, and each token's picks from it.
+struct Source {
+    const char* cache;
+    const int *indices, *lengths;
+    i64 page_bytes, row_bytes, indices_token, indices_step;
+    Divisor page_size;
+    int slots, width;
+    int first_group;  // the groups of both caches are numbered through
+};
+
+// A prefill's tokens pick the same keys again and again, so fp8 keys are widened once, in groups of neighbouring slots,
+// by the kernels of `unpack/`. Only the device learns whether the picked groups fit. So attention is launched twice,
+// for the copy and for the cache, and one of the two launches leaves at once.
+struct UnpackedCopy {
+    Element* keys;       // [capacity, GROUP_KEYS, LATENT + ROPE]; null if the call makes no copy
+    int* picked_groups;  // their count, which starts at 0
+    int* slot_ends;      // [2]: one past each cache's highest picked slot. vLLM may have mapped no memory beyond it.
+    int* places;         // [all_groups]: at first 0, then 1 if the group is picked, and at last its place in `keys`
+    int* groups;         // [capacity]: the group in each place
+    int all_groups, capacity;
+};
+
+constexpr int GROUP_KEYS = 64;
+
+DEVICE int group_of(const Source& source, u32 slot) { return source.first_group + slot / GROUP_KEYS; }
+
+// The workers take the first `whole_tokens` in turn. The other `split_tokens`, fewer than there are workers, lie on a
+// line on which each is `sharers` long, and each of that many workers takes a stretch of `split_tokens`.
+// Every worker has at least one share.
+struct Deal {
+    int whole_tokens, split_tokens;
+    Divisor sharers;
+};
+
+// `launch.py` fills this in, in this order.
+struct SparseCall {
+    Call rows;  // the queries, outputs and pieces, as dense decode's roles take them
+    Source sources[2];
+    Deal deal;
+    u64 key_policy;  // for L2
+    UnpackedCopy copy;
+    int reads_copy;
+};
+
+DEVICE bool is_spare_launch(const SparseCall& call) {
+    return call.copy.keys && (*call.copy.picked_groups <= call.copy.capacity) != call.reads_copy;
+}
+
+// A worker's part of one token's keys, in units of 1 / sharers. The token is -1 once the worker has no more.
+struct Share {
+    int token, from, to;
+};
+
+DEVICE Share share_of(const Deal& deal, int turn) {
+    const int worker = blockIdx.x, whole = deal.sharers.value, token = turn * gridDim.x + worker;
+    if (token < deal.whole_tokens) return {token, 0, whole};
+    if (deal.split_tokens == 0 || worker >= whole) return {-1};
+    const int start = worker * deal.split_tokens, first = deal.whole_tokens + deal.sharers.quotient(start);
+    const int from = deal.sharers.remainder(start), to = from + deal.split_tokens;
+    if (turn * gridDim.x == deal.whole_tokens) return {first, from, min(to, whole)};
+    const bool runs_over = (turn - 1) * gridDim.x == deal.whole_tokens && to > whole;
+    return {runs_over ? first + 1 : -1, 0, to - whole};
+}

@@ -1,0 +1,141 @@
+// Each of the scorer's warps holds all the queries in registers, and takes the logits of 16 keys of a tile.
+
+#include "kernels/mla/weigher.cuh"
+#include "ops/sparse/hopper/fp8/stages.cuh"
+
+constexpr int COLUMN_STEPS = (LATENT + ROPE) / 16, FP8_STEPS = 4 * FP8_CHUNKS;
+
+struct Scorer : Weigher {
+    Shared& shared;
+    // A thread takes four neighbouring columns of each 16, of queries and keys alike. Their order is nothing to a sum.
+    uint2 queries[COLUMN_STEPS][HEAD_GROUPS];
+    float scales[2][SCALES];  // of this thread's two keys
+
+    METHOD void read_queries() {
+        const u32 lift = power_pair(QUERY_LIFT);
+        const char* own = shared.queries[threadIdx.x % 32 / 4] + threadIdx.x % 4 * 8;
+#pragma unroll
+        for (int k = 0; k < COLUMN_STEPS; ++k)
+#pragma unroll
+            for (int j = 0; j < HEAD_GROUPS; ++j) {
+                const uint2 pairs = *reinterpret_cast<const uint2*>(own + 8 * j * QUERY_BYTES + 32 * k);
+                if (k >= FP8_STEPS || QUERY_LIFT == 0) queries[k][j] = pairs;
+                else queries[k][j] = {multiply_pairs(pairs.x, lift), multiply_pairs(pairs.y, lift)};
+            }
+    }
+
+    METHOD void read_scales(int stage) {
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+            const char* key = shared.keys[stage][own_key(2 * h)];
+            if constexpr (FORMAT == DEEPSEEK_V32) {
+                const float4 four = *reinterpret_cast<const float4*>(key + V32_SCALES_OFFSET);
+                scales[h][0] = four.x, scales[h][1] = four.y, scales[h][2] = four.z, scales[h][3] = four.w;
+            } else if constexpr (FORMAT == DEEPSEEK_V4) {
+                const uint2 exponents = *reinterpret_cast<const uint2*>(key + V4_ROW_BYTES);
+#pragma unroll
+                for (int i = 0; i < SCALES; ++i)
+                    scales[h][i] = __uint_as_float(permute(i < 4 ? exponents.x : exponents.y, 0x4440 + i % 4) << 23);
+            } else {
+                scales[h][0] = 1.0f;
+            }
+        }
+    }
+
+    METHOD void add_products(float (&sums)[LOGITS], const u32 (&keys)[4], int k) {
+#pragma unroll
+        for (int j = 0; j < HEAD_GROUPS; ++j) warp_product(sums + 4 * j, keys, queries[k][j].x, queries[k][j].y);
+    }
+
+    METHOD void multiply(int stage) {
+        const int lane = threadIdx.x % 32;
+        const u32 keys = shared_address(shared.keys[stage][16 * warp_in_group() + lane % 16]) + lane / 16 * 16;
+        float of_fp8[LOGITS] = {};
+#pragma unroll
+        for (int group = 0; group < SCALES; ++group) {
+            float sums[LOGITS] = {};
+#pragma unroll
+            for (int k = 4 * GROUP_CHUNKS * group; k < 4 * GROUP_CHUNKS * (group + 1); k += 2) {
+                u32 bytes[4];
+                load_16x16(bytes, keys + 16 * k);
+#pragma unroll
+                for (int i = 0; i < 2; ++i) {
+                    const u32 upper = bytes[2 * i], lower = bytes[2 * i + 1];
+                    const u32 pairs[4] = {biased_pair(upper, 0, 1), biased_pair(lower, 0, 1), biased_pair(upper, 2, 3),
+                                          biased_pair(lower, 2, 3)};
+                    add_products(sums, pairs, k + i);
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < 4 * HEAD_GROUPS; ++i) of_fp8[i] += sums[i] * scales[i / 2 % 2][group];
+        }
+        float of_rope[LOGITS] = {};
+#pragma unroll
+        for (int k = FP8_STEPS; k < COLUMN_STEPS; ++k) {
+            const char* own = shared.keys[stage][own_key(0)] + PACKED_ROPE_OFFSET + 32 * (k - FP8_STEPS) + lane % 4 * 8;
+            const uint2 upper = *reinterpret_cast<const uint2*>(own);
+            const uint2 lower = *reinterpret_cast<const uint2*>(own + 8 * ROW_BYTES);
+            add_products(of_rope, {upper.x, lower.x, upper.y, lower.y}, k);
+        }
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) logits[i] = of_fp8[i] * power_of_two(BIAS - QUERY_LIFT) + of_rope[i];
+    }
+
+    METHOD void store_scaled_weights(u32 weights) {
+#pragma unroll
+        for (int copy = 0; copy < WEIGHT_COPIES; ++copy) {
+            float scaled[LOGITS] = {};
+#pragma unroll
+            for (int i = 0; i < 4 * HEAD_GROUPS; ++i)  // V4's rope is a value without a bias
+                scaled[i] = copy < SCALES ? logits[i] * power_of_two(WEIGHT_LIFT) * scales[i / 2 % 2][copy]
+                                          : logits[i] * power_of_two(WEIGHT_LIFT - BIAS);
+            store_transposed<BFLOAT16, TILE_ROWS>(weights + copy * WEIGHTS_BYTES, BLOCK_BYTES, scaled);
+        }
+    }
+
+    // Returns the tile's flags.
+    METHOD int take_logits(int stage, float factor) {
+        const bool seen[2] = {shared.seen[stage][own_key(0)], shared.seen[stage][own_key(2)]};
+        const int flags = shared.notes[stage].tile.flags;
+        read_scales(stage);
+        multiply(stage);
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i)
+            logits[i] = seen[i / 2 % 2] ? __fmul_rn(logits[i], factor) : negative_infinity();
+        return flags;
+    }
+
+    // The summers' products would slow the scorer's, whereas its softmax mostly waits. So if the next tile is there,
+    // they get their weights only once its logits are taken. Returns the run's last step.
+    METHOD u32 score_run(u32 step, float factor) {
+        for (bool holds_weights = false;; ++step) {
+            const int stage = step % STAGES;
+            shared.loaded[stage].wait(step / STAGES);
+            const int flags = take_logits(stage, factor);
+            pin(logits);
+            if (holds_weights) shared.weights_ready[(step - 1) % STAGES].arrive();
+            weigh({flags}, shared.notes[stage]);
+            if (step >= 2) shared.empty[(step - 2) % STAGES].wait((step - 2) / STAGES);
+            store_scaled_weights(shared_address(shared.weights[step % 2]));
+            holds_weights = !(flags & ENDS_RUN) && shared.loaded[(step + 1) % STAGES].has_ended((step + 1) / STAGES);
+            if (!holds_weights) shared.weights_ready[stage].arrive();
+            count_weights();
+            if (flags & ENDS_RUN) return step;
+        }
+    }
+
+    METHOD void run(const Deal& deal) {
+        const Factors factors = factors_of(call);
+        const float sink = sink_of(call, first_row_of(0) + max(softmax.row_to_finish(), 0));
+        for (u32 step = 0, runs = 0; share_of(deal, runs).token >= 0; ++runs, ++step) {
+            shared.queries_loaded.wait(runs);
+            read_queries();
+            shared.queries_free.arrive();
+            softmax.start();
+            step = score_run(step, factors.of_logits);
+            StageNotes& notes = shared.notes[step % STAGES];
+            end_run(notes.tile, notes, factors.of_values * power_of_two(BIAS - WEIGHT_LIFT), [&](int) { return sink; });
+            shared.factors_ready[runs % STAGES].arrive();
+        }
+    }
+};

@@ -1,0 +1,51 @@
+// The shared memory and barriers through which the roles of `fp8/attend.cu` hand over tiles.
+
+#include "ops/sparse/hopper/keys.cuh"
+#include "ops/sparse/hopper/widen.cuh"
+
+static_assert(TILE_ROWS == 16);
+constexpr int STAGES = 4;
+constexpr int HEAD_GROUPS = PRODUCT_HEADS / 8;  // a product takes eight heads, and those past the last are skipped
+
+// Keys stay as the cache has them, and V4's scales follow its rows. Rows are an odd number of vectors apart, and
+// queries 32 bytes more than whole lines, so that those that are read together lie in different banks.
+constexpr int ROW_BYTES = (KEY_BYTES / 16 | 1) * 16, QUERY_BYTES = 2 * (LATENT + ROPE) + 32;
+
+// The values' scales are multiplied into the weights, so each group of columns with one scale has its own copy of them.
+constexpr int GROUP_CHUNKS = FORMAT == DEEPSEEK_V4 ? 1 : FORMAT == DEEPSEEK_V32 ? 2 : FP8_CHUNKS;
+constexpr int SCALES = FP8_CHUNKS / GROUP_CHUNKS, WEIGHT_COPIES = SCALES + (FORMAT == DEEPSEEK_V4);
+constexpr int WEIGHTS_BYTES = TILE_ROWS / 8 * BLOCK_BYTES;
+
+// Keys enter the products over 2^BIAS. Queries and weights are lifted by these powers of two to keep the sums in range.
+constexpr int QUERY_LIFT = BFLOAT16 ? 90 : 0, WEIGHT_LIFT = BFLOAT16 ? 70 : 0;
+
+DEVICE float power_of_two(int exponent) { return __uint_as_float(exponent + 127 << 23); }
+
+struct Shared {
+    char weights[2][WEIGHT_COPIES][WEIGHTS_BYTES];  // for even and odd steps
+    char keys[STAGES][TILE_KEYS][ROW_BYTES];
+    char queries[TILE_ROWS][QUERY_BYTES];
+    StageNotes notes[STAGES];
+    SoftmaxMeeting meeting;
+    u32 warp_largest[STAGES][SUMMING_WARPS];
+    bool seen[STAGES][TILE_KEYS];
+    Barrier queries_loaded;         // loader to scorer, once a run
+    Barrier queries_free;           // scorer to loader, once a run
+    Barrier loaded[STAGES];         // loader to scorer
+    Barrier weights_ready[STAGES];  // scorer to summers
+    Barrier factors_ready[STAGES];  // scorer to summers, by run
+    Barrier empty[STAGES];          // summers to loader, and to the scorer for the weights
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// d += A B^T in one warp, for A of 16 x 16 and B of 8 x 16. Two of them lie as a warp's part of a wgmma does.
+DEVICE void warp_product(float* d, const u32 (&a)[4], u32 b_low, u32 b_high) {
+#define WARP_PRODUCT(TYPES)                                                                                      \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "     \
+        "{%0, %1, %2, %3};"                                                                                      \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), \
+          "r"(b_high))
+    if constexpr (BFLOAT16) WARP_PRODUCT("bf16.bf16");
+    else WARP_PRODUCT("f16.f16");
+#undef WARP_PRODUCT
+}

@@ -1,0 +1,164 @@
+"""Builds and launches the Hopper sparse kernels."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+
+from atom_backend.ops.decode.hopper.launch import CALL_FIELDS as DENSE_FIELDS
+from atom_backend.ops.sparse.args import Source, SparseCall
+from atom_backend.ops.sparse.formats import KvFormat, slot_stride
+from atom_backend.ops.sparse.hopper.deal import deal_tokens
+from atom_backend.ops.sparse.hopper.unpacking import UnpackedCopy, copy_for, groups_of
+from atom_backend.ops.sparse.workspace import widest_tile, workspace_for
+from atom_backend.runtime.cuda_kernel import CudaKernel, divisor_fields
+from atom_backend.runtime.devices import only_building, processor_of
+from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.strides import lse_strides
+from atom_backend.runtime.tensor_map import NO_TENSOR_MAP
+
+_SOURCE_FIELDS = "3P4qiII3i"
+_CALL_FIELDS = f"{DENSE_FIELDS}{-struct.calcsize(DENSE_FIELDS) % 64}x{2 * _SOURCE_FIELDS}2iiIIQ5P3i"  # see call.cuh
+_NO_COPY = (0,) * 7
+_NOTES_BYTES = 5 * 1024  # what `SparseShared` holds beside keys and queries
+_ALL_SHARED_BYTES = 227 * 1024
+_EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
+_MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
+_UNPACKING_BLOCKS = 2  # for each SM
+_MOST_NARROW_TILES = 4  # for each SM, up to which fp8 tiles of 16 heads finish sooner than those of 64
+
+
+class _Variant(NamedTuple):
+    dtype: torch.dtype
+    kv_format: KvFormat
+    fp8: bool
+    latent: int
+    rope: int
+    tile_heads: int  # 8 only for fp8, in a tile of 16 rows
+    reads_copy: bool = False
+
+    @property
+    def tile_rows(self) -> int:
+        return max(self.tile_heads, 16)
+
+    @property
+    def macros(self) -> dict[str, int]:
+        tile = {"BFLOAT16": self.dtype == torch.bfloat16, "LATENT": self.latent, "TILE_ROWS": self.tile_rows}
+        return {**tile, "ROPE": self.rope, "FORMAT": self.kv_format, "FP8_CACHE": self.fp8}
+
+
+def can_serve(call: SparseCall) -> bool:
+    return (
+        call.out.dtype in (torch.bfloat16, torch.float16)
+        and call.cache_dtype != torch.float8_e4m3fnuz
+        and call.q_latent.shape[2] in (256, 512)
+        and call.q_rope.shape[2] in (0, 64)
+        and call.is_aligned()
+    )
+
+
+def _variant_for(call: SparseCall, sm_count: int) -> _Variant:
+    (tokens, heads, latent), fp8 = call.out.shape, call.cache_dtype.itemsize == 1
+    is_small = not call.batch_invariant and tokens * heads * call.most_splits <= 16 * _MOST_NARROW_TILES * sm_count
+    tile_heads = widest_tile(heads)
+    if fp8 and (heads <= 32 or is_small):
+        tile_heads = 8 if heads <= 8 else 16
+    return _Variant(call.out.dtype, call.kv_format, fp8, latent, call.q_rope.shape[2], tile_heads)
+
+
+@functools.cache
+def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[CudaKernel, CudaKernel]:
+    """`building` keeps kernels that were only compiled apart from loaded ones."""
+    rows = variant.tile_rows
+    roles: dict[str, int] = {"WIDE": rows == 64, "BFLOAT16_WEIGHTS": variant.dtype == torch.bfloat16}
+    if variant.fp8 and rows == 16:
+        path, name, shared_bytes = "ops/sparse/hopper/fp8/attend.cu", "atom_sparse_hopper_fp8", _ALL_SHARED_BYTES
+        roles["PRODUCT_HEADS"] = variant.tile_heads
+    else:
+        path, name = "ops/sparse/hopper/attend.cu", "atom_sparse_hopper"
+        shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _NOTES_BYTES
+        # Holding back gains nothing on V4's short runs, which are those without a rope.
+        roles |= {"READS_COPY": variant.reads_copy, "HOLDS_BACK": rows == 64 and variant.rope > 0 and not variant.fp8}
+    build = functools.partial(CudaKernel, fields=_CALL_FIELDS, device=device)
+    macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
+    attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)
+    threads = 512 if rows == 64 else 256
+    macros = {name: variant.macros[name] for name in ("BFLOAT16", "LATENT", "TILE_ROWS")} | {"THREADS": threads}
+    return attend, build(
+        "ops/sparse/hopper/combine.cu", "atom_sparse_hopper_combine", macros, threads=threads, shared_bytes=0
+    )
+
+
+@functools.cache
+def _unpacking_kernels(device: torch.device, variant: _Variant, building: bool) -> list[CudaKernel]:
+    """In the order of their launches."""
+    macros = {**variant.macros, "WIDE": False, "THREADS": 512}
+    build = functools.partial(CudaKernel, fields=_CALL_FIELDS, threads=512, shared_bytes=0, device=device)
+    return [
+        build(f"ops/sparse/hopper/unpack/{name}.cu", f"atom_sparse_hopper_{name}", macros, starts_early=name != "mark")
+        for name in ("mark", "place", "fill")
+    ]
+
+
+def _source_fields(source: Source, kv_format: KvFormat, first_group: int) -> tuple[int, ...]:
+    cache, indices = source.cache, source.indices
+    return (
+        *(cache.data_ptr(), indices.data_ptr(), address(source.lengths)),
+        *(cache.stride(0) * cache.element_size(), slot_stride(cache, kv_format) * cache.element_size()),
+        *indices.stride(),
+        *divisor_fields(cache.shape[1]),
+        *(source.slots, indices.shape[1], first_group),
+    )
+
+
+class _Attention:
+    """One launch of an attention kernel, and of its combine."""
+
+    def __init__(self, call: SparseCall, variant: _Variant, sm_count: int, copy: UnpackedCopy | None) -> None:
+        tokens, heads, latent = call.out.shape
+        self._attend, self._combine = _kernels(call.out.device, variant, only_building())
+        self._row_tiles = row_tiles = -(-heads // variant.tile_rows)
+        self._deal = deal = deal_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
+        self._workspace = workspace_for(call) if deal.split_tokens else None
+        pieces, piece_rows = address(self._workspace), row_tiles * 2 * deal.workers * variant.tile_rows
+        reads_keys_once = row_tiles == 1 and tokens <= _MOST_DECODE_ROUNDS * sm_count
+        self.parameter = self._attend.pack(
+            # Dense decode's `Call`, without its cache, table and schedule.
+            *(NO_TENSOR_MAP, NO_TENSOR_MAP),
+            *(call.q_latent.data_ptr(), call.q_rope.data_ptr(), 0, 0, 0, 0, 0),
+            *(address(call.sink), 0, address(call.kv_scale), 0, call.out.data_ptr(), address(call.lse)),
+            *(pieces, pieces + 2 * latent * piece_rows),  # the statistics follow the pieces
+            *(*call.q_latent.stride()[:2], *call.q_rope.stride()[:2], 0, 0, 0, 0),
+            *(*call.out.stride()[:2], *lse_strides(call.lse)),
+            *(*divisor_fields(heads), 0, 0, 0),
+            *(deal.workers, 0, 0, 0, 0, 0, 0, 0, 0),
+            *(call.logit_scale, call.value_scale),
+            *_source_fields(call.sources[0], call.kv_format, 0),
+            *_source_fields(call.sources[1], call.kv_format, groups_of(call.sources[0])),
+            *(deal.whole_tokens, deal.split_tokens, *divisor_fields(deal.sharers)),
+            _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
+            *(copy.fields if copy else _NO_COPY),
+            variant.reads_copy,
+        )
+
+    def launch(self) -> None:
+        self._attend.launch((self._deal.workers, self._row_tiles), self.parameter)
+        if self._deal.split_tokens:
+            self._combine.launch((self._deal.sharers, self._row_tiles), self.parameter)
+
+
+def launch(call: SparseCall) -> None:
+    device = call.out.device
+    sm_count = processor_of(device).sm_count
+    variant = _variant_for(call, sm_count)
+    if copy := copy_for(call):
+        call.workspace, tile_heads = copy.workspace, widest_tile(call.out.shape[1])
+        unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
+        over_copy = _Attention(call, unpacked, sm_count, copy)
+        unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())
+        unpacking[0].clear(copy.words, copy.words_to_clear)
+        for kernel in unpacking:
+            kernel.launch((_UNPACKING_BLOCKS * sm_count, 1), over_copy.parameter)
+        over_copy.launch()
+    _Attention(call, variant, sm_count, copy).launch()

@@ -1,0 +1,137 @@
+// The loader gathers the picked keys of each tile, and tells the scorer which of them count.
+
+#include "kernels/mla/copies.cuh"
+#include "ops/sparse/hopper/fp8_keys.cuh"
+
+struct SparseShared : Shared {
+    alignas(4) bool seen[STAGES][TILE_KEYS];  // travels with the front
+};
+static_assert(sizeof(SparseShared) <= SHARED_BYTES);
+
+struct GatheringLoader {
+    const SparseCall& call;
+    SparseShared& shared;
+    Walk walk{call};
+    u32 steps = 0, runs = 0;
+
+    METHOD int stage() const { return steps % STAGES; }
+    METHOD u32 stage_keys() const { return shared_address(shared.keys[stage()]); }
+    METHOD void wait_until_empty(int part) { shared.empty[stage()][part].wait(steps / STAGES - 1); }
+
+    METHOD void hand_over(int part) {
+        shared.loaded[stage()][part].arrive_after_copies();
+        shared.loaded[stage()][part].arrive();
+    }
+
+    METHOD void describe(const Located& tile) {
+        if (threadIdx.x == 0) shared.notes[stage()].tile = description(tile.token, tile.flags);
+        if (threadIdx.x % 32 < WARP_KEYS) shared.seen[stage()][planned_key()] = tile.key;
+    }
+
+    METHOD void load_queries(int token) {
+        shared.queries_free.wait(runs++ - 1);
+        copy_queries(call.rows, shared.queries, description(token, 0));
+    }
+
+    // The queries' buffer falls free only just before they are needed, so they should be near by then.
+    METHOD void prefetch_queries(const Step& step) const {
+        if (!(step.flags & STARTS_RUN)) return;
+        const int head = first_row_of(0) + threadIdx.x / 32 + threadIdx.x % 32 * LOADING_WARPS;
+        if (head >= min(first_row_of(0) + TILE_ROWS, call.rows.heads.value)) return;
+        const Element* latent = call.rows.q_latent + step.token * call.rows.latent_token + head * call.rows.latent_head;
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(latent), "n"(2 * LATENT) : "memory");
+        if (ROPE) prefetch_line(call.rows.q_rope + step.token * call.rows.rope_token + head * call.rows.rope_head);
+    }
+
+    METHOD Step look_ahead() {
+        const Step step = walk.next();
+        prefetch_queries(step);
+        return step;
+    }
+
+    // Calls fill(part) as each part falls empty. A run's queries come last, since their buffer frees last.
+    template <class Fill>
+    METHOD void load_tile(const Located& tile, Fill fill) {
+        const bool awaits_queries = tile.flags & STARTS_RUN && steps > 0;
+#pragma unroll
+        for (int part = FRONT; part <= BACK; ++part) {
+            wait_until_empty(part);
+            if (part == FRONT) describe(tile);
+            fill(part);
+            if (part == BACK || !awaits_queries) hand_over(part);
+        }
+        if (awaits_queries) {
+            load_queries(tile.token);
+            hand_over(FRONT);
+        }
+        ++steps;
+    }
+
+    METHOD void copy_tile(const Located& tile) {
+        load_tile(tile, [&](int part) {
+            const int first = first_chunk(part);
+            copy_chunks(tile, stage_keys(), first, end_chunk(part), 128 * first, call.key_policy);
+        });
+    }
+
+    // Loads come back in order, so the next tile's indices are asked for ahead of this tile's keys.
+    METHOD void copy_tiles(Step pending) {
+        load_queries(pending.token);
+        while (!(pending.flags & NO_MORE_TILES)) {
+            const Located tile(call, pending);
+            pending = look_ahead();
+            copy_tile(tile);
+        }
+    }
+
+    // The indices run two tiles ahead, and their places one.
+    METHOD void copy_unpacked_tiles(const Step& first) {
+        Step pending = look_ahead();
+        load_queries(first.token);
+        for (Placed placed(call, first); !(placed.step.flags & NO_MORE_TILES);) {
+            const Located tile(call, placed);
+            placed = Placed(call, pending);
+            pending = look_ahead();
+            copy_tile(tile);
+        }
+    }
+
+    // One part is widened while the other comes from L2, and the next tile into L2. A warp that waits for one load
+    // waits for all that it has asked for, so it waits for a part before it asks for the other.
+    METHOD void widen_tiles(const Step& first) {
+        Step pending = look_ahead();
+        load_queries(first.token);
+        Fp8Part<FRONT> front;
+        Fp8Part<BACK> back;
+        Located tile(call, first);
+        front.read(call, tile);
+        tile.prefetch();
+        while (!(tile.flags & NO_MORE_TILES)) {
+            front.wait();
+            const Located next(call, pending);
+            back.read(call, tile);
+            pending = look_ahead();
+            next.prefetch();
+            load_tile(tile, [&](int part) {
+                if (part == FRONT) return front.write(tile, stage_keys());
+                if (FORMAT != PLAIN)
+                    copy_chunks(tile, stage_keys(), FP8_CHUNKS, CHUNKS, PACKED_ROPE_OFFSET, call.key_policy);
+                back.wait();
+                front.read(call, next);
+                back.write(tile, stage_keys());
+            });
+            tile = next;
+        }
+    }
+
+    METHOD void run() {
+        walk.ask_for_lengths();
+        if constexpr (FP8_CACHE) widen_tiles(walk.next());
+        else if constexpr (READS_COPY) copy_unpacked_tiles(walk.next());
+        else copy_tiles(walk.next());
+        wait_until_empty(BACK);
+        if (threadIdx.x == 0) shared.notes[stage()].tile.flags = NO_MORE_TILES;
+        hand_over(FRONT);
+        wait_for_copies();
+    }
+};

@@ -1,0 +1,1 @@
+"""The portable tier of sparse MLA, in Triton."""

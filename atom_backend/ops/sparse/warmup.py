@@ -1,0 +1,44 @@
+"""Builds every sparse kernel that a model's calls can need, so that none compiles during a request."""
+
+import functools
+
+import torch
+
+from atom_backend.ops.sparse.api import sparse_mla
+from atom_backend.ops.sparse.formats import FORMATS, PACKINGS
+from atom_backend.ops.sparse.hopper.unpacking import least_tokens
+from atom_backend.runtime.checks import check_choice
+from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
+
+
+def warm_up_sparse(
+    device: torch.device,
+    *,
+    heads: int,
+    dtype: torch.dtype,
+    kv_format: str = "plain",
+    kv_dtype: torch.dtype | None = None,
+    kv_lora_rank: int = 512,
+    rope_dim: int = 64,
+) -> None:
+    """`dtype` is the queries'. `kv_dtype` (by default the same) and `rope_dim` describe a plain cache only.
+
+    `extra`, `lengths`, `sink`, `kv_scale`, `batch_invariant` and every page size are covered.
+    """
+    if packing := PACKINGS.get(FORMATS[check_choice("kv_format", kv_format, tuple(FORMATS))]):
+        rope_dim = packing.rope
+        kv_cache = torch.empty(1, 2, packing.token_bytes, dtype=torch.uint8, device=device)
+    else:
+        kv_cache = torch.empty(1, 2, kv_lora_rank + rope_dim, dtype=kv_dtype or dtype, device=device)
+    q = torch.zeros(1, heads, kv_lora_rank + rope_dim, dtype=dtype, device=device)
+    indices = torch.full((1, 128), -1, dtype=torch.int32, device=device)
+    attend = functools.partial(
+        sparse_mla, kv_cache=kv_cache, indices=indices, scale=1.0, kv_format=kv_format, kv_lora_rank=kv_lora_rank
+    )
+    out, _ = attend(q)
+    attend(q, batch_invariant=True)  # which takes the tiles of a large batch
+    if kv_cache.element_size() == 1 and hopper_tier_allowed(processor_of(device)):  # a prefill may unpack its keys
+        attend(q.expand(least_tokens(heads), -1, -1), indices=indices.expand(least_tokens(heads), -1))
+    # A strided input selects the general variant of the first kernel only; a strided output, that of both.
+    attend(q.repeat(1, 1, 2)[..., ::2])
+    attend(q, out=out.repeat(1, 1, 2)[..., ::2])

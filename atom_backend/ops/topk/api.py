@@ -1,0 +1,122 @@
+"""`topk_transform`: checks its arguments and picks a kernel."""
+
+import torch
+
+from atom_backend.ops.topk.args import MAX_K, MAX_WIDTH, SCORE_DTYPES, TopkProblem
+from atom_backend.ops.topk.hopper import launch as hopper
+from atom_backend.ops.topk.portable.kernel import topk_portable
+from atom_backend.runtime import checks
+from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+
+_INT32 = (torch.int32,)
+
+
+def topk_transform(
+    scores: torch.Tensor,
+    lengths: torch.Tensor,
+    k: int,
+    *,
+    row_starts: torch.Tensor | None = None,
+    page_table: torch.Tensor | None = None,
+    page_size: int | None = None,
+    table_rows: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    lengths_are_ends: bool = False,
+    draft_rows: int = 1,
+    compress_ratio: int = 1,
+    out: torch.Tensor | None = None,
+    raw_out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Pick the positions of the k best scores in each row's window, exactly.
+
+    Ties go to the lowest position, -0 equals +0, and NaN ranks below -inf. A window is cut off at the end of `scores`
+    and of its page table. A negative length or start, or a table row that does not exist, gives an empty window.
+
+    Args:
+        scores: float32 or bfloat16 `[rows, width]`, with any strides. It is never written.
+        lengths: int32 `[rows // draft_rows]`: the number of scores in each window.
+        k: 1 to 4096.
+        row_starts: int32 `[rows]`: each window's first column; 0 by default.
+        page_table, page_size: int32 `[table rows, pages]` and any page size. Position `p` becomes the cache slot
+            `table[p // page_size] * page_size + p % page_size`.
+        table_rows: int32 `[rows]`: each row's row of the table. By default the table has a row for each length.
+        offsets: int32 `[rows]`, added to each row's picks after any page lookup.
+        lengths_are_ends: `lengths` holds the column after each window's last instead.
+        draft_rows: That many consecutive rows share an entry of `lengths`. It is the last row's, and each row before
+            has one fewer.
+        compress_ratio: `lengths` counts tokens, and each whole group of this many has one score. The division comes
+            after the step for `draft_rows`.
+        out, raw_out: int32 `[rows, k]`, with any strides. `raw_out` gets the positions without lookup or offset.
+
+    Returns:
+        int32 `[rows, k]`: `min(length, k)` picks in ascending order of position, counted from the window's start,
+        and then -1.
+    """
+    checks.check_tensor("scores", scores, ("rows", "width"), SCORE_DTYPES)
+    (rows, width), device = scores.shape, scores.device
+    checks.check_count("scores' row count", rows, 0)
+    checks.check_count("scores' width", width, 0, MAX_WIDTH)
+    k = checks.check_count("k", k, 1, MAX_K)
+    draft_rows = checks.check_count("draft_rows", draft_rows, 1)
+    compress_ratio = checks.check_count("compress_ratio", compress_ratio, 1)
+    if rows % draft_rows:
+        raise ValueError(f"draft_rows is {draft_rows}; it must divide the {rows} rows of scores")
+    if not isinstance(lengths_are_ends, bool):
+        raise TypeError(f"lengths_are_ends must be True or False, not {type(lengths_are_ends).__name__}")
+    checks.check_index_vector("lengths", lengths, rows // draft_rows, device)
+    for name, vector in (("row_starts", row_starts), ("table_rows", table_rows), ("offsets", offsets)):
+        if vector is not None:
+            checks.check_index_vector(name, vector, rows, device)
+    page_size = _check_paging(page_table, page_size, table_rows, len(lengths), device)
+    out = checks.check_output("out", out, (rows, k), _INT32, device)
+    if raw_out is not None:
+        checks.check_output("raw_out", raw_out, (rows, k), _INT32, device)
+        if rows and raw_out.data_ptr() == out.data_ptr():
+            raise ValueError("raw_out is the same memory as out; they must not overlap")
+
+    problem = TopkProblem(
+        scores=scores,
+        lengths=lengths,
+        k=k,
+        row_starts=row_starts,
+        page_table=page_table,
+        page_size=page_size,
+        table_rows=table_rows,
+        offsets=offsets,
+        draft_rows=draft_rows,
+        compress_ratio=compress_ratio,
+        lengths_are_ends=lengths_are_ends,
+        out=out,
+        raw_out=raw_out,
+    )
+    processor = processor_of(device)
+    if hopper_tier_allowed(processor) and hopper.supports(problem):
+        announce_tier("topk_transform", "Hopper", processor.name)
+        hopper.topk_hopper(problem, processor)
+    else:
+        announce_tier("topk_transform", "portable", processor.name)
+        topk_portable(problem)
+    return out
+
+
+def _check_paging(
+    page_table: torch.Tensor | None,
+    page_size: int | None,
+    table_rows: torch.Tensor | None,
+    requests: int,
+    device: torch.device,
+) -> int:
+    """Returns the page size, which is 1 without a table."""
+    if page_table is None:
+        for name, value in (("page_size", page_size), ("table_rows", table_rows)):
+            if value is not None:
+                raise ValueError(f"{name} was given without page_table; pass both or neither")
+        return 1
+    checks.check_tensor("page_table", page_table, ("table rows", "pages"), _INT32, device)
+    if table_rows is None and len(page_table) < requests:
+        raise ValueError(
+            f"page_table has {len(page_table)} rows; without table_rows it needs one for each of the {requests} lengths"
+        )
+    if page_size is None:
+        raise ValueError("page_table was given without page_size; pass both or neither")
+    return checks.check_count("page_size", page_size, 1)

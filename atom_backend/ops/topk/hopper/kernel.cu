@@ -1,0 +1,48 @@
+// Exact top-k. A cluster of `parts` blocks serves each row.
+//
+// A row that fits a block's registers goes straight to the selection (select.cuh). A longer one is read once, through
+// a filter that keeps a little more than k candidates (filter.cuh, long_row.cuh), and the selection runs on those.
+// Entries stay in the order of their positions throughout, which settles ties and sorts the output.
+
+#include "ops/topk/hopper/row.cuh"
+#if STAGES > 0
+#include "ops/topk/hopper/long_row.cuh"
+#endif
+
+DEVICE void init_barrier(Barrier& barrier) {
+    barrier.init(1);
+    fence_async_proxy();
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(const __grid_constant__ Params params) {
+    Shared& memory = shared();
+    reinterpret_cast<uint4*>(memory.bins)[threadIdx.x] = {0, 0, 0, 0};
+#if STAGES > 0
+    if (lane() < STAGES) init_barrier(memory.chunk_ready[warp()][lane()]);
+    if (SOLO_COLUMNS && threadIdx.x == 0) init_barrier(memory.lists_ready);
+    __syncwarp();
+#endif
+    const int index = SOLO_COLUMNS ? cluster_index() : blockIdx.x, part = SOLO_COLUMNS ? block_in_cluster() : 0;
+    wait_for_previous_kernel();
+    const Row row = read_row(params, index);
+    const int parts = SOLO_COLUMNS && row.end > SOLO_COLUMNS ? cluster_size() : 1;
+    if (part >= parts) return;
+
+    if (row.length() <= params.k) {
+        write_picks(params, row, index, [&](int place) { return place < row.length() ? place : -1; });
+        return;
+    }
+    if (part == 0) prefetch_pages(params, row);
+#if STAGES > 0
+    const bool is_long = row.end > CAPACITY;
+    const int candidates = is_long ? list_candidates(row, params.k, part, parts) : 0;
+    if (parts > 1) cluster_arrive_relaxed();  // no block leaves before the others are done with its memory
+    if (part > 0) return cluster_wait();
+    const Hand hand = is_long ? hand_from_list(candidates) : hand_from_row(row);
+#else
+    const Hand hand = hand_from_row(row);
+#endif
+    keep<false>(hand, find_cut(hand, params.k));
+    write_picks(params, row, index, [&](int place) { return memory.positions[place]; });
+    if (parts > 1) cluster_wait();
+}

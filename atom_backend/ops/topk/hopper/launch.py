@@ -1,0 +1,130 @@
+"""Chooses a variant of the Hopper top-k kernel (`kernel.cu`) and launches it."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from atom_backend.ops.topk.args import MAX_K, TopkProblem, strides_of
+from atom_backend.runtime.cuda_kernel import CudaKernel
+from atom_backend.runtime.devices import Processor, only_building
+from atom_backend.runtime.placeholders import address
+
+SOLO_COLUMNS = 32_768  # a row of up to this many is left to one block of its cluster
+MOST_PARTS = 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    threads: int
+    quads: int  # a thread holds four times this many entries
+    stages: int  # tiles in flight; with none, every row must fit `capacity`
+    blocks_per_sm: int
+    solo: int = 0  # if set, rows longer than this are split over a cluster
+
+    @property
+    def capacity(self) -> int:
+        return 4 * self.quads * self.threads
+
+    def shared_bytes(self, score_bytes: int) -> int:
+        """At least the size of `Shared` in `layout.cuh`, which checks it."""
+        chunks = self.stages * self.threads * 32 * score_bytes
+        candidates = self.capacity * (8 if self.stages else 4)
+        return chunks + candidates + 16 * self.threads + 448 + 2 * self.threads
+
+
+# These hold a whole row in registers.
+HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(512, 4, 0, 2))
+# These filter rows of any length, for a k up to the key. Small blocks overlap best; large ones finish a row soonest.
+FILTERING = {
+    512: Variant(128, 3, 1, 7),
+    1024: Variant(128, 4, 1, 5),
+    2048: Variant(256, 4, 2, 2),
+    MAX_K: Variant(512, 4, 2, 1, solo=SOLO_COLUMNS),
+}
+
+
+def _holding(k: int) -> tuple[Variant, ...]:
+    """Filtering 8,192 scores is faster than holding them, unless most would pass."""
+    return HOLDING if k > 1024 else HOLDING[:2]
+
+
+def _filtering(k: int) -> list[Variant]:
+    """The smallest variant that serves k, and those for batches of one or two rows an SM."""
+    serving = [variant for most_k, variant in FILTERING.items() if k <= most_k]
+    return [variant for variant in serving if variant is serving[0] or variant.blocks_per_sm <= 2]
+
+
+def variants_for(k: int) -> list[Variant]:
+    return [*_holding(k), *_filtering(k)]
+
+
+def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
+    """`columns` bounds a window together with the scores between it and the 16-byte boundary before it."""
+    for variant in _holding(k):
+        if columns <= variant.capacity:
+            return variant
+    filtering = _filtering(k)
+    return next((each for each in reversed(filtering) if rows <= each.blocks_per_sm * sm_count), filtering[0])
+
+
+@functools.cache
+def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, building: bool) -> CudaKernel:
+    """`building` keeps a kernel that was only compiled apart from one that was loaded."""
+    shared_bytes = variant.shared_bytes(dtype.itemsize)
+    defines = {
+        "THREADS": variant.threads,
+        "QUADS": variant.quads,
+        "STAGES": variant.stages,
+        "BLOCKS_PER_SM": variant.blocks_per_sm,
+        "SCORE_BYTES": dtype.itemsize,
+        "SHARED_BYTES": shared_bytes,
+        "SOLO_COLUMNS": variant.solo,
+    }
+    return CudaKernel(
+        "ops/topk/hopper/kernel.cu",
+        "atom_topk",
+        defines,
+        fields="9P4q11i",
+        threads=variant.threads,
+        shared_bytes=shared_bytes,
+        device=device,
+    )
+
+
+@functools.cache
+def _parts_for(kernel: CudaKernel, rows: int) -> int:
+    """The largest cluster of which the device can run one for every row at once."""
+    return next((parts for parts in range(MOST_PARTS, 1, -1) if kernel.resident_clusters(parts) >= rows), 1)
+
+
+def supports(problem: TopkProblem) -> bool:
+    """Scores must be contiguous within a row, and offsets within a row of the other matrices must fit 32 bits."""
+    matrices = (matrix for matrix in (problem.page_table, problem.out, problem.raw_out) if matrix is not None)
+    return problem.scores.stride(1) == 1 and all(max(each.shape[1], 1) * each.stride(1) < 2**31 for each in matrices)
+
+
+def topk_hopper(problem: TopkProblem, processor: Processor) -> None:
+    scores, size = problem.scores, problem.scores.element_size()
+    aligned = problem.row_starts is None and (scores.data_ptr() | scores.stride(0) * size) % 16 == 0
+    columns = problem.longest + (0 if aligned else 16 // size - 1)
+    variant = choose_variant(len(scores), columns, problem.k, processor.sm_count)
+    kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
+    splits = variant.solo and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
+    launch(kernel, problem, _parts_for(kernel, len(scores)) if splits else 1)
+
+
+def launch(kernel: CudaKernel, problem: TopkProblem, parts: int) -> None:
+    scores = problem.scores
+    inputs = (scores, problem.lengths, problem.row_starts, problem.page_table, problem.table_rows, problem.offsets)
+    strides, steps = zip(*map(strides_of, (problem.page_table, problem.out, problem.raw_out)), strict=True)
+    storage = scores.untyped_storage()
+    kernel(
+        (len(scores) * parts, 1),
+        (storage.data_ptr() + storage.nbytes()) // 16 * 16,
+        *map(address, (*inputs, problem.out, problem.raw_out)),
+        *(scores.stride(0), *strides, *steps),
+        *(scores.shape[1], problem.k, problem.page_size, problem.table_height, problem.longest),
+        *(problem.draft_rows, problem.compress_ratio, problem.lengths_are_ends),
+        cluster=parts,
+    )

@@ -1,0 +1,148 @@
+"""Loads CUDA C++ kernels, and launches them on torch's current stream."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from atom_backend.runtime import builds
+from atom_backend.runtime.devices import only_building
+from atom_backend.runtime.nvrtc import compile_cubin, read_source
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+@functools.lru_cache(maxsize=1024)
+def divisor_fields(value: int) -> tuple[int, int, int]:
+    """A `Divisor` of kernels/ptx.cuh, laid out as "iII"."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != _SUCCESS:
+        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]
+
+
+@functools.cache
+def primary_context(device: int) -> Any:
+    return checked(driver.cuDevicePrimaryCtxRetain(device))
+
+
+@contextmanager
+def current(context: Any) -> Iterator[None]:
+    """The calling thread may be on another device, or on none yet."""
+    checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _cluster_attribute(blocks: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = blocks, 1, 1
+    return attribute
+
+
+class CudaKernel:
+    """One variant, on one device, of an sm_90a kernel whose only parameter is a struct.
+
+    `fields` lays that struct out in the notation of the `struct` module, and `defines` become macros. A kernel that
+    `starts_early` (programmatic dependent launch) must call `wait_for_previous_kernel()` before it touches global
+    memory. After a kernel that gives no early signal, that costs up to 0.6 microseconds more than a plain launch.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        name: str,
+        defines: Mapping[str, int],
+        *,
+        fields: str,
+        threads: int,
+        shared_bytes: int,
+        device: torch.device,
+        starts_early: bool = True,
+    ) -> None:
+        macros = "".join(f"#define {macro} {int(value)}\n" for macro, value in defines.items())
+        cubin = compile_cubin(macros + read_source(path, set()), name)
+        variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
+        builds.record(builds.Build(name, variant, cubin, shared_bytes))
+        # Makes the parameter, which kernels with the same fields can share. Its end covers the compiler's padding.
+        self.pack = struct.Struct(f"@{fields}64x").pack
+        self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
+        self._starts_early = starts_early
+        self._launch_config = functools.lru_cache(maxsize=256)(self._new_launch_config)
+        self._function = None if only_building() else self._load(cubin, name)
+
+    def _load(self, cubin: bytes, name: str) -> Any:
+        self._context = primary_context(self._device)
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        wide_clusters = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        with current(self._context):
+            function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
+            checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
+            checked(driver.cuFuncSetAttribute(function, wide_clusters, 1))
+        self._overlap = driver.CUlaunchAttribute()
+        self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._overlap.value.programmaticStreamSerializationAllowed = int(self._starts_early)
+        return function
+
+    def _config(self, grid: tuple[int, int], attributes: list[Any]) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes = self._shared_bytes
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def resident_clusters(self, cluster: int) -> int:
+        """How many clusters of that many blocks the device can run at once: none, if the driver refuses the size."""
+        if self._function is None:
+            return 0
+        config = self._config((cluster, 1), [_cluster_attribute(cluster)])
+        with current(self._context):
+            status, clusters = driver.cuOccupancyMaxActiveClusters(self._function, config)
+        return int(clusters) if status == _SUCCESS else 0
+
+    def _new_launch_config(self, grid: tuple[int, int], cluster: int, stream: int) -> Any:
+        config = self._config(grid, [self._overlap] if cluster == 1 else [self._overlap, _cluster_attribute(cluster)])
+        config.hStream = stream
+        return config
+
+    def clear(self, words: torch.Tensor, count: int) -> None:
+        """Zeroes the first int32 `words` on the kernel's stream. The driver does it in half of torch's host time."""
+        if self._function is None or torch.cuda.is_current_stream_capturing() or not self._is_current():
+            words[:count].zero_()
+        else:
+            checked(
+                driver.cuMemsetD32Async(words.data_ptr(), 0, count, torch._C._cuda_getCurrentRawStream(self._device))
+            )
+
+    def _is_current(self) -> bool:
+        return bool(driver.cuCtxGetCurrent()[1] == self._context)
+
+    def __call__(self, grid: tuple[int, int], *values: bytes | float, cluster: int = 1) -> None:
+        """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
+        self.launch(grid, self.pack(*values), cluster)
+
+    def launch(self, grid: tuple[int, int], parameter: bytes, cluster: int = 1) -> None:
+        if self._function is None or 0 in grid:
+            return
+        # The public `current_stream` builds a Stream object, which is too slow for every launch.
+        config = self._launch_config(grid, cluster, torch._C._cuda_getCurrentRawStream(self._device))
+        pointer = ctypes.c_char_p(parameter)
+        if self._is_current():  # as a rule; switching costs microseconds
+            checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
+            return
+        with current(self._context):
+            checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))

@@ -1,0 +1,1 @@
+"""The `atom-backend` command. Nothing on the serving path imports this package."""

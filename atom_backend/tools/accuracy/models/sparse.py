@@ -1,0 +1,150 @@
+"""Checkpoints of the small sparse models, under the tensor names of DeepSeek's own."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from atom_backend.tools.accuracy.models.files import write_config, write_tokenizer
+
+Shapes = dict[str, tuple[int, ...]]
+
+# The deviation of the attention logits. A few keys, and V4's sinks, then take most of the weight.
+_SPREAD = 3.0
+_FLOAT32 = ("hc_", "attn_sink", ".ape", "e_score_correction_bias", "gate.bias")
+
+
+def draw(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """A tensor's values follow from its name, and keep the activations near unit size."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    normal, owner = torch.randn(shape, generator=generator), name.rpartition(".")[0]
+    if name.endswith("attn_sink"):  # near the log-sum-exp
+        return normal + 8
+    if name.endswith(("e_score_correction_bias", "gate.bias")):
+        return torch.arange(shape[0]) * 10.0  # every token takes the same experts, so rounding cannot reroute one
+    if owner.endswith("norm"):
+        keys = owner.endswith(("kv_norm", "attn.compressor.norm"))  # V4 normalises its queries last
+        return torch.full(shape, 0.0 if name.endswith("bias") else _SPREAD if keys else 1.0)
+    gain = _SPREAD if owner.endswith("q_b_proj") else 1
+    fan_in = 1 if owner.endswith(("embed", "embed_tokens", "tok_emb")) else shape[-1]
+    return normal.mul_(gain * fan_in**-0.5)
+
+
+def write_sparse(folder: Path, config: Mapping[str, Any]) -> None:
+    sizes = SimpleNamespace(**config)
+    shapes = _v4(sizes) if sizes.model_type == "deepseek_v4" else _v32(sizes)
+    write_config(folder, config)
+    write_tokenizer(folder)
+    weights = {
+        name: draw(name, shape).to(torch.float32 if any(part in name for part in _FLOAT32) else torch.bfloat16)
+        for name, shape in shapes.items()
+    }
+    save_file(weights, folder / "model.safetensors")
+
+
+def _under(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def _weights(**shapes: tuple[int, ...]) -> Shapes:
+    return {f"{module}.weight": shape for module, shape in shapes.items()}
+
+
+def _mlp(names: tuple[str, str, str], hidden: int, inner: int) -> Shapes:
+    gate, up, down = names
+    return _weights(**{gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)})
+
+
+def _experts(c: SimpleNamespace, names: tuple[str, str, str], bias: str) -> Shapes:
+    expert = _mlp(names, c.hidden_size, c.moe_intermediate_size)
+    shapes = {"gate.weight": (c.n_routed_experts, c.hidden_size), f"gate.{bias}": (c.n_routed_experts,)}
+    shapes |= _under("shared_experts", expert)
+    for number in range(c.n_routed_experts):
+        shapes |= _under(f"experts.{number}", expert)
+    return shapes
+
+
+def _indexer_queries(c: SimpleNamespace) -> Shapes:
+    return _weights(
+        wq_b=(c.index_n_heads * c.index_head_dim, c.q_lora_rank), weights_proj=(c.index_n_heads, c.hidden_size)
+    )
+
+
+def _v32_layer(c: SimpleNamespace, number: int) -> Shapes:
+    hidden, heads = c.hidden_size, c.num_attention_heads
+    attention = _weights(
+        q_a_proj=(c.q_lora_rank, hidden),
+        q_a_layernorm=(c.q_lora_rank,),
+        q_b_proj=(heads * (c.qk_nope_head_dim + c.qk_rope_head_dim), c.q_lora_rank),
+        kv_a_proj_with_mqa=(c.kv_lora_rank + c.qk_rope_head_dim, hidden),
+        kv_a_layernorm=(c.kv_lora_rank,),
+        kv_b_proj=(heads * (c.qk_nope_head_dim + c.v_head_dim), c.kv_lora_rank),
+        o_proj=(hidden, heads * c.v_head_dim),
+    )
+    if getattr(c, "index_topk_pattern", "")[number : number + 1] != "S":  # which shares the last layer's picks
+        keys = _weights(wk=(c.index_head_dim, hidden), k_norm=(c.index_head_dim,))
+        attention |= _under("indexer", _indexer_queries(c) | keys | {"k_norm.bias": (c.index_head_dim,)})
+    names = "gate_proj", "up_proj", "down_proj"
+    is_dense = number < c.first_k_dense_replace
+    mlp = _mlp(names, hidden, c.intermediate_size) if is_dense else _experts(c, names, "e_score_correction_bias")
+    norms = _weights(input_layernorm=(hidden,), post_attention_layernorm=(hidden,))
+    return norms | _under("self_attn", attention) | _under("mlp", mlp)
+
+
+def _v32(c: SimpleNamespace) -> Shapes:
+    hidden, table = (c.hidden_size,), (c.vocab_size, c.hidden_size)
+    shapes = _weights(lm_head=table) | _under("model", _weights(embed_tokens=table, norm=hidden))
+    for number in range(c.num_hidden_layers + 1):  # the last is the MTP layer
+        shapes |= _under(f"model.layers.{number}", _v32_layer(c, number))
+    mtp = _weights(embed_tokens=table, enorm=hidden, hnorm=hidden, eh_proj=(c.hidden_size, 2 * c.hidden_size))
+    mtp |= _under("shared_head", _weights(norm=hidden, head=table))
+    return shapes | _under(f"model.layers.{c.num_hidden_layers}", mtp)
+
+
+def _hyper_connection(c: SimpleNamespace, name: str, mixes: int, scales: int) -> Shapes:
+    return {
+        f"hc_{name}_fn": (mixes, c.hc_mult * c.hidden_size),
+        f"hc_{name}_base": (mixes,),
+        f"hc_{name}_scale": (scales,),
+    }
+
+
+def _compressor(c: SimpleNamespace, ratio: int, width: int) -> Shapes:
+    states = 2 * width if ratio == 4 else width  # at that ratio the groups of tokens overlap
+    weights = _weights(wkv=(states, c.hidden_size), wgate=(states, c.hidden_size), norm=(width,))
+    return _under("compressor", weights | {"ape": (ratio, states)})
+
+
+def _v4_layer(c: SimpleNamespace, ratio: int) -> Shapes:
+    hidden, heads, mixes = c.hidden_size, c.num_attention_heads, (2 + c.hc_mult) * c.hc_mult
+    attention = _weights(
+        wq_a=(c.q_lora_rank, hidden),
+        q_norm=(c.q_lora_rank,),
+        wq_b=(heads * c.head_dim, c.q_lora_rank),
+        wkv=(c.head_dim, hidden),
+        kv_norm=(c.head_dim,),
+        wo_a=(c.o_groups * c.o_lora_rank, heads * c.head_dim // c.o_groups),
+        wo_b=(hidden, c.o_groups * c.o_lora_rank),
+    )
+    attention["attn_sink"] = (heads,)
+    if ratio:
+        attention |= _compressor(c, ratio, c.head_dim)
+    if ratio == 4:
+        attention |= _under("indexer", _indexer_queries(c) | _compressor(c, ratio, c.index_head_dim))
+    shapes = _weights(attn_norm=(hidden,), ffn_norm=(hidden,)) | _under("attn", attention)
+    shapes |= _hyper_connection(c, "attn", mixes, 3) | _hyper_connection(c, "ffn", mixes, 3)
+    return shapes | _under("ffn", _experts(c, ("w1", "w3", "w2"), "bias"))
+
+
+def _v4(c: SimpleNamespace) -> Shapes:
+    hidden, table = (c.hidden_size,), (c.vocab_size, c.hidden_size)
+    head = _weights(norm=hidden, head=table) | _hyper_connection(c, "head", c.hc_mult, 1)
+    shapes = _weights(embed=table) | head
+    for number, ratio in enumerate(c.compress_ratios):
+        shapes |= _under(f"layers.{number}", _v4_layer(c, ratio))
+    mtp = _weights(enorm=hidden, hnorm=hidden, e_proj=hidden * 2, h_proj=hidden * 2) | {"emb.tok_emb.weight": table}
+    return shapes | _under("mtp.0", _v4_layer(c, 0) | head | mtp)

@@ -1,0 +1,1 @@
+"""`atom-backend bench`: times each operation against its rivals."""

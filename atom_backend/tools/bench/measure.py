@@ -1,0 +1,104 @@
+"""Measures one case: captures each contender, checks what its graph writes, and times those that are right."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from atom_backend.tools.bench import timing
+from atom_backend.tools.bench.compare import describe_error
+from atom_backend.tools.bench.inputs import RandomPool
+from atom_backend.tools.bench.op import OURS, Case, Contender, Inputs, Op
+
+
+@dataclass
+class Row:
+    op: Op
+    name: str
+    case: Case
+    times_us: dict[str, float] = field(default_factory=dict)
+    on_host: bool = False  # whether the times are the host's, for issuing a call, and not the GPU's
+    plan_us: float | None = None
+    errors: dict[str, str] = field(default_factory=dict)  # by contender
+    missing: dict[str, str] = field(default_factory=dict)  # peers that could not be imported
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours."""
+        peers = [time for name, time in self.times_us.items() if name not in (OURS, *self.op.yardsticks)]
+        if not peers or OURS not in self.times_us or min(self.times_us.values()) <= 0:
+            return None
+        return min(peers) / self.times_us[OURS]
+
+
+class DeviceLost(Exception):
+    """A kernel faulted, after which CUDA refuses all work in this process."""
+
+
+def _require_working_device(device: torch.device, culprit: str) -> None:
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise DeviceLost(f"{culprit} left the GPU unusable ({describe_error(error)})") from error
+
+
+def _checked_graph(contender: Contender, inputs: Inputs, copies: int) -> timing.Captured | str:
+    """The graph to time, or what is wrong with its result."""
+    graph = timing.capture(contender.call, copies)
+    contender.after_capture()
+    for output in graph.outputs:  # so that nothing passes on what an earlier call left there
+        output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).min)
+    graph.replay()
+    verdict = inputs.judge(contender.arrange(*graph.outputs), contender.slack)
+    return graph if verdict.passed else f"wrong result: {verdict.detail}"
+
+
+def _planning_us(plan: Callable[[], object]) -> float:
+    def call(_: int) -> tuple[()]:
+        plan()
+        return ()
+
+    return timing.microseconds({"plan": timing.capture(call, 1)}, 1)["plan"]
+
+
+def _fill(row: Row, pool: RandomPool) -> None:
+    copies = timing.copies_for(row.case.nbytes)
+    pool.rewind()
+    inputs = row.case.build(pool, copies)
+    contenders: dict[str, Contender] = {}  # they own tensors that the graphs use
+    graphs: dict[str, timing.Captured] = {}
+    for name, set_up in row.op.contenders.items():
+        try:
+            if (contender := set_up(inputs)) is None:
+                continue
+            outcome = _checked_graph(contender, inputs, copies)
+        except Exception as error:
+            _require_working_device(pool.device, name)
+            is_missing = isinstance(error, ImportError) and name != OURS
+            (row.missing if is_missing else row.errors)[name] = describe_error(error)
+            continue
+        if isinstance(outcome, str):
+            row.errors[name] = outcome
+        else:
+            contenders[name], graphs[name] = contender, outcome
+    if row.on_host:
+        row.times_us = timing.host_microseconds({name: each.call for name, each in contenders.items()}, copies)
+        return
+    row.times_us = timing.microseconds(graphs, copies)
+    if OURS in contenders and (plan := contenders[OURS].plan):
+        row.plan_us = _planning_us(plan)
+
+
+def measure(op: Op, name: str, pool: RandomPool, on_host: bool = False) -> Row:
+    """Raises only `DeviceLost`; any other failure is recorded in the row."""
+    row = Row(op, name, op.parse(name), on_host=on_host)
+    try:
+        _fill(row, pool)
+    except DeviceLost:
+        raise
+    except Exception as error:  # such as inputs that do not fit in memory
+        _require_working_device(pool.device, "a kernel")
+        row.errors.setdefault(OURS, describe_error(error))
+    torch.cuda.empty_cache()  # a dead graph's memory is not reused until this
+    return row

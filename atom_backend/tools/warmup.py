@@ -1,0 +1,152 @@
+"""`atom-backend warmup`: fills the disk caches with every kernel that either engine can ask of us for one model."""
+
+import json
+import os
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from rich.console import Console
+
+from atom_backend.ops.merge.warmup import warm_up_merge
+from atom_backend.ops.prefill.warmup import warm_up_prefill
+from atom_backend.ops.sparse.warmup import warm_up_sparse
+from atom_backend.ops.topk.warmup import warm_up_topk
+from atom_backend.runtime import builds
+from atom_backend.runtime.caches import nvrtc_cache_folder
+from atom_backend.runtime.devices import Processor, building_for, hopper_tier_allowed, processor_of
+from atom_backend.runtime.platforms import PLATFORMS, fp8_dtype
+from atom_backend.serving import support
+from atom_backend.serving.config import Setup
+from atom_backend.serving.plans import DecodePlans, DecodeShape, fp8_queries_allowed
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_CARDS = {
+    "a100": "sm_80",
+    "l40s": "sm_89",
+    **dict.fromkeys(("h100", "h200", "h800", "h20", "gh200"), "sm_90"),
+    "b200": "sm_100",
+    **dict.fromkeys(("mi300x", "mi325x"), "gfx942"),
+    **dict.fromkeys(("mi350x", "mi355x"), "gfx950"),
+}
+
+
+class CannotWarmUp(ValueError):
+    pass
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """`model` is a folder, a config.json, or a name on the Hugging Face Hub."""
+    try:
+        path = Path(model).expanduser()
+        if not path.exists():
+            from huggingface_hub import hf_hub_download
+
+            path = Path(hf_hub_download(model, "config.json"))
+    except Exception as error:
+        raise CannotWarmUp(f"{model} is no folder or file, and its config cannot be fetched: {error}") from None
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        config = json.loads(path.read_bytes())
+        return {**config, **(config.get("text_config") or {})}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise CannotWarmUp(f"{path} is not a model's config: {error}") from None
+
+
+def _size(config: dict[str, Any], name: str) -> int:
+    value = config.get(name)
+    if not isinstance(value, int) or value < 0:
+        raise CannotWarmUp(f"the config's {name} is {value!r}; atom serves MLA models, which give that size")
+    return value
+
+
+def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.device) -> Setup:
+    dtype = dtype.lower() if dtype.lower() != "auto" else config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    if dtype not in _DTYPES:
+        raise CannotWarmUp(f"the dtype is {dtype}; give --dtype {' or '.join(_DTYPES)}")
+    is_v4 = config.get("model_type") == "deepseek_v4"
+    known: dict[str, Any] = {
+        "model": (config.get("architectures") or ["this model"])[0],
+        "model_type": config.get("model_type", ""),
+        "sparse": is_v4 or bool(config.get("index_topk")),
+        "dtype": _DTYPES[dtype],
+        "cache": cache.lower(),
+        "on_hopper": processor_of(device).is_hopper,
+    }
+    if not is_v4:
+        rope = _size(config, "qk_rope_head_dim")
+        known |= {"kv_lora_rank": _size(config, "kv_lora_rank"), "rope_dim": rope, "v_dim": _size(config, "v_head_dim")}
+        known["qk_dim"] = _size(config, "qk_nope_head_dim") + rope
+    # For a dense model only SGLang's rows are complete; vLLM makes some of those checks itself.
+    setup = Setup("vLLM" if known["sparse"] else "SGLang", **known)
+    if reason := support.refusal(setup):
+        raise CannotWarmUp(reason)
+    return setup
+
+
+def build_kernels(
+    setup: Setup, heads: int, tp: int, index_topk: int, batch_invariant: bool, device: torch.device
+) -> None:
+    dtype = setup.dtype
+    kv_dtype = fp8_dtype(processor_of(device)) if setup.fp8_cache else dtype
+    if setup.sparse:
+        warm_up_topk(k=index_topk, dtype=torch.float32, device=device)
+    if setup.sparse_family == "V4":
+        return warm_up_sparse(device, heads=heads, dtype=dtype, kv_format="deepseek_v4")
+    latent, rope = setup.kv_lora_rank, setup.rope_dim
+    if not setup.sparse:
+        shape = DecodeShape(1, 1 << 20, 1, heads, latent, rope, dtype, kv_dtype, batch_invariant, device)
+        DecodePlans(shape).warm_up()
+        if fp8_queries_allowed() and setup.fp8_cache and hopper_tier_allowed(processor_of(device)):
+            DecodePlans(replace(shape, fp8_queries=True)).warm_up()
+    else:
+        for count in sorted({heads, heads * tp}):  # a rank attends its shard of a prefill with every rank's heads
+            if setup.fp8_cache:  # which is packed, unless vLLM gives it to FlashInfer
+                warm_up_sparse(device, heads=count, dtype=dtype, kv_format="deepseek_v32")
+            warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
+    warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=dtype, device=device)
+    warm_up_merge(head_dim=setup.v_dim, dtype=dtype, device=device)
+
+
+def _prepare_folders() -> list[Path]:
+    folders = [Path(triton.knobs.cache.dir), nvrtc_cache_folder()]
+    for folder in folders:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise CannotWarmUp(f"cannot write to {folder}; TRITON_CACHE_DIR and XDG_CACHE_HOME move the caches")
+    return folders
+
+
+def _platform(gpu: str) -> Processor:
+    name = gpu.lower()
+    if (platform := _CARDS.get(name, name)) not in PLATFORMS:
+        raise CannotWarmUp(f"--gpu is {gpu!r}; supported values are {', '.join((*PLATFORMS, *_CARDS))}")
+    return PLATFORMS[platform]
+
+
+def run_warmup(
+    model: str, console: Console, *, tp: int, dtype: str, cache: str, gpu: str | None, batch_invariant: bool
+) -> None:
+    if gpu is None and not torch.cuda.is_available():
+        raise CannotWarmUp(f"there is no GPU here; name the one to build for with --gpu: {', '.join(PLATFORMS)}")
+    target = None if gpu is None else _platform(gpu)
+    config = read_config(model)
+    heads, left_over = divmod(_size(config, "num_attention_heads"), tp)
+    if left_over or not heads:
+        raise CannotWarmUp(f"--tp {tp} does not divide the model's {config['num_attention_heads']} heads")
+    device = torch.device("cpu") if target else torch.device("cuda", torch.cuda.current_device())
+    with building_for(target) if target else nullcontext():
+        setup, folders = describe(config, dtype, cache, device), _prepare_folders()
+        index_topk = _size(config, "index_topk") if setup.sparse else 0
+        console.print(f"Building for {heads} heads of {setup.model} on {processor_of(device).name}.")
+        with console.status("compiling"):
+            build_kernels(setup, heads, tp, index_topk, batch_invariant, device)
+    console.print(f"{len(builds.history)} kernels are in {folders[0]} and {folders[1]}.", soft_wrap=True)
+    if "TRITON_CACHE_DIR" not in os.environ:
+        console.print(
+            "Set TRITON_CACHE_DIR for this command and for the server: without it, each engine picks its own."
+        )

@@ -1,0 +1,79 @@
+"""What the plugin calls or reads of SGLang's internals. `CONTRACT` finds what it overrides, assigns and patches."""
+
+import functools
+
+import sglang
+
+from atom_backend.serving.contract import Contract
+from atom_backend.serving.engine import Engine
+
+SGLANG = Engine("SGLang", lambda: sglang.__version__, tested_releases=("1.0", "0.5.23"))
+CONTRACT = Contract(SGLANG, engine_package="sglang", plugin_package="atom_sglang")
+
+_BACKEND = "sglang.srt.layers.attention.base_attn_backend:AttentionBackend"
+_POOLS = "sglang.srt.mem_cache.memory_pool"
+_HANDLERS = "sglang.srt.models.deepseek_common.attention_backend_handler"
+_BATCH = "sglang.srt.model_executor.forward_batch_info:ForwardBatch"
+
+# What must keep its exact parameters, though no class of ours overrides it: we rely on its default.
+_INHERITED = {
+    f"{_BACKEND}.init_forward_metadata": "self forward_batch",
+    f"{_BACKEND}.init_forward_metadata_out_graph": "self forward_batch in_capture",
+}
+
+# What we call, build or read, with the parameters or fields that we use.
+_USED = {
+    f"{_POOLS}:KVWriteLoc.for_batch": "forward_batch",
+    f"{_POOLS}:MLATokenToKVPool.get_key_buffer": "layer_id",
+    f"{_POOLS}:MLATokenToKVPool.set_kv_buffer": "layer loc_info cache_k cache_v",
+    f"{_POOLS}:MLATokenToKVPool.set_mla_kv_buffer": "layer loc_info cache_k_nope cache_k_rope",
+    "sglang.srt.layers.attention.verify_mask:VerifyMask": "buffer mode max_bs is_read",
+    f"{_HANDLERS}:AttentionBackendRegistry.register": "backend_name handler_func",
+    f"{_HANDLERS}:is_in_breakable_cuda_graph": "",
+    f"{_HANDLERS}:is_in_tc_piecewise_cuda_graph": "",
+    _BATCH: "forward_mode seq_lens req_pool_indices extend_seq_lens extend_seq_lens_cpu extend_prefix_lens_cpu",
+    "sglang.srt.model_executor.model_runner:ModelRunner": "draft_attention_backend",
+    f"{_BATCH}.get_max_chunk_capacity": "",
+    "sglang.srt.speculative.eagle_info:EagleVerifyInput": "draft_token_num",
+}
+_BATCH_FIELDS = (
+    "lora_ids attn_attend_prefix_cache mha_one_shot mha_return_lse prefix_chunk_cu_seq_lens prefix_chunk_idx"
+)
+
+# For the sparse models, checked only when one is served: a function that ours stands in for, and what we use.
+_ATTENTION = "sglang.srt.layers.attention"
+_V32 = f"{_ATTENTION}.dsa_backend:DeepseekSparseAttn"
+_V4 = f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4"
+_SPARSE_REPLACED: dict[str, dict[str, str]] = {
+    "V3.2": {},
+    "V4": {
+        f"{_ATTENTION}.dsv4.indexer:topk_transform_flashinfer_fused": (
+            "scores seq_lens page_tables out_page_indices page_size out_raw_indices"
+        ),
+    },
+}
+_SPARSE_USED = {
+    "V3.2": {
+        f"{_V32}Backend": "speculative_step_id topk speculative_num_steps seed_dsa_topk_from_draft_extend",
+        f"{_V32}MultiStepBackend": "topk speculative_num_steps seed_dsa_topk_from_draft_extend",
+        f"{_ATTENTION}.dsa_backend:DSAMetadata": (
+            "real_page_table page_size token_to_batch_idx cu_seqlens_q cu_seqlens_k max_seq_len_q"
+        ),
+        f"{_ATTENTION}.dsa.dsa_topk_backend:DSATopKBackend.topk_transform": (
+            "logits lengths topk topk_transform_method attn_metadata row_starts batch_idx_list force_unfused_topk"
+        ),
+    },
+    "V4": {f"{_V4}AttnBackend": "speculative_step_id topk speculative_num_steps"},
+}
+
+
+def check_sparse(family: str) -> None:
+    SGLANG.require_all(_SPARSE_REPLACED[family], _SPARSE_USED[family])
+
+
+@functools.cache
+def check_all() -> None:
+    for field in _BATCH_FIELDS.split():
+        SGLANG.find(f"{_BATCH}.{field}")
+    CONTRACT.require_read("set_lora", by="sglang.srt.lora.layers")
+    SGLANG.check(_INHERITED, _USED)

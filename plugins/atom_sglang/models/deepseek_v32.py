@@ -1,0 +1,106 @@
+"""DeepSeek V3.2 and GLM-5: SGLang's own backend, with its metadata, cache writes and indexer, on our kernels."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend, DeepseekSparseAttnMultiStepBackend
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import DeepseekMHAForwardMixin
+
+from atom_backend import mla_prefill, sparse_mla
+from atom_backend.serving import scratch
+from atom_sglang import lora, self_check, sparse
+from atom_sglang.contract import CONTRACT
+from atom_sglang.topk import V32Topk
+
+
+class Backend(DeepseekSparseAttnBackend):
+    OWN_NAMES = ("_kv_format", "_our_topk", "_batch_invariant", "_mla_layers")
+
+    use_mha: bool
+
+    def __init__(self, runner: Any, **step: Any) -> None:
+        packed = runner.token_to_kv_pool.dsa_kv_cache_store_fp8
+        self._kv_format = "deepseek_v32" if packed else "plain"
+        setup = sparse.prepare(runner, self._kv_format)
+        self._our_topk, self._batch_invariant = setup.our_topk, setup.batch_invariant
+        self._mla_layers = [m for m in runner.model.modules() if isinstance(m, DeepseekMHAForwardMixin)]
+        super().__init__(runner, **step)
+        # On this route SGLang hands over the query's parts unjoined and the cache as it is, and plans nothing.
+        self.dsa_prefill_impl = self.dsa_decode_impl = "fa3"
+        self.enable_auto_select_prefill_impl = False  # or each batch would choose another route
+        if self._batch_invariant:  # whether a short prompt is expanded would depend on the others
+            self.supports_mha_one_shot = False
+        if self._our_topk:
+            self.dsa_topk_backend = V32Topk()
+        self_check.check_v32(self, runner)
+
+    def set_dsa_prefill_impl(self, forward_batch: Any = None) -> None:
+        super().set_dsa_prefill_impl(forward_batch)
+        if self.use_mha:
+            self.use_mha = not any(lora.needs_absorbed_form(attn, forward_batch) for attn in self._mla_layers)
+
+    def _build_topk_v2_plan(self, seqlens_expanded: torch.Tensor) -> Any:
+        return None if self._our_topk else super()._build_topk_v2_plan(seqlens_expanded)
+
+    def _forward_fa3(
+        self,
+        *,
+        q_rope: torch.Tensor,
+        kv_cache: torch.Tensor,
+        v_head_dim: int,
+        q_nope: torch.Tensor,
+        page_table: torch.Tensor,
+        cache_seqlens: torch.Tensor,
+        cu_seqlens_q: torch.Tensor | None = None,
+        cu_seqlens_k: torch.Tensor | None = None,
+        max_seqlen_q: int = 1,
+        sm_scale: float,
+        logit_cap: float = 0.0,
+        page_size: int = 1,
+    ) -> torch.Tensor:
+        """`page_table` holds each token's picks, and `cache_seqlens` their count. Padding can make the two differ."""
+        tokens = len(q_nope)
+        out, _ = sparse_mla(
+            (q_nope, q_rope),
+            kv_cache if self._kv_format == "plain" else kv_cache.view(torch.uint8),
+            page_table,
+            scale=sm_scale,
+            kv_format=self._kv_format,
+            kv_lora_rank=v_head_dim,
+            lengths=cache_seqlens[:tokens] if len(cache_seqlens) >= tokens else None,
+            batch_invariant=self._batch_invariant,
+            workspace=scratch.workspace(q_nope.device),
+            return_lse=False,
+        )
+        return out
+
+    def _forward_standard_mha(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any, forward_batch: Any, metadata: Any
+    ) -> torch.Tensor:
+        """Prompts so short that top-k keeps every key. The keys are whole sequences."""
+        out, _ = mla_prefill(
+            q.view(-1, layer.tp_q_head_num, layer.head_dim),
+            k.view(-1, layer.tp_k_head_num, layer.head_dim),
+            v.view(-1, layer.tp_v_head_num, layer.v_head_dim),
+            metadata.cu_seqlens_q,
+            metadata.cu_seqlens_k,
+            scale=layer.scaling,
+            max_seqlen_q=metadata.max_seq_len_q,
+            return_lse=False,
+        )
+        return out
+
+
+def draft_backend(factory: Any, for_loop: bool) -> Any:
+    """EAGLE's backend for the drafting loop, or for the pass before it."""
+    runner, seeding = (
+        factory.draft_model_runner,
+        {"seed_dsa_topk_from_draft_extend": factory.seed_dsa_topk_from_draft_extend},
+    )
+    if not for_loop:
+        return Backend(runner, **seeding)
+    loop = {"topk": factory.topk, "speculative_num_steps": factory.speculative_num_steps, **seeding}
+    steps = DeepseekSparseAttnMultiStepBackend(runner, **loop)  # which names the class of its steps
+    ours = [Backend(runner, speculative_step_id=step, **loop) for step in range(len(steps.attn_backends))]
+    CONTRACT.assign(steps, "attn_backends", ours)
+    return steps

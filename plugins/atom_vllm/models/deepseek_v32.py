@@ -1,0 +1,152 @@
+"""The sparse layers of DeepSeek V3.2 and GLM-5. vLLM writes the cache, scores the keys and maps picks to its rows."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.sparse_mla_attention import (
+    SparseMLACommonImpl,
+    SparseMLACommonMetadata,
+    SparseMLACommonMetadataBuilder,
+)
+from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
+from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
+from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
+
+from atom_backend import sparse_mla
+from atom_backend.ops.sparse.warmup import warm_up_sparse
+from atom_backend.serving import scratch
+from atom_vllm import device, memory, names, patches, self_check, support
+from atom_vllm.backend import AtomBackend
+from atom_vllm.prefill import warm_up_merges
+from atom_vllm.topk import choose_topk
+
+# A longer query, in a context that top-k keeps whole, takes the expanded form. See `attention._LONGEST_ABSORBED`.
+_LONGEST_ABSORBED = 128
+
+
+class AtomSparseAttention(SparseMLACommonImpl):
+    supports_pcp = False
+    supports_shardq = True  # a rank then attends its share of a long prefill's tokens, with every rank's heads
+    group_conversion_decode_only = True  # map picks on a second stream only where several layers share the result
+
+    def __init__(self, **layer: Any) -> None:
+        super().__init__(**layer)
+        config = get_current_vllm_config()
+        names.choose_prefill(config.attention_config)  # for prompts so short that top-k keeps every key
+        support.admit_sparse_layer(config, cache=self.kv_cache_dtype, qk_dim=self.qk_head_dim, v_dim=self.v_head_dim)
+        patches.use_our_merge()
+        gpu, dtype = device.worker_device(config), config.model_config.dtype
+        choose_topk(layer["indexer"], gpu)
+        packed = self.kv_cache_dtype == "fp8_ds_mla"
+        self._kv_format = "deepseek_v32" if packed else "plain"
+        self._scaled_cache = self.kv_cache_dtype.startswith("fp8") and not packed
+        cache: dict[str, Any] = {"kv_format": self._kv_format}
+        cache["kv_dtype"] = torch.float8_e4m3fn if self._scaled_cache else dtype
+        tokens, picks = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config.index_topk
+        tokens_by_heads = {self.num_heads: tokens}
+        if self.use_shardq:
+            ranks = config.parallel_config.tensor_parallel_size
+            share = -(-tokens // ranks) + 2 * config.scheduler_config.max_num_seqs  # two rounded parts of each request
+            tokens_by_heads[self.num_heads * ranks] = min(share, tokens)
+        for heads, most in tokens_by_heads.items():
+            warm_up_sparse(
+                gpu, heads=heads, dtype=dtype, kv_lora_rank=self.kv_lora_rank, rope_dim=self.qk_rope_head_dim, **cache
+            )
+            scratch.reserve_sparse(gpu, heads=heads, max_tokens=most, picks=picks, lanes=memory.lanes(config), **cache)
+        rows = max(heads * most for heads, most in tokens_by_heads.items())
+        self._device = gpu
+        self._temporary_bytes = max(rows * self.kv_lora_rank * dtype.itemsize, memory.PREFILL_SCRATCH_BYTES)
+        patches.profile_our_temporaries()
+
+    def reserve_workspace(self) -> None:
+        """In vLLM's memory profile, take for a moment what our output, or a short prompt's prefill, can need."""
+        memory.take_briefly(self._temporary_bytes, self._device)
+
+    reserve_all_temporaries = reserve_workspace
+
+    def _forward_mqa_kernel(
+        self,
+        q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        kv_cache: torch.Tensor,
+        topk_indices: torch.Tensor,
+        valid_counts: torch.Tensor,
+        *,
+        layer: Any,
+        block_size: int,
+        is_decode: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        rows, _ = flat_kv_row_view(kv_cache, block_size)  # the indices also count other layers' rows between blocks
+        return sparse_mla(
+            q,
+            rows.unsqueeze(1),
+            topk_indices,
+            scale=self.scale,
+            kv_format=self._kv_format,
+            kv_lora_rank=self.kv_lora_rank,
+            lengths=valid_counts,
+            kv_scale=layer._k_scale if self._scaled_cache else None,
+            workspace=memory.workspace(self._device),
+            return_lse=False,
+        )
+
+
+class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
+    metadata_cls = SparseMLACommonMetadata
+    _cudagraph_support: ClassVar[Any] = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._init_reorder_batch_threshold(_LONGEST_ABSORBED, supports_spec_as_decode=True)
+        warm_up_merges(vllm_config, device)
+        self_check.check_v32(vllm_config, layer_names[0], kv_cache_spec)
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """Captured in the draft model's graph. The other tensors are views of buffers that vLLM keeps up to date."""
+        if tokens := metadata.num_decode_tokens:
+            compute_token_to_req_indices(metadata.query_start_loc, metadata.req_id_per_token, tokens, tokens)
+
+
+class AtomSparseBackend(AtomBackend):
+    packs_fp8 = True  # any fp8 cache means fp8_ds_mla, as it does to FlashMLA
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"]
+
+    @staticmethod
+    def get_impl_cls() -> type[Any]:
+        return AtomSparseAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[Any]:
+        return AtomSparseMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(64)]  # the indexer's kernels need that
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return align_blocks_to_rows(spec)
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return False
+
+
+class AtomPerTensorSparseBackend(AtomSparseBackend):
+    """For the flags with which vLLM's own choice keeps an fp8 cache under one scale."""
+
+    packs_fp8 = False

@@ -1,0 +1,37 @@
+"""Small cases under NVIDIA's compute-sanitizer."""
+
+import torch
+
+from tests.helpers.sanitizer import UNDER_EACH_TOOL, assert_runs_clean
+from tests.ops.decode.batches import assert_matches_reference, assert_near_in_fp8, random_batch
+
+pytestmark = UNDER_EACH_TOOL
+
+
+def run_small_cases():
+    for new_tokens, page_size, is_fp8 in (
+        (1, 64, 0),
+        (2, 1, 0),
+        (4, 64, 0),
+        ([3, 0, 9], 16, 0),
+        (1, 64, 1),
+        (4, 16, 1),
+    ):
+        batch = random_batch([200, 64, 700], "cuda", new_tokens=new_tokens, page_size=page_size, dtype=torch.bfloat16)
+        if is_fp8:
+            batch["kv_cache"] = batch["kv_cache"].to(torch.float8_e4m3fn)
+        assert_matches_reference(batch)
+        assert_matches_reference(batch, num_splits=1)
+        assert_matches_reference(batch, batch_invariant=True)
+    assert_matches_reference(random_batch([70] * 300, "cuda", dtype=torch.bfloat16))  # several runs for each block
+    assert_near_in_fp8(random_batch([700], "cuda", new_tokens=2), num_splits=1)
+    folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two chapters for each block
+    assert_matches_reference(folded, batch_invariant=True)
+
+
+def test_sanitizer_is_clean(tier, tool):
+    assert_runs_clean(__name__, tool)
+
+
+if __name__ == "__main__":
+    run_small_cases()

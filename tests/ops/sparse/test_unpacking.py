@@ -1,0 +1,111 @@
+"""A prefill over an fp8 cache reads a 16-bit copy of its picked keys, or the cache itself if they do not fit."""
+
+import pytest
+import torch
+
+from atom_backend import sparse_mla
+from atom_backend.ops.sparse.hopper import launch
+from atom_backend.ops.sparse.hopper.unpacking import GROUP_KEYS, least_tokens
+from atom_backend.ops.sparse.reference import sparse_reference
+from atom_backend.serving import scratch
+from tests.helpers.common import assert_attention_close
+from tests.ops.sparse.batches import BF16, FP16, assert_matches_reference, cache_of, random_batch, run
+
+pytestmark = pytest.mark.hopper
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Those that the calls make."""
+    made, copy_for = [], launch.copy_for
+
+    def kept(call):
+        if copy := copy_for(call):
+            made.append(copy)
+        return copy
+
+    monkeypatch.setattr(launch, "copy_for", kept)
+    return made
+
+
+def groups_in(source):
+    cache, indices, lengths = source
+    counts = torch.arange(indices.shape[1], device=indices.device) < lengths[:, None]
+    counts &= (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
+    return len((indices[counts] // GROUP_KEYS).unique())
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "width", "dtype"),
+    [
+        ("v4", 16, 512, BF16),
+        ("v4", 64, 512, BF16),
+        ("v32", 20, 576, BF16),
+        ("v32", 128, 576, BF16),
+        ("fp8", 16, 576, BF16),
+        ("fp8", 40, 256, FP16),
+    ],
+)
+def test_the_copy_holds_the_picked_groups_of_both_caches(device, copies, name, heads, width, dtype):
+    batch = random_batch(name, device, tokens=1100, heads=heads, k=100, extra_k=300, page_size=48, width=width)
+    batch["q"] = batch["q"].to(dtype)
+    batch["indices"][batch["indices"] // GROUP_KEYS == 1] = -1
+    assert_matches_reference(batch, workspace=None)
+    first = [batch[key] for key in ("kv_cache", "indices", "lengths")]
+    assert int(copies[0].words[0]) == groups_in(first) + groups_in(batch["extra"]) <= copies[0].capacity
+    assert all(map(torch.equal, run(batch, workspace=None), run(batch, workspace=None)))
+
+
+def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies):
+    tokens, k = 1100, 128
+    batch = random_batch("v4", device, tokens=tokens, k=k, ragged=False)
+    batch["kv_cache"] = cache_of(torch.randn(400, GROUP_KEYS, 512, device=device), "v4")
+    sparse_mla(**batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, lse = sparse_mla(**batch)
+    copy = copies[-1]
+    for groups in (copy.capacity, copy.capacity + 1, 400, 3):
+        spread = torch.arange(tokens * k, device=device).view(tokens, k) % groups * GROUP_KEYS
+        batch["indices"].copy_(spread + torch.randint_like(spread, GROUP_KEYS))
+        out.fill_(torch.nan), copy.keys.fill_(torch.nan)
+        graph.replay()
+        assert int(copy.words[0]) == groups
+        assert bool(copy.keys.isnan().all()) == (groups > copy.capacity)
+        assert_attention_close(out, lse, *sparse_reference(**batch))
+
+
+def test_no_slot_above_the_highest_pick_is_read(device, copies):
+    """vLLM maps only the start of its cache while it warms up."""
+    batch = random_batch("v4", device, tokens=least_tokens(16), ragged=False)
+    batch["kv_cache"] = cache_of(torch.randn(200, 2, 512, device=device), "v4")
+    batch["indices"] %= 10
+    sparse_mla(**batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        sparse_mla(**batch)
+    copies[-1].keys.fill_(torch.nan)
+    graph.replay()
+    assert copies[-1].keys.isfinite().any(1).nonzero().flatten().tolist() == list(range(10))
+
+
+def test_no_copy_is_made_for_decode_in_invariant_mode_or_in_a_workspace_without_room(device, copies):
+    batch = random_batch("v4", device, tokens=least_tokens(16))
+    run(batch)
+    sparse_mla(**batch, batch_invariant=True)
+    sparse_mla(**random_batch("v4", device, tokens=least_tokens(16) - 1))
+    assert not copies
+    sparse_mla(**batch)
+    assert copies
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(1100, 16), (1024, 64), (1000, 128)], ids=["whole", "glm", "v32"])
+def test_reserved_scratch_holds_the_copy_of_a_prefill_or_of_a_ranks_shard(device, copies, monkeypatch, tokens, heads):
+    monkeypatch.setattr(scratch, "_buffers", {})
+    batch = random_batch("v32", device, tokens=tokens, heads=heads)
+    want = sparse_mla(**batch)
+    scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=150, kv_format="deepseek_v32")
+    buffers = {"workspace": scratch.workspace(device).fill_(0xFF), "out": want[0].clone(), "out_lse": want[1].clone()}
+    torch.cuda.reset_peak_memory_stats()
+    got = sparse_mla(**batch, **buffers)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert len(copies) == 2 and copies[1].workspace is buffers["workspace"]
+    assert all(map(torch.equal, got, want))

@@ -1,0 +1,46 @@
+"""Importing this lets the real SGLang serve on CPU tensors.
+
+Only the hardware is stood in for: compiled operators and graphs. The command line, the plugin loader, the scheduler,
+the graph runners, the speculative workers and the model are SGLang's own.
+"""
+
+import importlib
+import multiprocessing
+import os
+
+import torch
+
+from tests.helpers import interpreter
+from tests.plugins.sglang import without_gpu
+
+
+def _stand_in_for_the_gpu():
+    without_gpu.install()
+    interpreter.speed_up()
+    from sglang.kernels.ops.speculative import cache_locs, spec_tree
+    from sglang.srt import batch_invariant_ops
+    from sglang.srt.distributed import bootstrap, parallel_state
+    from sglang.srt.layers.rotary_embedding import base, factory
+
+    from tests.plugins.sglang import cpu_graphs
+
+    for slow in ("entrypoints.http_server", "models.registry"):
+        importlib.import_module(f"sglang.srt.{slow}")
+    base._is_cpu = True  # the rope in plain PyTorch
+    factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:8])
+    cache_locs._is_xpu = spec_tree._is_xpu = True  # the drafts' bookkeeping in Triton
+    batch_invariant_ops.enable_batch_invariant_mode = lambda: None  # replaces GPU matrix products
+    bootstrap._bind_threads_if_cpu = lambda device: None
+    parallel_state._is_cpu = True  # collectives over Gloo
+    tensor = torch.tensor
+    torch.tensor = lambda *args, pin_memory=False, **kwargs: tensor(*args, **kwargs)
+    torch.cuda.synchronize = lambda device=None: None
+    torch.set_num_threads(1)
+    # After a fork torch rebuilds its thread pool on first use, without a lock; SGLang's loading threads would race.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+    cpu_graphs.install()
+    set_start_method = multiprocessing.set_start_method
+    multiprocessing.set_start_method = lambda method, force: set_start_method("fork", force=True)
+
+
+_stand_in_for_the_gpu()

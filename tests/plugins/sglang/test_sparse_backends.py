@@ -1,0 +1,113 @@
+"""What a server of a sparse model builds, and that it stops if SGLang renames something that we take over."""
+
+import inspect
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from atom_backend.serving.engine import SeamError
+from tests.plugins.sglang.worker import scratch_is_as_at_sizing, sparse_worker
+
+pytestmark = pytest.mark.sglang_on_cpu
+
+
+@pytest.fixture(scope="module")
+def v32(tmp_path_factory):
+    with sparse_worker(tmp_path_factory.mktemp("v32"), "v32", "--kv-cache-dtype", "fp8_e4m3") as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    with sparse_worker(tmp_path_factory.mktemp("v4"), "v4") as run:
+        yield run
+
+
+def backends(runner):
+    """The modules of the model's backend and of EAGLE's, each with that of its top-k."""
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    factory = DraftBackendFactory(runner, topk=1, speculative_num_steps=3)
+    built = [runner.attn_backend, factory.create_draft_extend_backend(), *factory.create_decode_backend().attn_backends]
+    return {(type(backend).__module__, type(backend.dsa_topk_backend).__module__) for backend in built}
+
+
+@pytest.mark.parametrize("family", ["v32", "v4"])
+def test_the_model_and_its_draft_get_our_backend_our_top_k_and_the_early_scratch(request, family):
+    run = request.getfixturevalue(family)
+    assert run(backends) == {(f"atom_sglang.models.deepseek_{family}", "atom_sglang.topk")}
+    assert run(scratch_is_as_at_sizing)
+
+
+def reservation(runner):
+    from sglang.srt.runtime_context import get_schedule
+
+    from atom_sglang import sparse
+
+    with mock.patch.object(sparse.scratch, "reserve_sparse") as reserve:
+        sparse.reserve_scratch(runner)
+    asked = reserve.call_args.kwargs
+    assert asked["max_tokens"] == get_schedule().chunked_prefill_size
+    return asked["kv_format"], asked["heads"], asked["picks"] - runner.model_config.hf_text_config.index_topk
+
+
+def test_the_scratch_is_sized_for_a_whole_chunk_over_the_real_cache(v32, v4):
+    assert v32(reservation) == ("deepseek_v32", 2, 0)
+    assert v4(reservation) == ("deepseek_v4", 2, 128)  # and the window
+
+
+def start_after_renaming(runner, pattern, folder):
+    """Builds the backend again, with `pattern` renamed in the source of each of its base classes."""
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    modules = {sys.modules[base.__module__] for base in type(runner.attn_backend).__mro__[1:-2]}
+    paths = {module: module.__file__ for module in modules}
+    try:
+        for module in modules:
+            renamed = Path(folder, f"{module.__name__}.py")
+            renamed.write_text(re.sub(pattern, r"\g<0>_v2", inspect.getsource(module)))
+            module.__file__ = str(renamed)
+        ATTENTION_BACKENDS["atom"](runner)
+    finally:
+        for module, path in paths.items():
+            module.__file__ = path
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("v4", "_flash_mla_with_kvcache"),
+        ("v4", "flashinfer_topk_transform"),
+        ("v4", "dsa_topk_backend"),
+        ("v32", "dsa_topk_backend"),
+        ("v32", "dsa_prefill_impl"),
+        ("v32", "dsa_decode_impl"),
+        ("v32", "supports_mha_one_shot"),
+    ],
+)
+def test_a_renamed_attribute_stops_the_start(request, tmp_path, family, name):
+    with pytest.raises(SeamError, match=rf"Backend\.{name} is missing"):
+        request.getfixturevalue(family)(start_after_renaming, rf"\b{name}\b", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "use"), [("v4", "_flash_mla_with_kvcache", "= self."), ("v32", "_forward_fa3", "self.")]
+)
+def test_a_name_that_sglang_keeps_but_does_not_use_stops_the_start(request, tmp_path, family, name, use):
+    with pytest.raises(SeamError, match=rf"Backend\.{name} is never read"):
+        request.getfixturevalue(family)(start_after_renaming, rf"{use}{name}\b", tmp_path)
+
+
+def start_with_other_parameters(runner):
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    with mock.patch.object(type(runner.attn_backend).__base__, "_use_sparse_prefill", lambda self, batch: True):
+        ATTENTION_BACKENDS["atom"](runner)
+
+
+def test_an_override_whose_parameters_changed_stops_the_start(v4):
+    with pytest.raises(SeamError, match=r"_use_sparse_prefill takes \(self, batch\)"):
+        v4(start_with_other_parameters)

@@ -1,0 +1,91 @@
+"""Which launches of a sparse model pass the gate, through SGLang's own parser."""
+
+import pytest
+import torch
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import override_platform
+
+from atom_sglang import support
+from tests.helpers.sparse_models import write_config
+from tests.plugins.sglang.test_launch import ATOM, EAGLE, resolve
+
+pytestmark = pytest.mark.sglang_on_cpu
+
+# As operators run V4 today on SGLang's own backend.
+V4_LAUNCH = (
+    "--tp 8 --page-size 256 --swa-full-tokens-ratio 0.10 --chunked-prefill-size 16384 --max-running-requests 256"
+    " --kv-cache-dtype fp8_e4m3 --disable-radix-cache --cuda-graph-max-bs-decode 256"
+    f" {EAGLE} --speculative-eagle-topk 1"
+)
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    """Resolves a command line as on a Hopper GPU. Gives the resolved arguments, and what the gate was told."""
+    load_plugins()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+
+    def resolved(name, flags, on_hopper=True, **changes):
+        with override_platform(is_sm90=on_hopper):
+            arguments = resolve(write_config(tmp_path, name, **changes), flags)
+            return support._resolved(arguments), support.describe(arguments, support.target_model(arguments))
+
+    return resolved
+
+
+def test_the_launch_that_operators_use_for_v4_keeps_our_name(launch):
+    resolved, setup = launch("v4", f"{ATOM} {V4_LAUNCH}", num_attention_heads=64, o_groups=8)
+    assert (resolved.attention_backend, resolved.page_size, resolved.tp_size) == ("atom", 256, 8)
+    assert setup.sparse_family == "V4" and setup.our_topk
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("v32", f"{EAGLE} --speculative-eagle-topk 1"), ("glm", "--kv-cache-dtype fp8_e4m3")]
+)
+def test_v32_and_glm_keep_our_name(launch, name, flags):
+    resolved, setup = launch(name, f"{ATOM} {flags}")
+    assert (resolved.attention_backend, resolved.page_size) == ("atom", 64)
+    assert setup.sparse_family == "V3.2" and setup.our_topk
+
+
+def test_without_the_flag_v4_keeps_sglangs_backend(launch):
+    assert launch("v4", "")[0].attention_backend == "dsv4"
+
+
+@pytest.mark.parametrize("choice", ["torch", "sgl-kernel"])
+def test_a_top_k_that_the_user_names_is_kept(launch, choice):
+    assert not launch("v4", f"{ATOM} --dsa-topk-backend {choice}")[1].our_topk
+    assert launch("v4", f"{ATOM} --speculative-dsa-topk-backend {choice}")[1].our_topk
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("v4", "--decode-attention-backend atom", "the prefill and the decode of DeepseekV4ForCausalLM together"),
+        ("v4", f"{ATOM} --dsv4-attn-backend trtllm", "--dsv4-attn-backend chooses among SGLang's sparse"),
+        ("v4", f"{ATOM} --enable-hisparse", "does not serve HiSparse"),
+        ("v4", f"{ATOM} --speculative-algorithm DSPARK", "with DSPARK drafts"),
+        ("v32", f"{ATOM} --dsa-decode-backend fa3", "--dsa-decode-backend chooses among SGLang's sparse"),
+        ("v32", f"{ATOM} --dtype float16", "atom serves sparse models in bfloat16"),
+        ("v4", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),
+        ("v32", f"{ATOM} --enable-deterministic-inference --dsa-topk-backend torch", "needs atom's top-k"),
+        ("v32", f"{ATOM} --tp 2 --attn-dp-size 2", "with DP attention"),
+    ],
+)
+def test_what_we_do_not_serve_is_refused_by_name(launch, name, flags, message):
+    with pytest.raises(ValueError, match=message):
+        launch(name, flags)
+
+
+def test_v32_is_admitted_in_deterministic_mode(launch):
+    assert launch("v32", f"{ATOM} --enable-deterministic-inference")[1].batch_invariant
+
+
+def test_v41_is_refused_by_name(launch):
+    with pytest.raises(ValueError, match=r"\(deepseek_v41\) has sparse attention layers.*not V4\.1"):
+        launch("v4", ATOM, model_type="deepseek_v41", compress_ratios=[0, 1, 2])
+
+
+def test_other_gpus_are_refused(launch):
+    with pytest.raises(ValueError, match="only on Hopper GPUs"):
+        launch("v4", ATOM, on_hopper=False)

@@ -1,0 +1,228 @@
+"""Drives vLLM's own V3.2 and V4 layers, builders and cache writers. Only the indexers' scores are made up."""
+
+from itertools import accumulate
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.indexer_topk import get_indexer_topk
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from tests.helpers.sparse_models import draw_peaked_weights, write_config
+from tests.ops.sparse.batches import cache_of
+from tests.plugins.vllm.worker import DEVICE, engine_config
+
+REQUESTS, MAX_LENGTH, TOPK = 4, 1024, 128
+SMALL = {
+    "hidden_size": 128,
+    "q_lora_rank": 128,
+    "o_lora_rank": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "index_topk": TOPK,
+    "index_n_heads": 2,
+}
+
+
+def sparse_config(folder, name, changes=None, **arguments):
+    model = write_config(folder, name, **SMALL | (changes or {}))
+    defaults = {"dtype": "bfloat16", "block_size": 256 if name == "v4" else 64, "max_model_len": MAX_LENGTH}
+    return engine_config(model, **defaults | arguments)
+
+
+def start_worker(config):
+    """What a worker process does before it builds its model."""
+    wrapper = WorkerWrapperBase()
+    wrapper.vllm_config, wrapper.worker = config, SimpleNamespace(init_device=lambda: None)
+    wrapper.init_device()
+
+
+class PagedCache:
+    """Shuffled pages, with another layer's bytes between them. What nobody has written is NaN in every format."""
+
+    def __init__(self, owner, name, config):
+        self.spec = spec = owner.get_kv_cache_config(config).spec
+        self.builder = owner.get_attn_backend().get_builder_cls()(spec, [name], config, DEVICE)
+        self.rows = spec.block_size // spec.tokens_per_state
+        pages = REQUESTS * MAX_LENGTH // spec.block_size
+        self.table = torch.randperm(pages, dtype=torch.int32).view(REQUESTS, -1)
+        memory = torch.full((pages, 2 * spec.page_size_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
+        used = memory[:, : self.rows * spec.state_content_size_bytes].view(spec.dtype)
+        self.memory = used.unflatten(1, (self.rows, -1))
+        owner.bind_kv_cache(self.memory[:, None])
+
+    def preload(self, keys, lengths, stored_as):
+        """Puts the first keys of each request in the cache, sooner than vLLM's writers do in Triton's interpreter."""
+        pages = torch.full((len(self.memory) * self.rows, keys.shape[-1]), torch.nan)
+        for request, tokens in lengths.items():
+            count = tokens // self.spec.tokens_per_state
+            pages[self.slots(request, torch.arange(count))] = keys[request, :count]
+        self.memory.copy_(cache_of(pages.unflatten(0, (-1, self.rows)), stored_as).view(self.memory.dtype))
+
+    def slots(self, request, positions, rows=None):
+        rows = rows or self.rows
+        return self.table[request, positions // rows].long() * rows + positions % rows
+
+    def describe(self, spans):
+        """The builder's metadata for a step that adds these positions to each request."""
+        offsets = torch.tensor([0, *accumulate(map(len, spans.values()))], dtype=torch.int32)
+        lengths = torch.tensor([span[-1] + 1 for span in spans.values()], dtype=torch.int32)
+        common = CommonAttentionMetadata(
+            query_start_loc=offsets.to(DEVICE),
+            query_start_loc_cpu=offsets,
+            seq_lens=lengths.to(DEVICE),
+            seq_lens_cpu_upper_bound=lengths,
+            num_reqs=len(spans),
+            num_actual_tokens=int(offsets[-1]),
+            max_query_len=int(offsets.diff().max()),
+            max_seq_len=int(lengths.max()),
+            block_table_tensor=self.table[list(spans)].to(DEVICE),
+            slot_mapping=torch.cat([self.slots(*span, self.spec.block_size) for span in spans.items()]).to(DEVICE),
+            positions=torch.cat(list(spans.values())).to(DEVICE),
+        )
+        return self.builder.build(0, common)
+
+
+class _SparseWorker:
+    def __init__(self, config, cached):
+        """`cached` gives the tokens that each request already has in the cache."""
+        self.config, self.lengths = config, [cached.get(request, 0) for request in range(REQUESTS)]
+        self.picks = torch.empty(MAX_LENGTH, TOPK, dtype=torch.int32, device=DEVICE)
+        start_worker(config)
+        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():
+            self.build()
+        self.preload(cached)
+
+    def advance(self, batch):
+        spans = {request: torch.arange(count) + self.lengths[request] for request, count in batch.items()}
+        for request, count in batch.items():
+            self.lengths[request] += count
+        return spans
+
+    def scored_rows(self, tokens):
+        return torch.arange(tokens)
+
+    def pick(self, visible):
+        """Has the layer's selector pick among random scores. Gives the right picks, a list for each token."""
+        scores = torch.randn(len(visible), MAX_LENGTH)
+        selector = get_indexer_topk(self.layer.indexer.indexer_op.topk_backend)
+        rows = self.scored_rows(len(visible))
+        selector.forward_prefill(
+            scores[rows].to(DEVICE), None, visible[rows].int().to(DEVICE), self.picks[: len(rows)], TOPK
+        )
+        return [row[:count].topk(min(TOPK, count)).indices for row, count in zip(scores, visible.tolist(), strict=True)]
+
+
+def tokens_of(spans):
+    return [(request, position) for request, span in spans.items() for position in span.tolist()]
+
+
+def worst_error(out, want):
+    return ((out.cpu() - want).norm(dim=-1) / want.norm(dim=-1)).nan_to_num(9).max().item()
+
+
+class V32Worker(_SparseWorker):
+    """`step({request: new tokens})` runs the whole layer, and gives the worst relative error of a head's output."""
+
+    def build(self):
+        from vllm.models.deepseek_v32.attention import DeepseekV32Attention
+
+        hf_config = self.config.model_config.hf_config
+        with DEVICE:
+            self.layer = DeepseekV32Attention(self.config, hf_config, "model.layers.0.self_attn", self.picks)
+        draw_peaked_weights(self.layer, spread=1)
+        self.layer.process_weights_after_loading()
+        if self.layer.kv_cache_dtype == "fp8_e4m3":
+            self.layer._k_scale.fill_(0.25)
+            self.layer._k_scale_float = 0.25
+        self.cache = PagedCache(self.layer, self.layer.layer_name, self.config)
+        self.layer.indexer.k_cache.kv_cache = None  # nothing scores here
+
+    def preload(self, cached):
+        self.keys = torch.randn(REQUESTS, MAX_LENGTH, 576)
+        stored_as = {"auto": "bf16", "fp8_e4m3": "fp8", "fp8_ds_mla": "v32"}[self.layer.kv_cache_dtype]
+        self.cache.preload(self.keys / self.layer._k_scale_float, cached, stored_as)
+
+    @torch.no_grad()
+    def step(self, batch):
+        layer, spans = self.layer, self.advance(batch)
+        positions, self.metadata = torch.cat(list(spans.values())), self.cache.describe(spans)
+        slots, picks = {layer.layer_name: self.metadata.slot_mapping}, []
+        with (
+            set_forward_context({layer.layer_name: self.metadata}, self.config, slot_mapping=slots),
+            mock.patch(
+                f"{type(layer).__module__}.sparse_attn_indexer", lambda *_, **__: picks.extend(self.pick(positions + 1))
+            ),
+            mock.patch.object(layer, "_sparse_indexer_and_attn", wraps=layer._sparse_indexer_and_attn) as attend,
+        ):
+            layer(positions.to(DEVICE), torch.randn(len(positions), 128).to(DEVICE, torch.bfloat16))
+        _, _, q_nope, _, _, _, _, latent, rope, _, q_rope, out, *_ = attend.call_args.args
+        tokens = tokens_of(spans)
+        self.keys[tuple(zip(*tokens, strict=True))] = torch.cat([latent, rope], -1).cpu().float()
+        q = torch.cat([torch.einsum("thn,hnl->thl", q_nope.float(), layer.W_UK_T.float()), q_rope], -1).cpu()
+        want = []
+        for row, (request, _), picked in zip(q, tokens, picks, strict=True):
+            keys = self.keys[request, picked]
+            want.append((row @ keys.T * layer.scale).softmax(-1) @ keys[:, :512])
+        want = torch.einsum("thl,hlv->thv", torch.stack(want), layer.W_UV.cpu().float())
+        return worst_error(out.view_as(want), want)
+
+
+class V4Worker(_SparseWorker):
+    """`step({request: new tokens})` writes random keys, attends, and gives the worst relative error of a head."""
+
+    def __init__(self, config, cached, layer_index):
+        self._prefix = f"model.layers.{layer_index}.attn"
+        super().__init__(config, cached)
+
+    def build(self):
+        from vllm.models.deepseek_v4.nvidia import model
+
+        with DEVICE:
+            layer = model._select_dsv4_attn_cls(self.config)(self.config, self._prefix, self.picks)
+        layer.attn_sink[: layer.n_local_heads].normal_(5, 1)
+        owners = [layer.swa_cache_layer, layer] if layer.compress_ratio > 1 else [layer.swa_cache_layer]
+        self.layer, self.caches = layer, {owner: PagedCache(owner, owner.prefix, self.config) for owner in owners}
+
+    def preload(self, cached):
+        # Exact in fp8 at a power-of-two scale, which differs between groups of 64, so that no rounding hides a fault.
+        sizes = torch.randint(-1, 2, (2, REQUESTS, MAX_LENGTH, 8, 1)).exp2()
+        self.keys = (torch.randint(-7, 8, (2, REQUESTS, MAX_LENGTH, 8, 64)) / 4 * sizes).flatten(3)
+        for cache, keys in zip(self.caches.values(), self.keys, strict=False):
+            cache.preload(keys, cached, "v4")
+
+    def write(self, batch):
+        from vllm.models.deepseek_v4.common.ops import quantize_and_insert_k_cache
+
+        spans = self.advance(batch)
+        for (owner, cache), keys in zip(self.caches.items(), self.keys, strict=False):
+            ratio = cache.spec.tokens_per_state
+            for request, span in spans.items():
+                if len(entries := span[(span + 1) % ratio == 0] // ratio):
+                    rows, slots = keys[request, entries].to(DEVICE, torch.bfloat16), cache.slots(request, entries)
+                    quantize_and_insert_k_cache(rows, owner.kv_cache.flatten(1), slots.to(DEVICE), cache.rows)
+        return spans
+
+    @torch.no_grad()
+    def step(self, batch):
+        layer, spans = self.layer, self.write(batch)
+        positions, heads = torch.cat(list(spans.values())), layer.n_local_heads
+        visible = (positions + 1) // layer.compress_ratio * (layer.compress_ratio > 1)
+        picks = self.pick(visible) if layer.indexer else list(map(torch.arange, visible.tolist()))
+        q = torch.randn(len(positions), layer.padded_heads, 512).to(DEVICE, torch.bfloat16)
+        out = torch.full_like(q, torch.nan)
+        self.metadata = {owner.prefix: cache.describe(spans) for owner, cache in self.caches.items()}
+        with set_forward_context(self.metadata, self.config):
+            layer.forward_mqa(q, None, positions.to(DEVICE), out)
+        want = []
+        for row, (request, position), picked in zip(q[:, :heads].cpu(), tokens_of(spans), picks, strict=True):
+            keys = torch.cat(
+                [self.keys[0, request, max(position - 127, 0) : position + 1], self.keys[1, request, picked]]
+            )
+            logits = torch.cat([row.float() @ keys.T * 512**-0.5, layer.attn_sink[:heads, None].cpu()], -1)
+            want.append(logits.softmax(-1)[:, :-1] @ keys)
+        return worst_error(out[:, :heads], torch.stack(want))

@@ -1,0 +1,30 @@
+"""The shipped accuracy cases' command lines, through vLLM's own parser and the gate."""
+
+from types import SimpleNamespace
+
+import pytest
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from atom_backend.tools.accuracy.catalog import select
+from atom_backend.tools.accuracy.servers import LOOPBACK, start_server, with_atom
+
+
+@pytest.fixture(scope="module")
+def parser():
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    return parser
+
+
+@pytest.mark.parametrize("case", select(engine="vllm"), ids=lambda case: case.name)
+def test_vllm_takes_both_servers_flags(parser, case, model, tmp_path):
+    for flags, backend in (with_atom(case.args), "atom"), (case.parity.stock_args or case.args, None):
+        server = start_server(
+            "vllm", model, flags, {}, tmp_path / "log", lambda words, *_: SimpleNamespace(words=words)
+        )
+        parsed = parser.parse_args(server.process.words[3:])
+        parsed.model = parsed.model_tag
+        assert (parsed.host, parsed.attention_backend) == (LOOPBACK, backend)
+        assert AsyncEngineArgs.from_cli_args(parsed).profiler_config.torch_profiler_dir == str(server.profile_folder)

@@ -1,0 +1,178 @@
+"""A call that repeats an earlier one skips the checks. It must still launch, and refuse, exactly what they would."""
+
+import pytest
+import torch
+
+from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill
+from atom_backend.ops.decode import api as decode_api
+from atom_backend.ops.decode.hopper import launch as decode_launch
+from atom_backend.ops.merge import api as merge_api
+from atom_backend.ops.prefill import api as prefill_api
+from atom_backend.ops.prefill.hopper import launch as prefill_launch
+from atom_backend.runtime import devices
+from atom_backend.runtime.cuda_kernel import CudaKernel
+from atom_backend.runtime.repeats import Repeats, _layout_test
+from tests.ops.decode.batches import ints, random_batch
+from tests.ops.prefill.cases import random_call
+
+CPU = torch.device("cpu")
+
+
+def forget_launches(monkeypatch):
+    for launcher in prefill_api, merge_api:
+        monkeypatch.setattr(launcher, "_repeats", Repeats())
+
+
+@pytest.fixture(params=["torch's layout test", "without it"])
+def launches(request, monkeypatch):
+    """What would reach the driver on an H100. A tensor map shows as its address."""
+    if request.param == "without it":
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards", raising=False)
+    seen = []
+    monkeypatch.setattr(CudaKernel, "launch", lambda _, grid, parameter, *cluster: seen.append((grid, parameter)))
+    forget_launches(monkeypatch)
+    for module in (decode_launch, prefill_launch):
+        monkeypatch.setattr(module, "swizzled_tensor_map", lambda _, address, *geometry: str(address).encode())
+    with devices.building_for(devices.H100):
+        yield seen
+    decode_launch._cache_maps.cache_clear()
+
+
+def moved(value):
+    if isinstance(value, dict):
+        return {name: moved(each) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return type(value)(map(moved, value))
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def decode_call(**changes):
+    call = random_batch([70, 3], CPU, new_tokens=[1, 1], dtype=torch.bfloat16)
+    plan = DecodePlan(max_requests=2, heads=16, device=CPU, batch_invariant="batch_invariant" in changes)
+    call |= {"plan": plan, "table_rows": ints([1, 0], CPU)}
+    call["plan"]._has_schedule = True  # the interpreter cannot build for a GPU
+    call |= {"sink": torch.zeros(16), "kv_scale": torch.ones(1), "q_scale": 2.0}
+    return call | {"out": torch.empty(2, 16, 512, dtype=torch.bfloat16), "out_lse": torch.empty(2, 16)} | changes
+
+
+def prefill_call(**changes):
+    call = random_call([5], [9], CPU, dtype=torch.bfloat16)
+    state = torch.empty(5, 2, 128, dtype=torch.bfloat16), torch.empty(5, 2)
+    return call | {"sink": torch.zeros(2), "state": state, "out": moved(state[0]), "out_lse": moved(state[1])} | changes
+
+
+def merge_call(**changes):
+    call = {name: torch.empty(5, 2, 128, dtype=torch.bfloat16) for name in ("out_a", "out_b", "out")}
+    return call | {name: torch.empty(5, 2) for name in ("lse_a", "lse_b", "out_lse")} | changes
+
+
+PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 64))
+
+
+@pytest.mark.parametrize(
+    ("function", "make", "changes"),
+    [
+        (mla_decode, decode_call, {}),
+        (mla_decode, decode_call, {"batch_invariant": True}),
+        (mla_decode, decode_call, {"q": PAIR, "sink": None, "out_lse": None, "return_lse": False}),
+        (mla_prefill, prefill_call, {}),
+        (mla_prefill, prefill_call, {"state": None, "sink": None}),
+        (merge_states, merge_call, {"tokens_with_context": 3}),
+        (merge_states, merge_call, {"out_lse": None, "return_lse": False}),
+    ],
+)
+def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, function, make, changes):
+    first = make(**changes)
+    second = moved(first)
+    function(**second)
+    checked = launches[:]
+    forget_launches(monkeypatch)
+    if "plan" in first:
+        first["plan"]._repeats = Repeats()
+
+    function(**first)
+    assert launches[len(checked) :] != checked
+    launches.clear()
+    for launcher in decode_api, prefill_api, merge_api:
+        monkeypatch.setattr(launcher, "checks", None)
+    assert function(**second)[0] is second["out"]
+    assert launches == checked
+
+
+@pytest.mark.parametrize(
+    ("function", "make"), [(mla_decode, decode_call), (mla_prefill, prefill_call), (merge_states, merge_call)]
+)
+def test_a_repeat_gets_outputs_of_its_own(launches, function, make):
+    call = make(out=None, out_lse=None)
+    for first, second in zip(function(**call), function(**call), strict=True):
+        assert (first.shape, first.dtype) == (second.shape, second.dtype) and first.data_ptr() != second.data_ptr()
+        assert second.data_ptr().to_bytes(8, "little") in launches[-1][1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scale": True}, "scale must be a number"),
+        ({"scale": [1.0]}, "scale must be a number"),
+        ({"kv_lora_rank": 512.0}, "kv_lora_rank must be an integer"),
+        ({"seq_lens": torch.zeros(2, dtype=torch.int64)}, "seq_lens has dtype"),
+        ({"seq_lens": torch.zeros(4, dtype=torch.int32)[::2]}, "seq_lens has stride 2"),
+        ({"seq_lens": torch.zeros(2, dtype=torch.int32, device="meta")}, "seq_lens is on meta"),
+        ({"sink": torch.zeros(15)}, "sink has shape"),
+        ({"q": (torch.zeros(2, 16, 576, dtype=torch.bfloat16), None)}, r"q\[0\] has shape"),
+    ],
+)
+def test_a_wrong_argument_is_refused_after_a_right_call(launches, changes, message):
+    call = decode_call(scale=1)
+    mla_decode(**call)
+    with pytest.raises((TypeError, ValueError), match=message):
+        mla_decode(**call | changes)
+
+
+def test_a_layout_includes_the_device(launches):
+    fits = _layout_test([torch.zeros(2)])
+    assert fits(torch.ones(2)) and not fits(torch.zeros(2, device="meta"))
+
+
+def test_a_wrong_alias_is_refused_after_a_right_call(launches):
+    call = prefill_call(out_lse=torch.empty(2, 5).T)
+    mla_prefill(**call)
+    with pytest.raises(ValueError, match="to write in place, pass the same view"):
+        mla_prefill(**call | {"out_lse": call["state"][1].view(2, 5).T})
+
+
+def test_calls_in_place_and_of_two_layouts_each_repeat(launches, monkeypatch):
+    plain = merge_call()
+    calls = [plain, plain | {"lse_b": torch.empty(2, 5).T}, plain | {"out": plain["out_a"], "out_lse": plain["lse_a"]}]
+    for call in calls:
+        merge_states(**call)
+    monkeypatch.setattr(merge_api, "checks", None)
+    for call in calls:
+        merge_states(**call)
+    assert launches[:3] == launches[3:] and len(set(launches)) == 3
+
+
+def test_a_wrong_merge_is_refused_after_a_right_one(launches):
+    call = merge_call(out_lse=torch.empty(2, 5).T)
+    merge_states(**call)
+    with pytest.raises(ValueError, match="to write in place, pass the same view"):
+        merge_states(**call | {"out_lse": call["lse_b"].view(2, 5).T})
+    with pytest.raises((TypeError, ValueError), match="out has dtype"):
+        merge_states(**call, out_scale=1.0)
+
+
+@pytest.mark.parametrize("changes", [{"sink": torch.zeros(16, dtype=torch.bfloat16)}, {"q": list(PAIR)}])
+def test_arguments_that_need_converting_are_never_repeated(launches, changes):
+    call = decode_call(**changes)
+    mla_decode(**call)
+    assert not call["plan"]._repeats._launches
+
+
+def test_another_tier_or_alignment_is_no_repeat(launches, monkeypatch):
+    portable, call = [], decode_call()
+    monkeypatch.setattr(decode_api.portable, "launch", lambda *arguments: portable.append(arguments))
+    mla_decode(**call)
+    mla_decode(**call | {"q": torch.zeros(2 * 16 * 576 + 1, dtype=torch.bfloat16)[1:].view(2, 16, 576)})
+    monkeypatch.setenv("ATOM_KERNELS", "portable")
+    mla_decode(**call)
+    assert len(portable) == 2

@@ -1,0 +1,45 @@
+"""The plans that both plugins keep for a layer."""
+
+import pytest
+import torch
+
+from atom_backend.runtime import devices
+from atom_backend.serving import plans, scratch
+
+
+@pytest.fixture
+def layer_plans(device, monkeypatch):
+    monkeypatch.setattr(scratch, "_buffers", {})
+    return plans.DecodePlans(plans.DecodeShape(8, 128, 1, 16, 512, 64, torch.bfloat16, torch.bfloat16, False, device))
+
+
+def test_a_step_gets_the_narrowest_plan_that_fits(layer_plans):
+    assert [layer_plans.for_query_len(length)._max_seqlen_q for length in (1, 2, 3, 4, 5, 128)] == [
+        1,
+        2,
+        4,
+        4,
+        128,
+        128,
+    ]
+
+
+def test_all_share_one_buffer(layer_plans):
+    assert len({layer_plans.for_query_len(length)._piece_out.data_ptr() for length in (1, 2, 4, 128)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("kernels", "latent", "tile_rows"), [("auto", 512, 16), ("portable", 512, 64), ("auto", 128, 64)]
+)
+def test_an_invariant_step_gets_a_narrow_tile_only_from_the_hopper_tier(monkeypatch, kernels, latent, tile_rows):
+    monkeypatch.setattr(scratch, "_buffers", {})
+    monkeypatch.setenv("ATOM_KERNELS", kernels)
+    shape = plans.DecodeShape(8, 8192, 1, 16, latent, 64, torch.bfloat16, torch.bfloat16, True, torch.device("cpu"))
+    with devices.building_for(devices.H100):
+        assert plans.DecodePlans(shape).for_query_len(1)._layout.tile_rows == tile_rows
+
+
+def test_a_misspelt_setting_is_named(monkeypatch):
+    monkeypatch.setenv("ATOM_FP8_QUERIES", "yes")
+    with pytest.raises(ValueError, match="ATOM_FP8_QUERIES is 'yes'"):
+        plans.fp8_queries_allowed()
