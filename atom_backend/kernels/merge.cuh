@@ -19,7 +19,7 @@ DEVICE float2 unpack_pair(u32 pair) {
 }
 
 // What to subtract from a row's logits. A row that has seen no key must not compute inf - inf.
-DEVICE float base_of(float top) { return top == negative_infinity() ? 0 : top; }
+DEVICE float base_of(float row_max) { return row_max == negative_infinity() ? 0 : row_max; }
 
 // Either infinity marks an empty side.
 DEVICE float lse_of_side(float stored) { return stored == -negative_infinity() ? negative_infinity() : stored; }

@@ -1,4 +1,4 @@
-// Barriers and asynchronous copies, for kernels whose warpgroups have different roles.
+// Barriers and asynchronous copies (cp.async and TMA), for warp-specialised kernels.
 
 #include "kernels/ptx.cuh"
 
@@ -39,7 +39,7 @@ struct Barrier {
     METHOD void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
-    // Has no branch, so it can stand between products.
+    // Has no branch, so it can stand between wgmmas.
     METHOD void arrive_if(bool wanted) {
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                      ::"r"(shared_address(this)), "r"(u32(wanted)) : "memory");
@@ -71,7 +71,7 @@ struct Barrier {
     }
 };
 
-// Orders ordinary shared-memory accesses with those of the tensor cores and the copy engine.
+// Orders ordinary shared-memory accesses with those of the tensor cores and TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // An L2 policy for data that is read once.

@@ -35,20 +35,20 @@ def merge_weights(lse_a: tl.tensor, lse_b: tl.tensor) -> tuple[tl.tensor, tl.ten
     """The shares of two sides in their union, and its LSE. An infinite LSE marks an empty side, of share 0."""
     lse_a = tl.where(lse_a == float("inf"), float("-inf"), lse_a)
     lse_b = tl.where(lse_b == float("inf"), float("-inf"), lse_b)
-    top = tl.maximum(lse_a, lse_b)
-    empty = top == float("-inf")
-    top = tl.where(empty, 0.0, top)
-    mass_a, mass_b = tl.exp(lse_a - top), tl.exp(lse_b - top)
+    max_lse = tl.maximum(lse_a, lse_b)
+    empty = max_lse == float("-inf")
+    max_lse = tl.where(empty, 0.0, max_lse)
+    mass_a, mass_b = tl.exp(lse_a - max_lse), tl.exp(lse_b - max_lse)
     total = tl.where(empty, 1.0, mass_a + mass_b)
-    return mass_a / total, mass_b / total, tl.where(empty, float("-inf"), top + tl.log(total))
+    return mass_a / total, mass_b / total, tl.where(empty, float("-inf"), max_lse + tl.log(total))
 
 
 @device_function
-def finish_softmax(top_log2: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def finish_softmax(row_max_log2: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises an online softmax's accumulator, and the LSE. A sink of -inf has no effect."""
     has_keys = total != 0
     total = tl.where(has_keys, total, 1.0)
-    lse = tl.where(has_keys, (top_log2 + tl.log2(total)) * LN_2, float("-inf"))
+    lse = tl.where(has_keys, (row_max_log2 + tl.log2(total)) * LN_2, float("-inf"))
     share, _, lse = merge_weights(lse, tl.minimum(sink, LARGEST_SINK))
     return share / total, lse
 

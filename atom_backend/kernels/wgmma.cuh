@@ -21,24 +21,24 @@ DEVICE u64 transposed_operand(u32 address, u32 panel_bytes, u32 group_bytes = BL
     return operand(address, group_bytes) + (i64(panel_bytes) - group_bytes) / 16 * 0x10000;
 }
 
-// Stops the compiler from moving uses of an accumulator across the asynchronous products.
+// Stops the compiler from moving uses of an accumulator across an asynchronous wgmma.
 template <int COUNT>
 DEVICE void pin(float (&accumulator)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
 }
 
-// Keeps the making of a register operand ahead of `begin_products`.
+// Keeps the making of a register operand ahead of `wgmma_fence`.
 template <int COUNT>
 DEVICE void pin(u32 (&pairs)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(pairs[i])::"memory");
 }
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int COMMITS_LEFT = 0>
-DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(COMMITS_LEFT) : "memory"); }
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(COMMITS_LEFT) : "memory"); }
 
 #define EIGHT_OF(d, i) \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
@@ -50,7 +50,7 @@ DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0
 #define NEXT_32 \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PRODUCT(N, ...)                                                                                          \
+#define WGMMA(N, ...)                                                                                          \
     if constexpr (IS_BFLOAT16) asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 " __VA_ARGS__); \
     else asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 " __VA_ARGS__)
 
@@ -59,26 +59,26 @@ enum Transposed { NEITHER, TRANSPOSED_FIRST, TRANSPOSED_SECOND };
 
 // d (+)= A B^T over 16 elements, for A of 64 rows and B of N, both in shared memory.
 template <bool IS_BFLOAT16, Transposed WHICH, bool ADD, int HALF_N>
-DEVICE void product(float (&d)[HALF_N], u64 a, u64 b) {
+DEVICE void wgmma_ss(float (&d)[HALF_N], u64 a, u64 b) {
 #define INPUTS "l"(a), "l"(b), "n"(int(ADD)), "n"(int(WHICH == TRANSPOSED_FIRST)), "n"(int(WHICH == TRANSPOSED_SECOND))
     if constexpr (HALF_N == 8) {
-        PRODUCT(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, %10, 1, 1, %11, %12;" : EIGHT_OF(d, 0) : INPUTS);
+        WGMMA(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, %10, 1, 1, %11, %12;" : EIGHT_OF(d, 0) : INPUTS);
     } else if constexpr (HALF_N == 16) {
-        PRODUCT(32,
+        WGMMA(32,
                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, %18, 1, 1, %19, %20;"
                 : EIGHT_OF(d, 0), EIGHT_OF(d, 8) : INPUTS);
     } else if constexpr (HALF_N == 32) {
-        PRODUCT(64, "{" FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;" : THIRTY_TWO_OF(d, 0) : INPUTS);
+        WGMMA(64, "{" FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;" : THIRTY_TWO_OF(d, 0) : INPUTS);
     } else {
         static_assert(HALF_N == 64);
-        PRODUCT(128, "{" FIRST_32 ", " NEXT_32 "}, %64, %65, %66, 1, 1, %67, %68;"
+        WGMMA(128, "{" FIRST_32 ", " NEXT_32 "}, %64, %65, %66, 1, 1, %67, %68;"
                 : THIRTY_TWO_OF(d, 0), THIRTY_TWO_OF(d, 32) : INPUTS);
     }
 #undef INPUTS
 }
 
 // `SHAPE` follows the instruction's N, and `LAST` its scales.
-#define PRODUCT_FROM_REGISTERS(SHAPE, LAST)                                                                       \
+#define WGMMA_RS(SHAPE, LAST)                                                                       \
     if constexpr (HALF_N == 8)                                                                                    \
         asm volatile("wgmma.mma_async.sync.aligned.m64n16" SHAPE " {%0, %1, %2, %3, %4, %5, %6, %7}, "            \
                      "{%8, %9, %10, %11}, %12, %13, 1, 1" LAST : EIGHT_OF(d, 0) : INPUTS);                        \
@@ -93,24 +93,24 @@ DEVICE void product(float (&d)[HALF_N], u64 a, u64 b) {
 
 // Likewise for an A in registers, laid out as `load_16x16` leaves it, and an N of up to 64.
 template <bool IS_BFLOAT16, bool ADD, int HALF_N>
-DEVICE void product_from_registers(float (&d)[HALF_N], const u32* a, u64 b) {
+DEVICE void wgmma_rs(float (&d)[HALF_N], const u32* a, u64 b) {
     static_assert(HALF_N <= 32);
     if constexpr (IS_BFLOAT16) {
-        PRODUCT_FROM_REGISTERS("k16.f32.bf16.bf16", ", 0;");
+        WGMMA_RS("k16.f32.bf16.bf16", ", 0;");
     } else {
-        PRODUCT_FROM_REGISTERS("k16.f32.f16.f16", ", 0;");
+        WGMMA_RS("k16.f32.f16.f16", ", 0;");
     }
 }
 
 // Likewise over 32 elements of e4m3. The tensor cores keep only about 14 bits of such a sum.
 template <bool ADD, int HALF_N>
-DEVICE void fp8_product_from_registers(float (&d)[HALF_N], const u32* a, u64 b) {
+DEVICE void wgmma_rs_fp8(float (&d)[HALF_N], const u32* a, u64 b) {
     static_assert(HALF_N <= 32);
-    PRODUCT_FROM_REGISTERS("k32.f32.e4m3.e4m3", ";");
+    WGMMA_RS("k32.f32.e4m3.e4m3", ";");
 }
 #undef INPUTS
 
-// Move 16 x 16 elements between shared memory and a warp's registers, laid out as products have them. Each lane gives
+// Move 16 x 16 elements between shared memory and a warp's registers, laid out as wgmma has them. Each lane gives
 // the address of row `lane % 16`, from column `lane / 16 * 8` on.
 DEVICE void load_16x16(u32* pairs, u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,4 +1,4 @@
-"""What the gate is told about a server, in terms that fit either engine."""
+"""What the support check is told about a server, in terms that fit either engine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _SPARSE_FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServingConfig:
     """The defaults describe a DeepSeek-V3 that atom serves, so a plugin gives only what it knows so far."""
 
     engine: Literal["vLLM", "SGLang"]
@@ -43,7 +43,7 @@ class Setup:
     on_hopper: bool = True
     platform: str = field(default_factory=lambda: "rocm" if torch.version.hip else "cuda")  # later sm_90, gfx942...
     is_draft: bool = False
-    drafts: str | None = None  # the speculative algorithm
+    speculative_method: str | None = None
     context_parallel: bool = False
     flags: Mapping[str, Any] = field(default_factory=dict)  # other settings, by their command-line names
 

@@ -10,7 +10,7 @@ from typing import Any
 logger = logging.getLogger("atom_backend")
 
 
-class SeamError(RuntimeError):
+class ContractError(RuntimeError):
     pass
 
 
@@ -25,33 +25,33 @@ class Engine:
         """Whether the installed release is a tested one, or a patch release or local build of one."""
         return any(f"{self.version()}.".replace("+", ".").startswith(f"{known}.") for known in self.tested_releases)
 
-    def error(self, seam: str, problem: str) -> SeamError:
-        return SeamError(
-            f"atom cannot run on {self.name} {self.version()}: {seam} {problem}. Install {self.name} "
+    def error(self, symbol: str, problem: str) -> ContractError:
+        return ContractError(
+            f"atom cannot run on {self.name} {self.version()}: {symbol} {problem}. Install {self.name} "
             f"{' or '.join(self.tested_releases)} or a newer atom-backend, or drop --attention-backend atom."
         )
 
-    def find(self, seam: str) -> Any:
+    def find(self, symbol: str) -> Any:
         """The object at `module:name`."""
         try:
-            return pkgutil.resolve_name(seam)
+            return pkgutil.resolve_name(symbol)
         except (ImportError, AttributeError) as error:
-            raise self.error(seam, f"is missing ({error})") from error
+            raise self.error(symbol, f"is missing ({error})") from error
 
-    def require(self, seam: str, parameters: Sequence[str], *, exactly: bool = False) -> Any:
+    def require(self, symbol: str, parameters: Sequence[str], *, exactly: bool = False) -> Any:
         """The callable at `module:name`, which must take these parameters."""
-        target = self.find(seam)
+        target = self.find(symbol)
         found = list(inspect.signature(target).parameters)
         if found != list(parameters) if exactly else not set(parameters) <= set(found):
-            raise self.error(seam, f"takes ({', '.join(found)}), where atom expects ({', '.join(parameters)})")
+            raise self.error(symbol, f"takes ({', '.join(found)}), where atom expects ({', '.join(parameters)})")
         return target
 
     def require_all(self, replaced: Mapping[str, str], used: Mapping[str, str]) -> None:
-        """Both map a seam to its parameters. One that we replace must have no others: they may change its meaning."""
-        for seam, parameters in replaced.items():
-            self.require(seam, parameters.split(), exactly=True)
-        for seam, parameters in used.items():
-            self.require(seam, parameters.split())
+        """Both map a symbol to its parameters. One that we replace must have no others: they may change its meaning."""
+        for symbol, parameters in replaced.items():
+            self.require(symbol, parameters.split(), exactly=True)
+        for symbol, parameters in used.items():
+            self.require(symbol, parameters.split())
 
     def check(self, replaced: Mapping[str, str], used: Mapping[str, str]) -> None:
         """`require_all`, and a warning on an untested release."""

@@ -1,4 +1,4 @@
-"""The gate: for a model, a GPU and a set of flags, the kernels that will run, or the reason why none will."""
+"""The support check: for a model, a GPU and a set of flags, the kernels that will run, or the reason why none will."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import torch
 
 from atom_backend.runtime.devices import Processor, hopper_tier_allowed
 from atom_backend.runtime.platforms import PLATFORMS, platform_name
-from atom_backend.serving.config import Setup
+from atom_backend.serving.config import ServingConfig
 
 logger = logging.getLogger("atom_backend")
 
@@ -24,9 +24,9 @@ _CACHES = {
 
 
 class Refusal(NamedTuple):
-    """`problem` may name the setup's fields. A row holds for the engines for which it gives a way out."""
+    """`problem` may name the serving config's fields. A row holds for the engines for which it gives a way out."""
 
-    applies: Callable[[Setup], object]
+    applies: Callable[[ServingConfig], object]
     problem: str
     vllm: str | None = None
     sglang: str | None = None
@@ -120,8 +120,8 @@ REFUSALS = (
         vllm="drop --decode-context-parallel-size and --prefill-context-parallel-size",
     ),
     Refusal(
-        lambda s: s.sparse and s.drafts not in (None, "mtp", "EAGLE", "NEXTN"),
-        "atom does not serve sparse attention with {drafts} drafts",
+        lambda s: s.sparse and s.speculative_method not in (None, "mtp", "EAGLE", "NEXTN"),
+        "atom does not serve sparse attention with {speculative_method} drafts",
         vllm="use the method mtp",
         sglang="use --speculative-algorithm EAGLE",
     ),
@@ -201,12 +201,12 @@ REFUSALS = (
     ),
     # Speculative decoding
     Refusal(
-        lambda s: s.drafts not in (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
-        "atom does not serve --speculative-algorithm {drafts}",
+        lambda s: s.speculative_method not in (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
+        "atom does not serve --speculative-algorithm {speculative_method}",
         sglang="use EAGLE, EAGLE3, NEXTN or STANDALONE",
     ),
     Refusal(
-        lambda s: s.drafts and (s.flags.get("--speculative-eagle-topk") or 1) > 1,
+        lambda s: s.speculative_method and (s.flags.get("--speculative-eagle-topk") or 1) > 1,
         "atom does not serve tree drafts",
         sglang="use --speculative-eagle-topk 1",
     ),
@@ -218,7 +218,7 @@ REFUSALS = (
         vllm="unset VLLM_BATCH_INVARIANT, or drop --decode-context-parallel-size and --prefill-context-parallel-size",
     ),
     Refusal(
-        lambda s: s.context_parallel and s.drafts,
+        lambda s: s.context_parallel and s.speculative_method,
         "atom does not serve multi-token context-parallel decode",
         vllm="drop --speculative-config or --decode-context-parallel-size",
     ),
@@ -257,8 +257,8 @@ REFUSALS = (
 
 class Operation(NamedTuple):
     name: str
-    runs: Callable[[Setup], bool]
-    on_hopper: Callable[[Setup], bool]  # on an H100 or H200; other shapes and GPUs get the portable kernel
+    runs: Callable[[ServingConfig], bool]
+    on_hopper: Callable[[ServingConfig], bool]  # on an H100 or H200; other shapes and GPUs get the portable kernel
 
 
 OPERATIONS = (
@@ -279,38 +279,40 @@ OPERATIONS = (
 )
 
 
-def refusal(setup: Setup) -> str | None:
+def refusal(serving: ServingConfig) -> str | None:
     """Why atom cannot serve this, and what to do instead."""
     for row in REFUSALS:
-        way_out = row.vllm if setup.engine == "vLLM" else row.sglang
-        if way_out and row.applies(setup):
-            return f"{row.problem.format_map(vars(setup))}; {way_out}"
+        way_out = row.vllm if serving.engine == "vLLM" else row.sglang
+        if way_out and row.applies(serving):
+            return f"{row.problem.format_map(vars(serving))}; {way_out}"
     return None
 
 
-def check(setup: Setup) -> None:
-    if reason := refusal(setup):
+def check(serving: ServingConfig) -> None:
+    if reason := refusal(serving):
         raise ValueError(reason)
 
 
-def kernels(setup: Setup, processor: Processor) -> dict[str, str]:
+def kernels(serving: ServingConfig, processor: Processor) -> dict[str, str]:
     """The tier of each operation that will run."""
     hopper = hopper_tier_allowed(processor)
-    return {op.name: "Hopper" if hopper and op.on_hopper(setup) else "portable" for op in OPERATIONS if op.runs(setup)}
+    return {
+        op.name: "Hopper" if hopper and op.on_hopper(serving) else "portable" for op in OPERATIONS if op.runs(serving)
+    }
 
 
-def admit(setup: Setup, processor: Processor) -> None:
+def admit(serving: ServingConfig, processor: Processor) -> None:
     """Refuse, or log the decision: once, however many layers and backends of a process ask."""
     platform = platform_name(processor)
     if processor.backend != "interpreter":
-        setup = dataclasses.replace(setup, platform=platform)
-    check(setup)
-    tiers = ", ".join(f"{tier} {operation}" for operation, tier in kernels(setup, processor).items())
-    cache = setup.cache.removesuffix("_e4m3") if setup.fp8_cache else str(setup.dtype).removeprefix("torch.")
+        serving = dataclasses.replace(serving, platform=platform)
+    check(serving)
+    tiers = ", ".join(f"{tier} {operation}" for operation, tier in kernels(serving, processor).items())
+    cache = serving.cache.removesuffix("_e4m3") if serving.fp8_cache else str(serving.dtype).removeprefix("torch.")
     _log_once(logging.INFO, f"atom serves the MLA layers on {processor.name}")
     _log_once(logging.INFO, f"atom's kernels: {tiers}; {cache} cache")
     if not any(gpu in processor.name for gpu in MEASURED_GPUS):
-        slower = f"may be slower there than {setup.engine}'s own backends"
+        slower = f"may be slower there than {serving.engine}'s own backends"
         _log_once(logging.WARNING, f"atom is unmeasured on {processor.name}, and {slower}")
     if processor.backend != "interpreter" and not processor.is_hopper:
         proof = "have been compiled but never run" if platform in PLATFORMS else "have been neither compiled nor run"

@@ -20,7 +20,7 @@ from atom_backend.runtime.caches import nvrtc_cache_folder
 from atom_backend.runtime.devices import Processor, building_for, hopper_tier_allowed, processor_of
 from atom_backend.runtime.platforms import PLATFORMS, fp8_dtype
 from atom_backend.serving import support
-from atom_backend.serving.config import Setup
+from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.plans import DecodePlans, DecodeShape, fp8_queries_allowed
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -63,7 +63,7 @@ def _size(config: dict[str, Any], name: str) -> int:
     return value
 
 
-def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.device) -> Setup:
+def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.device) -> ServingConfig:
     dtype = dtype.lower() if dtype.lower() != "auto" else config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     if dtype not in _DTYPES:
         raise CannotWarmUp(f"the dtype is {dtype}; give --dtype {' or '.join(_DTYPES)}")
@@ -81,34 +81,34 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
         known |= {"kv_lora_rank": _size(config, "kv_lora_rank"), "rope_dim": rope, "v_dim": _size(config, "v_head_dim")}
         known["qk_dim"] = _size(config, "qk_nope_head_dim") + rope
     # For a dense model only SGLang's rows are complete; vLLM makes some of those checks itself.
-    setup = Setup("vLLM" if known["sparse"] else "SGLang", **known)
-    if reason := support.refusal(setup):
+    serving = ServingConfig("vLLM" if known["sparse"] else "SGLang", **known)
+    if reason := support.refusal(serving):
         raise CannotWarmUp(reason)
-    return setup
+    return serving
 
 
 def build_kernels(
-    setup: Setup, heads: int, tp: int, index_topk: int, batch_invariant: bool, device: torch.device
+    serving: ServingConfig, heads: int, tp: int, index_topk: int, batch_invariant: bool, device: torch.device
 ) -> None:
-    dtype = setup.dtype
-    kv_dtype = fp8_dtype(processor_of(device)) if setup.fp8_cache else dtype
-    if setup.sparse:
+    dtype = serving.dtype
+    kv_dtype = fp8_dtype(processor_of(device)) if serving.fp8_cache else dtype
+    if serving.sparse:
         warm_up_topk(k=index_topk, dtype=torch.float32, device=device)
-    if setup.sparse_family == "V4":
+    if serving.sparse_family == "V4":
         return warm_up_sparse(device, heads=heads, dtype=dtype, kv_format="deepseek_v4")
-    latent, rope = setup.kv_lora_rank, setup.rope_dim
-    if not setup.sparse:
+    latent, rope = serving.kv_lora_rank, serving.rope_dim
+    if not serving.sparse:
         shape = DecodeShape(1, 1 << 20, 1, heads, latent, rope, dtype, kv_dtype, batch_invariant, device)
         DecodePlans(shape).warm_up()
-        if fp8_queries_allowed() and setup.fp8_cache and hopper_tier_allowed(processor_of(device)):
+        if fp8_queries_allowed() and serving.fp8_cache and hopper_tier_allowed(processor_of(device)):
             DecodePlans(replace(shape, fp8_queries=True)).warm_up()
     else:
         for count in sorted({heads, heads * tp}):  # a rank attends its shard of a prefill with every rank's heads
-            if setup.fp8_cache:  # which is packed, unless vLLM gives it to FlashInfer
+            if serving.fp8_cache:  # which is packed, unless vLLM gives it to FlashInfer
                 warm_up_sparse(device, heads=count, dtype=dtype, kv_format="deepseek_v32")
             warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
-    warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=dtype, device=device)
-    warm_up_merge(head_dim=setup.v_dim, dtype=dtype, device=device)
+    warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=dtype, device=device)
+    warm_up_merge(head_dim=serving.v_dim, dtype=dtype, device=device)
 
 
 def _prepare_folders() -> list[Path]:
@@ -140,11 +140,11 @@ def run_warmup(
         raise CannotWarmUp(f"--tp {tp} does not divide the model's {config['num_attention_heads']} heads")
     device = torch.device("cpu") if target else torch.device("cuda", torch.cuda.current_device())
     with building_for(target) if target else nullcontext():
-        setup, folders = describe(config, dtype, cache, device), _prepare_folders()
-        index_topk = _size(config, "index_topk") if setup.sparse else 0
-        console.print(f"Building for {heads} heads of {setup.model} on {processor_of(device).name}.")
+        serving, folders = describe(config, dtype, cache, device), _prepare_folders()
+        index_topk = _size(config, "index_topk") if serving.sparse else 0
+        console.print(f"Building for {heads} heads of {serving.model} on {processor_of(device).name}.")
         with console.status("compiling"):
-            build_kernels(setup, heads, tp, index_topk, batch_invariant, device)
+            build_kernels(serving, heads, tp, index_topk, batch_invariant, device)
     console.print(f"{len(builds.history)} kernels are in {folders[0]} and {folders[1]}.", soft_wrap=True)
     if "TRITON_CACHE_DIR" not in os.environ:
         console.print(

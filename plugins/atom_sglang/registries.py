@@ -1,4 +1,4 @@
-"""The name atom in SGLang's registries and lists. Each is a gate that an unknown name fails, most of them silently."""
+"""The name atom in SGLang's registries and lists. Each is a check that an unknown name fails, most of them silently."""
 
 import functools
 from typing import Any

@@ -10,7 +10,7 @@ from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.runtime.devices import processor_of
 from atom_backend.serving import self_check, support
-from atom_backend.serving.config import Setup
+from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.plans import DecodePlans, DecodeShape
 from atom_sglang import support as sglang_support
 from atom_sglang.contract import SGLANG
@@ -38,52 +38,52 @@ def _expanded_layer(runner: Any) -> Any:
     return next((layer for layer in attention_layers(runner) if not is_absorbed(layer, runner.model_config)), None)
 
 
-def describe_loaded(runner: Any) -> Setup:
+def describe_loaded(runner: Any) -> ServingConfig:
     """Refuses a model that we cannot serve. Needs no cache."""
-    setup = sglang_support.describe(runner.server_args, runner.model_config)
-    support.check(setup)  # a draft model has not been seen before
+    serving = sglang_support.describe(runner.server_args, runner.model_config)
+    support.check(serving)  # a draft model has not been seen before
 
     layers = attention_layers(runner)
-    setup = dataclasses.replace(
-        setup,
+    serving = dataclasses.replace(
+        serving,
         sliding_window=any(layer.sliding_window_size > 0 for layer in layers),
         sinks=any(map(sglang_support.has_sinks, runner.model.modules())),
         scaled_cache=any(layer.k_scale_float not in (None, 1.0) for layer in layers),
         cache=_cache_name(runner),
     )
     if (expanded := _expanded_layer(runner)) is not None:
-        setup = dataclasses.replace(setup, qk_dim=expanded.qk_head_dim, v_dim=expanded.v_head_dim)
-    support.admit(setup, processor_of(device_of(runner)))
-    return setup
+        serving = dataclasses.replace(serving, qk_dim=expanded.qk_head_dim, v_dim=expanded.v_head_dim)
+    support.admit(serving, processor_of(device_of(runner)))
+    return serving
 
 
-def decode_shape(runner: Any, setup: Setup) -> DecodeShape:
+def decode_shape(runner: Any, serving: ServingConfig) -> DecodeShape:
     absorbed = (layer for layer in attention_layers(runner) if is_absorbed(layer, runner.model_config))
     heads = next((layer.tp_q_head_num for layer in absorbed), 1)
     return DecodeShape(
         max_requests=_MOST_REQUESTS,
         max_query_len=2**30 // heads,  # in a prefill graph, a prompt of any length is absorbed
-        usual_query_len=setup.flags["--speculative-num-draft-tokens"] or 1,
+        usual_query_len=serving.flags["--speculative-num-draft-tokens"] or 1,
         heads=heads,
-        kv_lora_rank=setup.kv_lora_rank,
-        rope_dim=setup.rope_dim,
-        dtype=setup.dtype,
+        kv_lora_rank=serving.kv_lora_rank,
+        rope_dim=serving.rope_dim,
+        dtype=serving.dtype,
         kv_dtype=runner.kv_cache_dtype,
-        batch_invariant=setup.batch_invariant,
+        batch_invariant=serving.batch_invariant,
         device=device_of(runner),
     )
 
 
 def prepare(runner: Any) -> DecodePlans:
-    setup, device = describe_loaded(runner), device_of(runner)
-    plans = DecodePlans(decode_shape(runner, setup))
+    serving, device = describe_loaded(runner), device_of(runner)
+    plans = DecodePlans(decode_shape(runner, serving))
     plans.warm_up()
-    prefills = setup.our_prefill or setup.is_draft  # a draft may prefill on its decode backend
+    prefills = serving.our_prefill or serving.is_draft  # a draft may prefill on its decode backend
     if prefills and _expanded_layer(runner) is not None:
-        warm_up_prefill(qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
-        self_check.check_prefill(SGLANG, qk_dim=setup.qk_dim, v_dim=setup.v_dim, dtype=setup.dtype, device=device)
-        warm_up_merge(head_dim=setup.v_dim, dtype=setup.dtype, device=device)
-        self_check.check_merge(SGLANG, head_dim=setup.v_dim, dtype=setup.dtype, device=device)
+        warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
+        self_check.check_prefill(SGLANG, qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
+        warm_up_merge(head_dim=serving.v_dim, dtype=serving.dtype, device=device)
+        self_check.check_merge(SGLANG, head_dim=serving.v_dim, dtype=serving.dtype, device=device)
     return plans
 
 

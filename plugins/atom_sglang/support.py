@@ -1,11 +1,11 @@
-"""Describes SGLang's arguments and models to the gate, which refuses by name what the plugin cannot serve."""
+"""Describes SGLang's arguments and models to the support check, which refuses by name what the plugin cannot serve."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from atom_backend.serving import support
-from atom_backend.serving.config import Setup
+from atom_backend.serving.config import ServingConfig
 from atom_sglang import NAME
 from atom_sglang.contract import SGLANG
 
@@ -40,7 +40,7 @@ def is_named(server_args: Any) -> bool:
     return NAME in (*_chosen(server_args), server_args.speculative_draft_attention_backend)
 
 
-def describe(server_args: Any, model: Any) -> Setup:
+def describe(server_args: Any, model: Any) -> ServingConfig:
     """As much as is known before any layer is built."""
     args = _resolved(server_args)
     fields = SGLANG.find("sglang.srt.arg_groups.arg_utils:record_fields")(type(server_args))
@@ -50,7 +50,7 @@ def describe(server_args: Any, model: Any) -> Setup:
     prefill, decode = _chosen(args)
     if model.is_draft_model and args.speculative_draft_attention_backend:
         prefill = decode = args.speculative_draft_attention_backend
-    setup = Setup(
+    serving = ServingConfig(
         "SGLang",
         model=model.hf_config.architectures[0],
         model_type=model.hf_text_config.model_type,
@@ -63,31 +63,31 @@ def describe(server_args: Any, model: Any) -> Setup:
         our_decode=decode == NAME,
         other_backend=next((name for name in (prefill, decode) if name != NAME), None),
         is_draft=model.is_draft_model,
-        drafts=args.speculative_algorithm and args.speculative_algorithm.upper(),
+        speculative_method=args.speculative_algorithm and args.speculative_algorithm.upper(),
         context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,
         flags=flags,
     )
-    if setup.sparse:
-        return _as_sparse(setup, server_args)
-    if setup.has_mla:
-        return dataclasses.replace(setup, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
-    return setup
+    if serving.sparse:
+        return _as_sparse(serving, server_args)
+    if serving.has_mla:
+        return dataclasses.replace(serving, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
+    return serving
 
 
-def _as_sparse(setup: Setup, server_args: Any) -> Setup:
+def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
     typed = (flag for flag in _SPARSE_KERNEL_FLAGS if getattr(server_args, flag, None) not in (None, "auto"))
-    topk = "--speculative-dsa-topk-backend" if setup.is_draft else "--dsa-topk-backend"
+    topk = "--speculative-dsa-topk-backend" if serving.is_draft else "--dsa-topk-backend"
     derived = {
         "sparse kernel flags": next((f"--{flag.replace('_', '-')}" for flag in typed), None),
-        "DP attention": setup.flags.get("--enable-dp-attention") or (setup.flags.get("--attn-dp-size") or 1) > 1,
+        "DP attention": serving.flags.get("--enable-dp-attention") or (serving.flags.get("--attn-dp-size") or 1) > 1,
     }
     return dataclasses.replace(
-        setup,
+        serving,
         has_mla=True,  # SGLang counts V4 as a model with one KV head and a sliding window
         sliding_window=False,
         on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
-        our_topk=setup.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or ""),  # the default
-        flags={**setup.flags, **derived},
+        our_topk=serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or ""),  # the default
+        flags={**serving.flags, **derived},
     )
 
 
@@ -103,7 +103,12 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
     if server_args.speculative_draft_attention_backend == NAME:  # its model is checked when it has been loaded
         target = describe(server_args, target_model(server_args))
         support.check(
-            Setup("SGLang", drafts=target.drafts, context_parallel=target.context_parallel, flags=target.flags)
+            ServingConfig(
+                "SGLang",
+                speculative_method=target.speculative_method,
+                context_parallel=target.context_parallel,
+                flags=target.flags,
+            )
         )
     adjust(server_args)
 
@@ -113,11 +118,11 @@ def check_after(server_args: Any, adjust: Callable[[Any], None]) -> None:
     adjust(server_args)
     if NAME not in _chosen(server_args):
         return
-    setup = describe(server_args, target_model(server_args))
+    serving = describe(server_args, target_model(server_args))
     for asked, given in zip(_chosen(server_args), _chosen(_resolved(server_args)), strict=True):
         if asked == NAME != given:
             raise ValueError(
-                f"with these flags SGLang runs {setup.model} on its {given} backend, not on atom; "
+                f"with these flags SGLang runs {serving.model} on its {given} backend, not on atom; "
                 "drop --attention-backend atom"
             )
-    support.check(setup)
+    support.check(serving)

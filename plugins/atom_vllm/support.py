@@ -1,4 +1,4 @@
-"""Describes vLLM's models and layers to the gate, which refuses by name what the plugin cannot serve."""
+"""Describes vLLM's models and layers to the support check, which refuses by name what the plugin cannot serve."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,12 +8,12 @@ from vllm.platforms import current_platform
 
 from atom_backend.runtime.devices import processor_of
 from atom_backend.serving import support
-from atom_backend.serving.config import Setup
+from atom_backend.serving.config import ServingConfig
 from atom_vllm.device import worker_device
 from atom_vllm.names import is_atom
 
 # For vLLM's own validation, which asks about a layer and names no model.
-SLIDING_WINDOW = str(support.refusal(Setup("vLLM", sliding_window=True)))
+SLIDING_WINDOW = str(support.refusal(ServingConfig("vLLM", sliding_window=True)))
 
 
 def _is_sparse(text_config: Any) -> bool:
@@ -31,10 +31,10 @@ def sparse_family(vllm_config: Any) -> str | None:
     return _describe_model(vllm_config, vllm_config.model_config).sparse_family
 
 
-def _describe_model(vllm_config: Any, model: Any) -> Setup:
+def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
     prefill, extra = vllm_config.attention_config.mla_prefill_backend, vllm_config.additional_config
     parallel = vllm_config.parallel_config
-    setup = Setup(
+    serving = ServingConfig(
         "vLLM",
         model=model.architecture,
         model_type=model.hf_text_config.model_type,
@@ -45,34 +45,34 @@ def _describe_model(vllm_config: Any, model: Any) -> Setup:
         flags={
             "--monokernel": vllm_config.kernel_config.monokernel,
             "decode_backend": extra.get("decode_backend") if isinstance(extra, dict) else None,
-            "--enable-deterministic-inference": envs.VLLM_BATCH_INVARIANT,  # the gate knows it by SGLang's name
+            "--enable-deterministic-inference": envs.VLLM_BATCH_INVARIANT,  # by SGLang's name
         },
     )
-    return _as_sparse(setup, vllm_config, model) if _is_sparse(model.hf_text_config) else setup
+    return _as_sparse(serving, vllm_config, model) if _is_sparse(model.hf_text_config) else serving
 
 
-def _as_sparse(setup: Setup, vllm_config: Any, model: Any) -> Setup:
+def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingConfig:
     return replace(
-        setup,
+        serving,
         sparse=True,
         dtype=model.dtype,
         on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
         our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
-        drafts=getattr(vllm_config.speculative_config, "method", None),
-        flags={**setup.flags, "--enable-hisparse": vllm_config.attention_config.hisparse_config is not None},
+        speculative_method=getattr(vllm_config.speculative_config, "method", None),
+        flags={**serving.flags, "--enable-hisparse": vllm_config.attention_config.hisparse_config is not None},
     )
 
 
 def admit_sparse_layer(vllm_config: Any, **layer: Any) -> None:
-    """Refuse the layer, or log the kernels that will serve it. `layer` has the fields of `Setup` that it settles."""
+    """Refuse the layer, or log the kernels that will serve it. `layer` has the `ServingConfig` fields it settles."""
     model = vllm_config.model_config
-    setup = _as_sparse(_describe_model(vllm_config, model), vllm_config, model)
-    support.admit(replace(setup, **layer), processor_of(worker_device(vllm_config)))
+    serving = _as_sparse(_describe_model(vllm_config, model), vllm_config, model)
+    support.admit(replace(serving, **layer), processor_of(worker_device(vllm_config)))
 
 
 def admit_layer(vllm_config: Any, impl: Any, *, sliding_window: int | None, has_sinks: bool, our_prefill: bool) -> None:
     """Refuse the layer, or log the kernels that will serve it."""
-    setup = Setup(
+    serving = ServingConfig(
         "vLLM",
         sliding_window=sliding_window is not None,
         sinks=has_sinks,
@@ -83,7 +83,7 @@ def admit_layer(vllm_config: Any, impl: Any, *, sliding_window: int | None, has_
         v_dim=impl.v_head_dim,
         cache=impl.kv_cache_dtype,
         our_prefill=our_prefill,
-        drafts=getattr(vllm_config.speculative_config, "method", None),
+        speculative_method=getattr(vllm_config.speculative_config, "method", None),
         context_parallel=vllm_config.parallel_config.decode_context_parallel_size > 1,
     )
-    support.admit(setup, processor_of(worker_device(vllm_config)))
+    support.admit(serving, processor_of(worker_device(vllm_config)))

@@ -87,10 +87,10 @@ def _sparse_mla(attend, q, kv_cache, *args, extra=None, sink=None, **kwargs):
 
 
 def _update(update, plan, *args, **kwargs):
-    """The schedule says that no request is cut more than once, so the pieces after the second are lost."""
+    """The schedule says that no request has more than two splits, so the later ones are lost."""
     update(plan, *args, **kwargs)
-    cuts = plan._cuts[:, 4]
-    cuts.copy_(torch.where(_armed("split", cuts.device), cuts.clamp(max=1), cuts))
+    counts = plan._boundaries[:, 4]
+    counts.copy_(torch.where(_armed("split", counts.device), counts.clamp(max=1), counts))
 
 
 @functools.cache

@@ -25,7 +25,7 @@ def test_a_step_gets_the_narrowest_plan_that_fits(layer_plans):
 
 
 def test_all_share_one_buffer(layer_plans):
-    assert len({layer_plans.for_query_len(length)._piece_out.data_ptr() for length in (1, 2, 4, 128)}) == 1
+    assert len({layer_plans.for_query_len(length)._partial_out.data_ptr() for length in (1, 2, 4, 128)}) == 1
 
 
 @pytest.mark.parametrize(

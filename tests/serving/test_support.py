@@ -1,4 +1,4 @@
-"""The gate's tables, apart from any engine. Each plugin's tests reach the refusals through a real launch."""
+"""The support check's tables, apart from any engine. Each plugin's tests reach the refusals through a real launch."""
 
 import logging
 from contextlib import nullcontext
@@ -11,23 +11,25 @@ from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill
 from atom_backend.runtime import devices
 from atom_backend.runtime.platforms import PLATFORMS
 from atom_backend.serving import support
-from atom_backend.serving.config import Setup
+from atom_backend.serving.config import ServingConfig
 
 A100 = devices.Processor("NVIDIA A100", "cuda", 80, sm_count=108, shared_bytes=166_912)
 
 
-def launched_tiers(setup):
+def launched_tiers(serving):
     """What the launchers choose on an H100, with the launches themselves left out."""
     one = torch.ones(1, dtype=torch.int32)
     offsets = torch.tensor([0, 1], dtype=torch.int32)
     cache, q, v = (
-        torch.zeros(1, 1, width, dtype=setup.dtype)
-        for width in (setup.kv_lora_rank + setup.rope_dim, setup.qk_dim, setup.v_dim)
+        torch.zeros(1, 1, width, dtype=serving.dtype)
+        for width in (serving.kv_lora_rank + serving.rope_dim, serving.qk_dim, serving.v_dim)
     )
-    plan = DecodePlan(max_requests=1, heads=1, device="cpu", kv_lora_rank=setup.kv_lora_rank)
+    plan = DecodePlan(max_requests=1, heads=1, device="cpu", kv_lora_rank=serving.kv_lora_rank)
     plan.update(one)
     calls = {
-        "decode": lambda: mla_decode(cache, cache, one[None], one, scale=1, kv_lora_rank=setup.kv_lora_rank, plan=plan),
+        "decode": lambda: mla_decode(
+            cache, cache, one[None], one, scale=1, kv_lora_rank=serving.kv_lora_rank, plan=plan
+        ),
         "prefill": lambda: mla_prefill(q, q, v, offsets, offsets, scale=1),
         "merge": lambda: merge_states(v, torch.zeros(1, 1), v, torch.zeros(1, 1)),
     }
@@ -44,19 +46,19 @@ def launched_tiers(setup):
     "sizes", [(512, 64, 192, 128), (512, 0, 256, 256), (256, 64, 128, 128), (256, 32, 96, 64), (128, 64, 256, 192)]
 )
 def test_the_table_names_the_kernels_that_the_launchers_choose(sizes):
-    setup = Setup("SGLang", **dict(zip(["kv_lora_rank", "rope_dim", "qk_dim", "v_dim"], sizes, strict=True)))
-    assert support.kernels(setup, devices.H100) == launched_tiers(setup)
+    serving = ServingConfig("SGLang", **dict(zip(["kv_lora_rank", "rope_dim", "qk_dim", "v_dim"], sizes, strict=True)))
+    assert support.kernels(serving, devices.H100) == launched_tiers(serving)
 
 
 def test_other_gpus_and_the_setting_get_the_portable_kernels(monkeypatch):
-    assert set(support.kernels(Setup("vLLM"), A100).values()) == {"portable"}
+    assert set(support.kernels(ServingConfig("vLLM"), A100).values()) == {"portable"}
     monkeypatch.setenv("ATOM_KERNELS", "portable")
-    assert set(support.kernels(Setup("vLLM"), devices.H100).values()) == {"portable"}
+    assert set(support.kernels(ServingConfig("vLLM"), devices.H100).values()) == {"portable"}
 
 
 def test_a_row_holds_only_for_the_engines_that_it_advises():
-    assert support.refusal(Setup("vLLM", context_parallel=True)) is None
-    assert "drop --dcp-size" in support.refusal(Setup("SGLang", context_parallel=True))
+    assert support.refusal(ServingConfig("vLLM", context_parallel=True)) is None
+    assert "drop --dcp-size" in support.refusal(ServingConfig("SGLang", context_parallel=True))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_a_row_holds_only_for_the_engines_that_it_advises():
 )
 def test_layers_that_sglang_could_build_are_refused_with_a_way_out(facts, way_out):
     with pytest.raises(ValueError, match=f"; {way_out}$"):
-        support.admit(Setup("SGLang", **facts), devices.H100)
+        support.admit(ServingConfig("SGLang", **facts), devices.H100)
 
 
 @pytest.mark.parametrize("engine", ["vLLM", "SGLang"])
@@ -79,7 +81,7 @@ def test_each_platform_serves_dense_models_and_says_how_well_it_is_known(platfor
     processor = PLATFORMS.get(platform, devices.Processor("MI250", "hip", "gfx90a", 104, 65_536, 64))
     support._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "atom_backend"):
-        support.admit(Setup(engine, cache="fp8"), processor)
+        support.admit(ServingConfig(engine, cache="fp8"), processor)
     assert ("Hopper decode" if platform == "sm_90" else "portable decode") in caplog.text
     assert ("compiled but never run" in caplog.text) == (platform not in ("sm_90", "gfx90a"))
     assert ("neither compiled nor run" in caplog.text) == (platform == "gfx90a")
@@ -89,19 +91,21 @@ def test_each_platform_serves_dense_models_and_says_how_well_it_is_known(platfor
 def test_aiter_is_refused_only_where_it_takes_over_the_rope(platform):
     refused = pytest.raises(ValueError, match=r"on gfx950 with AITER.*set SGLANG_USE_AITER=0")
     with refused if platform == "gfx950" else nullcontext():
-        support.admit(Setup("SGLang", flags={"SGLANG_USE_AITER": True}), PLATFORMS[platform])
+        support.admit(ServingConfig("SGLang", flags={"SGLANG_USE_AITER": True}), PLATFORMS[platform])
 
 
 def test_float16_is_refused_where_sglang_casts_to_bfloat16():
-    assert support.refusal(Setup("SGLang", dtype=torch.float16, platform="rocm")).endswith("use --dtype bfloat16")
-    assert support.refusal(Setup("vLLM", dtype=torch.float16, platform="rocm")) is None
+    assert support.refusal(ServingConfig("SGLang", dtype=torch.float16, platform="rocm")).endswith(
+        "use --dtype bfloat16"
+    )
+    assert support.refusal(ServingConfig("vLLM", dtype=torch.float16, platform="rocm")) is None
 
 
 def test_the_decision_is_logged_once(caplog):
     support._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "atom_backend"):
         for _ in range(3):
-            support.admit(Setup("SGLang", cache="fp8_e4m3", our_prefill=False), A100)
+            support.admit(ServingConfig("SGLang", cache="fp8_e4m3", our_prefill=False), A100)
     assert caplog.messages == [
         "atom serves the MLA layers on NVIDIA A100",
         "atom's kernels: portable decode; fp8 cache",

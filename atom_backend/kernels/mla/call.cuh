@@ -1,4 +1,4 @@
-// What both Hopper decode kernels are told. Macros from `launch.py` choose the variant.
+// The arguments of the main loop and the combine. Macros from each operation's `launch.py` choose the variant.
 
 #include "kernels/pipeline.cuh"
 
@@ -11,26 +11,26 @@
 
 using Element = unsigned short;  // bfloat16 or float16
 
-// See ops/decode/schedule.py.
-struct alignas(32) Cut {
+// Where one worker's share of the keys ends and the next one's begins. See ops/decode/schedule.py.
+struct alignas(32) Boundary {
     int request, group, tile, rank, count;
-    int first_slot, pieces, piece_rows;  // only in a batch-invariant schedule
+    int first_slot, splits, partial_rows;  // only in a batch-invariant schedule
 };
 
 // Its place on the line alone.
-DEVICE Cut load_place(const Cut* cut) {
-    const int4 fields = load_four_now(cut);
+DEVICE Boundary load_place(const Boundary* boundary) {
+    const int4 fields = load_four_now(boundary);
     return {fields.x, fields.y, fields.z};
 }
 
-// Pieces are stored in float16, divided by a power of two so that bfloat16's range fits.
-struct alignas(8) PieceStats {
+// Partial results are stored in float16, divided by a power of two so that bfloat16's range fits.
+struct alignas(8) PartialStats {
     float lse, scale;
 };
 
-// Gives an empty piece if there is none to read.
-DEVICE PieceStats load_if(bool real, const PieceStats* from) {
-    PieceStats stats = {negative_infinity(), 0.0f};
+// Gives an empty partial result if there is none to read.
+DEVICE PartialStats load_if(bool real, const PartialStats* from) {
+    PartialStats stats = {negative_infinity(), 0.0f};
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2]; }"
                  : "+f"(stats.lse), "+f"(stats.scale) : "l"(from), "r"(u32(real)));
     return stats;
@@ -38,16 +38,16 @@ DEVICE PieceStats load_if(bool real, const PieceStats* from) {
 
 // `launch.py` fills this in, in this order. Strides count `Element`s, even for fp8 queries. An absent tensor is null.
 struct Call {
-    TensorMap cache_maps[2];  // for the front and the back of a tile; see stages.cuh
+    TensorMap cache_maps[2];  // for the front and the back of a tile; see shared_storage.cuh
     const Element *q_latent, *q_rope;
     const char* cache;  // its strides count bytes
     const int *table, *table_rows, *seq_lens, *cu_seqlens_q;
     const float *sink, *q_scale, *kv_scale;
-    const Cut* cuts;
+    const Boundary* boundaries;
     Element* out;
     float* lse;
-    Element* piece_out;       // float16 [row tiles, slots, TILE_ROWS, LATENT]
-    PieceStats* piece_stats;  // [row tiles, TILE_ROWS, slots]
+    Element* partial_out;         // float16 [row tiles, slots, TILE_ROWS, LATENT]
+    PartialStats* partial_stats;  // [row tiles, TILE_ROWS, slots]
     i64 latent_token, latent_head, rope_token, rope_head, cache_page, cache_slot;
     i64 table_row, table_step, out_token, out_head, lse_token, lse_head;
     Divisor heads, page_size;
@@ -74,15 +74,15 @@ DEVICE int first_row_of(int group, int rows) {
     return first_row_of(group % 2 ? u32(rows - 1) / TILE_ROWS / gridDim.y - group / 2 : group / 2);
 }
 
-// In batch-invariant mode, a slot is the place of a piece's first row among all rows of the scratch.
-DEVICE Element* piece_row(const Call& call, int slot, int row) {
-    if constexpr (BATCH_INVARIANT) return call.piece_out + i64(slot + row) * LATENT;
-    return call.piece_out + (i64(blockIdx.y * 2 * call.workers + slot) * TILE_ROWS + row) * LATENT;
+// In batch-invariant mode, a slot is the place of a partial result's first row among all rows of the scratch.
+DEVICE Element* partial_row(const Call& call, int slot, int row) {
+    if constexpr (BATCH_INVARIANT) return call.partial_out + i64(slot + row) * LATENT;
+    return call.partial_out + (i64(blockIdx.y * 2 * call.workers + slot) * TILE_ROWS + row) * LATENT;
 }
 
-DEVICE PieceStats* piece_stats(const Call& call, int slot, int row) {
-    if constexpr (BATCH_INVARIANT) return call.piece_stats + (slot + row);
-    return call.piece_stats + i64(blockIdx.y * TILE_ROWS + row) * (2 * call.workers) + slot;
+DEVICE PartialStats* partial_stats(const Call& call, int slot, int row) {
+    if constexpr (BATCH_INVARIANT) return call.partial_stats + (slot + row);
+    return call.partial_stats + i64(blockIdx.y * TILE_ROWS + row) * (2 * call.workers) + slot;
 }
 
 // Where a request's query row goes. `lse` is null if the caller wants none.

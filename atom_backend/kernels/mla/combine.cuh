@@ -1,58 +1,58 @@
-// Mixes the pieces of one split unit. The warps of the blocks at its cuts take its outputs in turn.
-// This is all latency, so a warp asks for everything that it needs at once, and meets no other.
+// The split-KV combine: merges the partial results of one work item. The warps of the blocks at its boundaries take its
+// outputs in turn. This is all latency, so a warp asks for everything that it needs at once, and waits for no other.
 
 #include "kernels/mla/call.cuh"
 
 constexpr int ROW_VECTORS = LATENT / 8;
 constexpr int WARPS = THREADS / 32;
-// What a lane has in flight: MANY pieces of one vector or, with few pieces, up to MOST_VECTORS vectors of each.
+// What a lane has in flight: MANY splits of one vector or, with few splits, up to MOST_VECTORS vectors of each.
 // A narrow tile has fewer outputs, and spreads them more thinly.
 constexpr int MANY = TILE_ROWS == 16 ? 9 : 17, MOST_VECTORS = TILE_ROWS == 16 ? 2 : 4;
 constexpr int MOST_TEAMS = TILE_ROWS == 16 ? 16 : 8;
-constexpr float NO_TOP = -3e38f;  // finite, so that empty pieces make no NaN
+constexpr float NO_MAX = -3e38f;  // finite, so that empty splits make no NaN
 
-// One row tile of a split unit, and this block's place among those that combine it.
-struct SplitUnit {
-    int first_cut, cuts, rank, first_token, first_row, rows;
+// One row tile of a split work item, and this block's place among those that combine it.
+struct SplitItem {
+    int first_boundary, boundaries, rank, first_token, first_row, rows;
 };
 
-// VECTORS output vectors of one row, as sums of pieces that are weighted by exp(their LSE - top).
+// VECTORS output vectors of one row, as sums of partial results that are weighted by exp(their LSE - max_lse).
 template <int VECTORS>
-struct Mix {
-    float top = NO_TOP, total = 0.0f, sums[VECTORS][8] = {};
+struct WeightedSum {
+    float max_lse = NO_MAX, weight_sum = 0.0f, acc[VECTORS][8] = {};
 
-    METHOD void move_top(float new_top) {
-        const float decay = fast_exp2((top - new_top) * LOG2_E);
-        top = new_top;
-        total *= decay;
+    METHOD void raise_max(float new_max) {
+        const float decay = fast_exp2((max_lse - new_max) * LOG2_E);
+        max_lse = new_max;
+        weight_sum *= decay;
 #pragma unroll
-        for (int i = 0; i < 8 * VECTORS; ++i) sums[i / 8][i % 8] *= decay;
+        for (int i = 0; i < 8 * VECTORS; ++i) acc[i / 8][i % 8] *= decay;
     }
 
-    METHOD void add(PieceStats stats, const uint4 (&values)[VECTORS]) {
-        const float weight = fast_exp2((stats.lse - top) * LOG2_E);
-        total += weight;
+    METHOD void add(PartialStats stats, const uint4 (&values)[VECTORS]) {
+        const float weight = fast_exp2((stats.lse - max_lse) * LOG2_E);
+        weight_sum += weight;
 #pragma unroll
         for (int v = 0; v < VECTORS; ++v) {
             const u32 pairs[4] = {values[v].x, values[v].y, values[v].z, values[v].w};
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const float2 pair = unpack_float16_pair(pairs[i]);
-                sums[v][2 * i] += weight * stats.scale * pair.x;
-                sums[v][2 * i + 1] += weight * stats.scale * pair.y;
+                acc[v][2 * i] += weight * stats.scale * pair.x;
+                acc[v][2 * i + 1] += weight * stats.scale * pair.y;
             }
         }
     }
 
-    // Adds up the mixes of the teams, which are `team_size` lanes apart.
+    // Adds up the sums of the teams, which are `team_size` lanes apart.
     METHOD void join_teams(int team_size) {
-        move_top(from_ordered(__reduce_max_sync(ALL_LANES, to_ordered(top))));
+        raise_max(from_ordered(__reduce_max_sync(ALL_LANES, to_ordered(max_lse))));
 #pragma unroll
         for (int distance = team_size; distance < 32; distance *= 2) {
-            total += __shfl_xor_sync(ALL_LANES, total, distance);
+            weight_sum += __shfl_xor_sync(ALL_LANES, weight_sum, distance);
 #pragma unroll
             for (int i = 0; i < 8 * VECTORS; ++i)
-                sums[i / 8][i % 8] += __shfl_xor_sync(ALL_LANES, sums[i / 8][i % 8], distance);
+                acc[i / 8][i % 8] += __shfl_xor_sync(ALL_LANES, acc[i / 8][i % 8], distance);
         }
     }
 
@@ -61,7 +61,7 @@ struct Mix {
     static METHOD float from_ordered(int ordered) { return __int_as_float(flip(ordered)); }
 
     METHOD uint4 rounded(int v) const {
-        const float factor = total == 0.0f ? 0.0f : __fdividef(1.0f, total), *sum = sums[v];
+        const float factor = weight_sum == 0.0f ? 0.0f : __fdividef(1.0f, weight_sum), *sum = acc[v];
         return {pack_pair<BFLOAT16>(sum[0] * factor, sum[1] * factor),
                 pack_pair<BFLOAT16>(sum[2] * factor, sum[3] * factor),
                 pack_pair<BFLOAT16>(sum[4] * factor, sum[5] * factor),
@@ -69,65 +69,65 @@ struct Mix {
     }
 };
 
-// A lane has VECTORS vectors of BATCH pieces in flight, and TEAMS teams of lanes divide the pieces among them.
+// A lane has VECTORS vectors of BATCH splits in flight, and TEAMS teams of lanes divide the splits among them.
 template <int VECTORS, int BATCH, int TEAMS>
-DEVICE void combine(const Call& call, const SplitUnit& unit) {
+DEVICE void combine(const Call& call, const SplitItem& item) {
     constexpr int SPACING = ROW_VECTORS / VECTORS, TEAM_SIZE = 32 / TEAMS;  // SPACING lies between a lane's vectors
     constexpr int SLOT_VECTORS = TILE_ROWS * ROW_VECTORS;
-    const int team = threadIdx.x % 32 / TEAM_SIZE, turn = threadIdx.x / 32 * unit.cuts + unit.rank;
+    const int team = threadIdx.x % 32 / TEAM_SIZE, turn = threadIdx.x / 32 * item.boundaries + item.rank;
 #pragma unroll 1
-    for (int place = turn * TEAM_SIZE + threadIdx.x % TEAM_SIZE; place < unit.rows * SPACING;
-         place += WARPS * unit.cuts * TEAM_SIZE) {
-        const int row = u32(place) / SPACING, vector = u32(place) % SPACING, slot = unit.first_cut - 1 + team;
-        const uint4* values_at = reinterpret_cast<const uint4*>(piece_row(call, slot, row)) + vector;
-        const PieceStats* stats_at = piece_stats(call, slot, row);
-        int first_piece_apart = team == 0 ? call.workers : 0;  // see ops/decode/schedule.py
+    for (int place = turn * TEAM_SIZE + threadIdx.x % TEAM_SIZE; place < item.rows * SPACING;
+         place += WARPS * item.boundaries * TEAM_SIZE) {
+        const int row = u32(place) / SPACING, vector = u32(place) % SPACING, slot = item.first_boundary - 1 + team;
+        const uint4* values_at = reinterpret_cast<const uint4*>(partial_row(call, slot, row)) + vector;
+        const PartialStats* stats_at = partial_stats(call, slot, row);
+        int first_split_apart = team == 0 ? call.workers : 0;  // see ops/decode/schedule.py
         wait_for_previous_kernel();
 
-        Mix<VECTORS> mix;
-        int left = unit.cuts + 1 - team;
+        WeightedSum<VECTORS> combined;
+        int left = item.boundaries + 1 - team;
         do {
-            PieceStats stats[BATCH];
+            PartialStats stats[BATCH];
             uint4 values[BATCH][VECTORS];
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
-                const i64 ahead = i == 0 ? first_piece_apart : i * TEAMS;
+                const i64 ahead = i == 0 ? first_split_apart : i * TEAMS;
                 stats[i] = load_if(i * TEAMS < left, stats_at + ahead);
 #pragma unroll
                 for (int v = 0; v < VECTORS; ++v)
                     values[i][v] = load_if(i * TEAMS < left, values_at + ahead * SLOT_VECTORS + v * SPACING);
             }
-            float top = mix.top;
+            float max_lse = combined.max_lse;
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) top = fmaxf(top, stats[i].lse);
-            mix.move_top(top);
+            for (int i = 0; i < BATCH; ++i) max_lse = fmaxf(max_lse, stats[i].lse);
+            combined.raise_max(max_lse);
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) mix.add(stats[i], values[i]);
-            first_piece_apart = 0;
+            for (int i = 0; i < BATCH; ++i) combined.add(stats[i], values[i]);
+            first_split_apart = 0;
             stats_at += BATCH * TEAMS;
             values_at += BATCH * TEAMS * SLOT_VECTORS;
             left -= BATCH * TEAMS;
         } while (TEAMS == MOST_TEAMS && left > 0);
-        if constexpr (TEAMS > 1) mix.join_teams(TEAM_SIZE);
+        if constexpr (TEAMS > 1) combined.join_teams(TEAM_SIZE);
         if (team > 0) continue;
-        const Destination to = destination_of(call, unit.first_token, unit.first_row + row);
+        const Destination to = destination_of(call, item.first_token, item.first_row + row);
 #pragma unroll
-        for (int v = 0; v < VECTORS; ++v) reinterpret_cast<uint4*>(to.out)[vector + v * SPACING] = mix.rounded(v);
-        if (to.lse && vector == 0) *to.lse = mix.top + __logf(mix.total);
+        for (int v = 0; v < VECTORS; ++v) reinterpret_cast<uint4*>(to.out)[vector + v * SPACING] = combined.rounded(v);
+        if (to.lse && vector == 0) *to.lse = combined.max_lse + __logf(combined.weight_sum);
     }
 }
 
-// Takes as few teams as can ask for all pieces at once.
+// Takes as few teams as can ask for all splits at once.
 template <int TEAMS = 1>
-DEVICE void combine_many(const Call& call, const SplitUnit& unit) {
+DEVICE void combine_many(const Call& call, const SplitItem& item) {
     if constexpr (TEAMS < MOST_TEAMS)
-        if (unit.cuts >= MANY * TEAMS) return combine_many<2 * TEAMS>(call, unit);
-    combine<1, MANY, TEAMS>(call, unit);
+        if (item.boundaries >= MANY * TEAMS) return combine_many<2 * TEAMS>(call, item);
+    combine<1, MANY, TEAMS>(call, item);
 }
 
-DEVICE void combine_unit(const Call& call, const SplitUnit& unit) {
-    if (unit.cuts >= 8) combine_many(call, unit);
-    else if (unit.cuts >= 4) combine<MOST_VECTORS / 2, 8, 1>(call, unit);
-    else if (unit.cuts >= 2) combine<MOST_VECTORS, 4, 1>(call, unit);
-    else if (unit.cuts == 1) combine<MOST_VECTORS, 2, 1>(call, unit);
+DEVICE void combine_item(const Call& call, const SplitItem& item) {
+    if (item.boundaries >= 8) combine_many(call, item);
+    else if (item.boundaries >= 4) combine<MOST_VECTORS / 2, 8, 1>(call, item);
+    else if (item.boundaries >= 2) combine<MOST_VECTORS, 4, 1>(call, item);
+    else if (item.boundaries == 1) combine<MOST_VECTORS, 2, 1>(call, item);
 }

@@ -1,7 +1,7 @@
-// The loader's ways of moving queries and keys into shared memory.
+// The producer's ways of moving queries and keys into shared memory.
 
-#include "kernels/mla/stages.cuh"
-#include "ops/decode/hopper/walk.cuh"
+#include "kernels/mla/shared_storage.cuh"
+#include "ops/decode/hopper/tile_scheduler.cuh"
 
 // Where this thread's vector of a part's first chunk goes, in a buffer of `rows` rows.
 DEVICE char* vector_of_pass(char* buffer, int rows, int part, int pass) {
@@ -37,7 +37,7 @@ DEVICE void gather_keys(char* keys, int part, const KeyRows& rows) {
     }
 }
 
-DEVICE void copy_keys_in_bulk(const Call& call, char* keys, int part, const BulkPass& own, Barrier& loaded) {
+DEVICE void copy_keys_by_tma(const Call& call, char* keys, int part, const TmaPass& own, Barrier& loaded) {
     if (!elect_one()) return;
     const u32 to = shared_address(keys) + part_offset(part, TILE_KEYS) + 2 * own.pass * group_bytes(part);
     loaded.expect(2 * group_bytes(part));

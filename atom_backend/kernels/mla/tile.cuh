@@ -1,46 +1,52 @@
-// What the roles of a decode kernel tell each other about a tile of keys, and which of its logits a thread holds.
+// The MLA main loop, which dense and sparse attention share. A block's four warpgroups have three roles:
 //
-// A product's first operand has 64 rows. They are query rows in a WIDE variant, and otherwise keys or values.
+//     producer       loads a tile of keys into a stage of shared memory; each operation has its own
+//     QK warpgroup   computes the tile's logits, S = Q K^T, and their online softmax weights, P
+//     PV warpgroups  accumulate O += P V, each for half of the latent, and write it out
+//
+// This file has what they tell each other about a tile, and which of its logits a thread holds.
+// A wgmma's first operand has 64 rows. They are query rows in a WIDE variant, and otherwise keys or values (swap AB).
 
 #include "kernels/wgmma.cuh"
 #include "kernels/mla/call.cuh"
 
 constexpr int TILE_KEYS = 64;
-constexpr int SCORING_WARPS = 4, SUMMING_WARPS = 8;
+constexpr int QK_WARPS = 4, PV_WARPS = 8;
 // Every thread arrives at a barrier for itself: racecheck cannot follow one lane that arrives for its warp.
-constexpr int SCORING_THREADS = WARPGROUP, SUMMING_THREADS = 2 * WARPGROUP;
+constexpr int QK_THREADS = WARPGROUP, PV_THREADS = 2 * WARPGROUP;
 
-// A run is the tiles of one unit that this block takes.
-enum TileFlag { STARTS_RUN = 1, ENDS_RUN = 2, TAKES_SINK = 4, NO_MORE_TILES = 8, IN_BULK = 16 };
-// In batch-invariant mode, each piece is a run. See ops/decode/hopper/invariant/runs.cuh.
-enum PieceFlag { KEEPS_QUERIES = 32, IN_FIRST_CHAPTER = 64, ENDS_CHAPTER = 128, ENDS_UNIT = 256 };
+// A work item is some query rows against all their keys. A split is the tiles of it that this block takes in one go,
+// which may be all of them.
+enum TileFlag { STARTS_SPLIT = 1, ENDS_SPLIT = 2, TAKES_SINK = 4, NO_MORE_TILES = 8, BY_TMA = 16 };
+// In batch-invariant mode, splits begin at fixed keys. See ops/decode/hopper/invariant/load_splits.cuh.
+enum InvariantFlag { KEEPS_QUERIES = 32, IN_FIRST_SPLIT_GROUP = 64, ENDS_SPLIT_GROUP = 128, ENDS_ITEM = 256 };
 
 struct alignas(16) Tile {
     int flags, first_key, length, first_row;
     QuerySpan span;
-    int slot;  // of the run's piece, or -1 if the run is the whole unit
+    int slot;  // of the split's partial result, or -1 if the split is the whole work item
 };
 
-struct alignas(16) StageNotes {
-    Tile tile;                // from the loader
-    float decay[TILE_ROWS];   // from the scorer: what the sums so far shrink by, if `has_decay`
-    float factor[TILE_ROWS];  // from the scorer, when a run ends: what normalises each row,
+struct alignas(16) StageMeta {
+    Tile tile;                // from the producer
+    float decay[TILE_ROWS];   // from the QK warpgroup: what the accumulator shrinks by, if `has_decay`
+    float factor[TILE_ROWS];  // from the QK warpgroup, when a split ends: what normalises each row,
     Element* out[TILE_ROWS];  // and where it goes; null for padding
-    int has_decay[SCORING_WARPS];  // by warp
+    int has_decay[QK_WARPS];  // by warp
 #if BATCH_INVARIANT
-    float lse[TILE_ROWS];    // from the scorer, which runs ahead while the summers still read the ring
-    u32 largest[TILE_ROWS];  // among the summers; the scorer clears it
+    float lse[TILE_ROWS];    // from the QK warpgroup, which runs ahead while the PV warpgroups still read the ring
+    u32 largest[TILE_ROWS];  // among the PV warpgroups; the QK warpgroup clears it
 #endif
 };
 
-// Where the narrow softmax's warps meet.
-struct SoftmaxMeeting {
-    float warp_tops[SCORING_WARPS][TILE_ROWS], warp_totals[SCORING_WARPS][TILE_ROWS], tops[TILE_ROWS];
+// Where the narrow softmax's warps exchange their row maxima and sums.
+struct SoftmaxScratch {
+    float warp_maxes[QK_WARPS][TILE_ROWS], warp_sums[QK_WARPS][TILE_ROWS], row_maxes[TILE_ROWS];
 };
 
-enum NamedBarrier { AMONG_SCORERS = 1, AMONG_SUMMERS };
+enum NamedBarrier { QK_BARRIER = 1, PV_BARRIER };
 
-// The query rows of which a thread holds a part, in the logits and in the sums.
+// The query rows of which a thread holds a part, in the logits and in the accumulator.
 constexpr int OWN_ROWS = WIDE ? 2 : TILE_ROWS / 4;
 
 DEVICE int warp_in_group() { return threadIdx.x / 32 % 4; }

@@ -8,8 +8,8 @@ from atom_backend.ops.decode.plan import CACHE_DTYPES, DecodePlan, check_kv_lora
 from atom_backend.ops.decode.portable import launch as portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.launch_cache import Blank, describe
 from atom_backend.runtime.placeholders import address
-from atom_backend.runtime.repeats import Blank, describe
 
 ROPE_WIDTHS = (0, 16, 32, 64)
 _PLAN_SETTINGS = (
@@ -53,7 +53,7 @@ def mla_decode(
         causal: whether a request's new tokens are hidden from the ones before them.
         sink: `[heads]`, an unscaled logit that joins each softmax and has no value.
         q_scale, kv_scale: what the stored numbers are multiplied by; each a number or one float32 on the device.
-        num_splits: forces each request's keys into this many pieces, as far as it has tiles of 64.
+        num_splits: forces each request's keys into this many splits, as far as it has tiles of 64.
         batch_invariant: makes a token's bits depend only on its query and the keys that it sees. A plan that was built
             with this setting has that effect by itself; without a plan, the tile follows from the heads alone.
         fp8_arithmetic: lets Hopper multiply an fp8 q in fp8, keeping about 14 bits of each logit. Without it, an fp8 q
@@ -69,8 +69,8 @@ def mla_decode(
     settings = (scale, kv_lora_rank, max_seqlen_q, num_splits, *modes)
     tensors = (kv_cache, block_table, table_rows, seq_lens, cu_seqlens_q, sink, q_scale, kv_scale, out, out_lse)
     signature, addresses = describe((*q_parts, *tensors), settings)
-    if isinstance(plan, DecodePlan) and (repeat := plan._repeats.find(signature)):
-        launch, rope_offset, new_out, new_lse = repeat
+    if isinstance(plan, DecodePlan) and (cached := plan._launch_cache.find(signature)):
+        launch, rope_offset, new_out, new_lse = cached
         if q_parts is not q:
             addresses[1] = addresses[0] + rope_offset
         out = new_out() if out is None else out
@@ -122,7 +122,7 @@ def mla_decode(
     launch(list(map(address, call.inputs)), call.out.data_ptr(), address(call.lse))
     if call.sink is sink and (q_parts is q or isinstance(q, torch.Tensor)):  # else `addresses` lacks some
         blanks = Blank(call.out), None if call.lse is None else Blank(call.lse)
-        plan._repeats.keep(signature, settings, (launch, kv_lora_rank * q_latent.element_size(), *blanks))
+        plan._launch_cache.keep(signature, settings, (launch, kv_lora_rank * q_latent.element_size(), *blanks))
     return call.out, call.lse
 
 

@@ -15,9 +15,9 @@ class Layout:
     tile_rows: int  # query rows (tokens x heads) that one block computes
     group_tiles: int  # blocks that walk the same keys side by side, so that all but one read them from L2
     workers: int
-    piece_rows: int  # rows of pieces that the scratch holds in float32, for the portable tier
+    partial_rows: int  # rows of partial results that the scratch holds in float32, for the portable tier
     float16_rows: int  # and for the Hopper tier
-    piece_tiles: int = 0  # above 0 in batch-invariant mode: the size of a unit's first pieces
+    split_tiles: int = 0  # above 0 in batch-invariant mode: the size of a work item's first splits
     pool_rows: int = 0  # in that mode, the rows that the schedule may hand out
 
     @property
@@ -53,13 +53,13 @@ def choose_layout(
     workers = max(processor.sm_count // group_tiles, 1)
     group_rows = tile_rows * group_tiles
     if batch_invariant:
-        piece_rows = invariant.POOL_ROWS_PER_SM * processor.sm_count
-        pool_rows, ring_rows = piece_rows, 0
+        partial_rows = invariant.POOL_ROWS_PER_SM * processor.sm_count
+        pool_rows, ring_rows = partial_rows, 0
         if processor.is_hopper:
-            pool_rows, ring_rows = 2 * piece_rows, invariant.RING_PIECES * group_rows * workers
-        piece_tiles = invariant.first_piece_tiles(heads)
-        return Layout(tile_rows, group_tiles, workers, piece_rows, pool_rows + ring_rows, piece_tiles, pool_rows)
+            pool_rows, ring_rows = 2 * partial_rows, invariant.RING_SLOTS * group_rows * workers
+        split_tiles = invariant.first_split_tiles(heads)
+        return Layout(tile_rows, group_tiles, workers, partial_rows, pool_rows + ring_rows, split_tiles, pool_rows)
     if num_splits is not None and num_splits > 1:
         workers = num_splits * min(requests * _ceil_div(rows, group_rows), requests + tokens * heads // group_rows)
-    piece_rows = 0 if num_splits == 1 else 2 * workers * group_rows
-    return Layout(tile_rows, group_tiles, workers, piece_rows, float16_rows=piece_rows)
+    partial_rows = 0 if num_splits == 1 else 2 * workers * group_rows
+    return Layout(tile_rows, group_tiles, workers, partial_rows, float16_rows=partial_rows)

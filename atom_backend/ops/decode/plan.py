@@ -7,12 +7,12 @@ import torch
 
 from atom_backend.ops.decode import invariant
 from atom_backend.ops.decode.layout import choose_layout, tile_choices
-from atom_backend.ops.decode.schedule import CUT_INTS, atom_decode_schedule
+from atom_backend.ops.decode.schedule import BOUNDARY_INTS, atom_decode_schedule
 from atom_backend.ops.decode.tuning.lookup import Tuning, tuning_for
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, processor_of
+from atom_backend.runtime.launch_cache import LaunchCache
 from atom_backend.runtime.placeholders import or_placeholder
-from atom_backend.runtime.repeats import Repeats
 
 CACHE_DTYPES = (*checks.ACTIVATION_DTYPES, *checks.FP8_DTYPES)
 LATENT_WIDTHS = (32, 64, 128, 256, 512)
@@ -32,9 +32,9 @@ class DecodePlan:
         max_requests, max_seqlen_q: the most requests in a step, and the most query tokens of one request.
         max_tokens: the most query tokens in a step, if known. It shrinks the scratch that `num_splits` needs.
         heads, kv_lora_rank, kv_dtype, device: as in the calls that it will serve.
-        num_splits: forces each request's keys into this many pieces. With 1, a request's result does not depend on
+        num_splits: forces each request's keys into this many splits. With 1, a request's result does not depend on
             the rest of the batch. By default the splits are chosen on the device, from the lengths.
-        batch_invariant: cuts keys at fixed positions. In all calls with this plan, a token's bits then depend only on
+        batch_invariant: splits keys at fixed positions. In all calls with this plan, a token's bits then depend only on
             its query and the keys that it sees. Unlike `num_splits=1`, a lone request still fills the GPU.
         allocate_workspace: is called once with `workspace_bytes` and returns a uint8 tensor of at least that size.
             Its contents need not last from one `mla_decode` call to the next.
@@ -76,21 +76,21 @@ class DecodePlan:
         self._layout = layout = choose_layout(
             processor, max_requests, heads, max_seqlen_q, tokens, tile_rows, self._num_splits, self._batch_invariant
         )
-        self._cuts = torch.empty(layout.workers + 1, CUT_INTS.value, dtype=torch.int32, device=device)
-        self._device = self._cuts.device
+        self._boundaries = torch.empty(layout.workers + 1, BOUNDARY_INTS.value, dtype=torch.int32, device=device)
+        self._device = self._boundaries.device
         self._has_schedule = False
-        self._repeats: Repeats[Any] = Repeats()  # of `mla_decode`
+        self._launch_cache: LaunchCache[Any] = LaunchCache()  # of `mla_decode`
 
-        out_floats = layout.piece_rows * self._kv_lora_rank
+        out_floats = layout.partial_rows * self._kv_lora_rank
         scratch = self._allocate(allocate_workspace)[: self.workspace_bytes].view(torch.float32)
-        self._piece_out, self._piece_lse = scratch[:out_floats], scratch[out_floats:]
+        self._partial_out, self._partial_lse = scratch[:out_floats], scratch[out_floats:]
 
     @property
     def workspace_bytes(self) -> int:
         """The size of the scratch. It does not depend on the lengths."""
         layout, latent = self._layout, self._kv_lora_rank
         # The portable tier stores float32 and an LSE; the Hopper tier float16, an LSE and a scale.
-        return max(layout.piece_rows * (4 * latent + 4), layout.float16_rows * (2 * latent + 8))
+        return max(layout.partial_rows * (4 * latent + 4), layout.float16_rows * (2 * latent + 8))
 
     def _tuning(self, processor: Processor) -> Tuning:
         return tuning_for(processor, self._kv_dtype in checks.FP8_DTYPES)
@@ -123,14 +123,14 @@ class DecodePlan:
             raise ValueError(f"seqlen_q={seqlen_q} was given with cu_seqlens_q; drop one of them")
         layout = self._layout
         step = (
-            *(self._cuts, seq_lens, or_placeholder(cu_seqlens_q, torch.int32, self._device)),
+            *(self._boundaries, seq_lens, or_placeholder(cu_seqlens_q, torch.int32, self._device)),
             *(-1 if seqlen_q is None else seqlen_q, requests, self._heads, layout.group_rows, layout.workers),
         )
         grid = (layout.workers + 1,)
         if self._batch_invariant:
-            costs = (invariant.PIECE_COSTS[layout.tile_rows], invariant.OVERLOADS[layout.tile_rows])
+            costs = (invariant.SPLIT_COSTS[layout.tile_rows], invariant.OVERLOADS[layout.tile_rows])
             invariant.atom_decode_invariant_schedule(
-                grid, *step, layout.piece_tiles, *costs, layout.pool_rows, num_warps=4
+                grid, *step, layout.split_tiles, *costs, layout.pool_rows, num_warps=4
             )
         else:
             policy = self._policy

@@ -1,17 +1,17 @@
-"""Shares a step's keys among a fixed number of workers, on the device.
+"""Decode's split-KV scheduler: shares a step's keys among a fixed number of workers, on the device.
 
-A *unit* is one group of a request's query rows against all of that request's keys, which come in *tiles*. Laid end to
-end, the units form a line, and worker w takes the stretch from cut w to cut w + 1. A cut is five numbers:
+A *work item* is one group of a request's query rows against all of that request's keys, which come in *tiles*. Laid
+end to end, the items form a line, and worker w takes the stretch from *boundary* w to w + 1. A boundary is 5 numbers:
 
-    request, group, tile    its place on the line; a tile above 0 puts it inside a unit
-    rank, count             for a cut inside a unit: it is number `rank` of that unit's `count` cuts
+    request, group, tile    its place on the line; a tile above 0 puts it inside an item
+    rank, count             for a boundary inside an item: it is number `rank` of that item's `count` boundaries
 
-A unit with cuts inside is computed in *pieces*, which a second kernel combines. Worker w stores a piece that starts at
-its own cut in slot w, and one that starts at the unit's first tile in slot `workers` + w.
+An item with boundaries inside is computed in *splits*, whose partial results a second kernel combines. Worker w stores
+the result of a split that starts at its own boundary in slot w, and of one that starts the item in slot `workers` + w.
 
-An *aligned* schedule gives each worker one piece at most or, with more units than workers, its share of whole units.
-It is used when that is nearly even. Otherwise the line is *streamed*: cut into equal stretches. Kernels read the
-lengths themselves, so a schedule made for other lengths is still correct.
+An *aligned* schedule gives each worker one split at most or, with more items than workers, its share of whole items.
+It is used when that is nearly even. Otherwise the line is *streamed* (stream-K): divided into equal stretches. Kernels
+read the lengths themselves, so a schedule made for other lengths is still correct.
 """
 
 import triton.language as tl
@@ -20,12 +20,12 @@ from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 
 TILE_KEYS = tl.constexpr(64)
-CUT_INTS = tl.constexpr(8)  # invariant.py uses the last three
+BOUNDARY_INTS = tl.constexpr(8)  # invariant.py uses the last three
 PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
 REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
-_QUOTAS = tl.constexpr(8)  # piece sizes tried for an aligned schedule
-_WHOLE = tl.constexpr(2**30)  # a piece size that cuts no unit
+_QUOTAS = tl.constexpr(8)  # split sizes tried for an aligned schedule
+_WHOLE = tl.constexpr(2**30)  # a split size that leaves every work item whole
 
 
 @device_function
@@ -65,52 +65,52 @@ def measure_requests(
     group_rows: tl.tensor,
     first: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For a block of requests: the number of units of each, and the tiles in a unit."""
+    """For a block of requests: the number of work items of each, and the tiles in a work item."""
     request = first + tl.arange(0, REQUEST_BLOCK)
     real = request < requests
     request = tl.where(real, request, first)
     _, count = query_span(cu_seqlens_q, seqlen_q, request, 2**30 // heads)
-    units = tl.where(real & (count > 0), (count * heads - 1) // group_rows + 1, 0)
-    return units, (tl.maximum(tl.load(seq_lens + request), 1) - 1) // TILE_KEYS + 1
+    items = tl.where(real & (count > 0), (count * heads - 1) // group_rows + 1, 0)
+    return items, (tl.maximum(tl.load(seq_lens + request), 1) - 1) // TILE_KEYS + 1
 
 
 @device_function
-def _unit_size(tiles: tl.tensor, quota: tl.tensor, splits: tl.tensor, start_cost: tl.tensor) -> tl.tensor:
-    """A unit's length on the line: in pieces if the schedule is aligned, else in tiles."""
-    pieces = tl.where(splits > 1, tl.minimum(tiles, splits), tl.cdiv(tiles, tl.maximum(quota, 1)))
-    return tl.where(quota > 0, pieces, tiles + start_cost)
+def _item_size(tiles: tl.tensor, quota: tl.tensor, num_splits: tl.tensor, start_cost: tl.tensor) -> tl.tensor:
+    """A work item's length on the line: in splits if the schedule is aligned, else in tiles."""
+    splits = tl.where(num_splits > 1, tl.minimum(tiles, num_splits), tl.cdiv(tiles, tl.maximum(quota, 1)))
+    return tl.where(quota > 0, splits, tiles + start_cost)
 
 
 @device_function
-def store_cut(
-    cuts: tl.tensor,
+def store_boundary(
+    boundaries: tl.tensor,
     workers: tl.tensor,
     request: tl.tensor,
-    request_units: tl.tensor,
+    request_items: tl.tensor,
     group: tl.tensor,
     tile: tl.tensor,
-    first_cut: tl.tensor,
-    last_cut: tl.tensor,
+    first_boundary: tl.tensor,
+    last_boundary: tl.tensor,
 ) -> tl.tensor:
-    """Stores this program's cut, and returns its address. `group` may lie just past the request's last."""
-    cut = tl.program_id(0)
-    request += (group == request_units).to(tl.int32)
+    """Stores this program's boundary, and returns its address. `group` may lie just past the request's last."""
+    boundary = tl.program_id(0)
+    request += (group == request_items).to(tl.int32)
 
-    # The outer cuts take in the requests that have no work now, in case a call gives them some.
-    is_last = cut == workers
-    request = tl.where(cut == 0, 0, request)
-    cuts += cut.to(tl.int64) * CUT_INTS
-    tl.store(cuts, tl.where(is_last, PAST_ALL_REQUESTS, request))
-    tl.store(cuts + 1, tl.where(group == request_units, 0, group))
-    tl.store(cuts + 2, tl.where(is_last, 0, tile))
-    tl.store(cuts + 3, cut - first_cut)
-    tl.store(cuts + 4, tl.minimum(last_cut, workers - 1) - first_cut + 1)
-    return cuts
+    # The outer boundaries take in the requests that have no work now, in case a call gives them some.
+    is_last = boundary == workers
+    request = tl.where(boundary == 0, 0, request)
+    boundaries += boundary.to(tl.int64) * BOUNDARY_INTS
+    tl.store(boundaries, tl.where(is_last, PAST_ALL_REQUESTS, request))
+    tl.store(boundaries + 1, tl.where(group == request_items, 0, group))
+    tl.store(boundaries + 2, tl.where(is_last, 0, tile))
+    tl.store(boundaries + 3, boundary - first_boundary)
+    tl.store(boundaries + 4, tl.minimum(last_boundary, workers - 1) - first_boundary + 1)
+    return boundaries
 
 
 @TritonKernel
 def atom_decode_schedule(
-    cuts: params.Pointer,
+    boundaries: params.Pointer,
     seq_lens: params.Pointer,
     cu_seqlens_q: params.Pointer,
     seqlen_q: params.Int,
@@ -118,48 +118,48 @@ def atom_decode_schedule(
     heads: params.Int,
     group_rows: params.Int,
     workers: params.Int,
-    splits: params.Int,  # 0 leaves the choice to the policy
+    num_splits: params.Int,  # 0 leaves the choice to the policy
     least_tiles: params.Int,
     slack: params.Float,
     start_cost: params.Int,
     margin: params.Int,
 ) -> None:
-    """One program finds one cut. All repeat the short passes over the batch, so that none waits for another."""
-    cut = tl.program_id(0)
+    """One program finds one boundary. All repeat the short passes over the batch, so that none waits for another."""
+    boundary = tl.program_id(0)
 
-    all_tiles, all_units, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int32)
+    all_tiles, all_items, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int32)
     for first in range(0, requests, REQUEST_BLOCK):
-        units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
-        all_tiles += tl.sum(units.to(tl.int64) * tiles)
-        all_units += tl.sum(units).to(tl.int64)
-        longest = tl.maximum(longest, tl.max(tl.where(units > 0, tiles, 0)))
+        items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+        all_tiles += tl.sum(items.to(tl.int64) * tiles)
+        all_items += tl.sum(items).to(tl.int64)
+        longest = tl.maximum(longest, tl.max(tl.where(items > 0, tiles, 0)))
     even = tl.maximum(tl.cdiv(all_tiles, workers), least_tiles)
-    allowance = even * slack + start_cost  # streaming would make a worker start on one more unit
+    allowance = even * slack + start_cost  # streaming would make a worker start on one more work item
 
-    # The piece size of an aligned schedule, or 0 to stream. With few units, the smallest that leaves no worker two.
-    stays_whole = (all_units > workers) & (tl.cdiv(all_units, workers) * longest <= even + allowance)
-    quota = tl.where(splits > 1, 1, tl.where(stays_whole, _WHOLE, 0))
-    if (splits <= 1) & (all_units <= workers):
+    # The split size of an aligned schedule, or 0 to stream. With few items, the smallest that leaves no worker two.
+    stays_whole = (all_items > workers) & (tl.cdiv(all_items, workers) * longest <= even + allowance)
+    quota = tl.where(num_splits > 1, 1, tl.where(stays_whole, _WHOLE, 0))
+    if (num_splits <= 1) & (all_items <= workers):
         quotas = even.to(tl.int32) + (tl.arange(0, _QUOTAS) * (allowance / (_QUOTAS - 1)) + 0.5).to(tl.int32)
-        quotas = tl.where(splits == 1, _WHOLE, quotas)
+        quotas = tl.where(num_splits == 1, _WHOLE, quotas)
         needed = tl.zeros([_QUOTAS], tl.int32)
         for first in range(0, requests, REQUEST_BLOCK):
-            units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
-            needed += tl.sum(units[None, :] * tl.cdiv(tiles[None, :], quotas[:, None]), axis=1)
+            items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+            needed += tl.sum(items[None, :] * tl.cdiv(tiles[None, :], quotas[:, None]), axis=1)
         quota = tl.where(tl.min(needed) <= workers, tl.min(tl.where(needed <= workers, quotas, _WHOLE)), 0)
 
-    # When streaming, cut c lies at c * line // busy.
-    line = all_tiles + all_units * start_cost
+    # When streaming, boundary c lies at c * line // busy.
+    line = all_tiles + all_items * start_cost
     busy = tl.maximum(tl.minimum(line // least_tiles, workers), 1)
-    aligned_place = tl.where(quota == _WHOLE, cut * tl.maximum(all_units, workers) // workers, cut)
-    place = tl.where(quota > 0, aligned_place, cut * line // busy)
+    aligned_place = tl.where(quota == _WHOLE, boundary * tl.maximum(all_items, workers) // workers, boundary)
+    place = tl.where(quota > 0, aligned_place, boundary * line // busy)
 
     # Find the request that holds this place. A place past the line's end finds none.
-    request, request_units, unit_tiles = requests, tl.full([], 1, tl.int32), tl.full([], 1, tl.int32)
+    request, request_items, item_tiles = requests, tl.full([], 1, tl.int32), tl.full([], 1, tl.int32)
     request_start, passed = place, tl.zeros([], tl.int64)
     for first in range(0, requests, REQUEST_BLOCK):
-        units, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
-        sizes = units.to(tl.int64) * _unit_size(tiles, quota, splits, start_cost)
+        items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+        sizes = items.to(tl.int64) * _item_size(tiles, quota, num_splits, start_cost)
         ends = passed + tl.cumsum(sizes, axis=0)
         block_end = tl.max(ends)
         if (passed <= place) & (place < block_end):
@@ -167,22 +167,22 @@ def atom_decode_schedule(
             found = tl.sum(before.to(tl.int32))
             request = first + found
             request_start = tl.max(tl.where(before, ends, passed))
-            request_units = tl.sum(tl.where(tl.arange(0, REQUEST_BLOCK) == found, units, 0))
-            unit_tiles = tl.sum(tl.where(tl.arange(0, REQUEST_BLOCK) == found, tiles, 0))
+            request_items = tl.sum(tl.where(tl.arange(0, REQUEST_BLOCK) == found, items, 0))
+            item_tiles = tl.sum(tl.where(tl.arange(0, REQUEST_BLOCK) == found, tiles, 0))
         passed = block_end
 
-    size = _unit_size(unit_tiles, quota, splits, start_cost)
+    size = _item_size(item_tiles, quota, num_splits, start_cost)
     group = (place - request_start) // size
-    unit_start = request_start + group * size
+    item_start = request_start + group * size
     if quota > 0:
-        tile = (place - unit_start) * unit_tiles // size
-        first_cut, last_cut = unit_start + 1, unit_start + size - 1
+        tile = (place - item_start) * item_tiles // size
+        first_boundary, last_boundary = item_start + 1, item_start + size - 1
     else:
-        first_tile_at = unit_start + start_cost
+        first_tile_at = item_start + start_cost
         tile = place - first_tile_at
-        first_cut = tl.cdiv((first_tile_at + margin) * busy, tl.maximum(line, 1))
-        last_cut = tl.cdiv((first_tile_at + unit_tiles - margin + 1) * busy, tl.maximum(line, 1)) - 1
-        if (splits == 1) | (tile < margin) | (tile > unit_tiles - margin):
-            group += (2 * tile > unit_tiles).to(tl.int64)
+        first_boundary = tl.cdiv((first_tile_at + margin) * busy, tl.maximum(line, 1))
+        last_boundary = tl.cdiv((first_tile_at + item_tiles - margin + 1) * busy, tl.maximum(line, 1)) - 1
+        if (num_splits == 1) | (tile < margin) | (tile > item_tiles - margin):
+            group += (2 * tile > item_tiles).to(tl.int64)
             tile = tl.zeros([], tl.int64)
-    store_cut(cuts, workers, request, request_units, group, tile, first_cut, last_cut)
+    store_boundary(boundaries, workers, request, request_items, group, tile, first_boundary, last_boundary)

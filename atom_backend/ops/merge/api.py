@@ -7,13 +7,13 @@ from atom_backend.ops.merge.layouts import check_in_place
 from atom_backend.ops.merge.portable.kernel import merge_portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.launch_cache import Blank, LaunchCache, describe
 from atom_backend.runtime.placeholders import address
-from atom_backend.runtime.repeats import Blank, Repeats, describe
 
 MAX_HEAD_DIM = 2048
 _MAX_ROWS = 2**30  # the kernel counts rows in 32 bits
 
-_repeats: Repeats[tuple[Launch, Blank, Blank | None]] = Repeats()
+_launch_cache: LaunchCache[tuple[Launch, Blank, Blank | None]] = LaunchCache()
 
 
 def merge_states(
@@ -45,8 +45,8 @@ def merge_states(
     """
     settings = (tokens_with_context, return_lse, out_scale is None)
     signature, addresses = describe((out_a, lse_a, out_b, lse_b, out, out_lse), settings)
-    if repeat := _repeats.find(signature):
-        launch, new_out, new_lse = repeat
+    if cached := _launch_cache.find(signature):
+        launch, new_out, new_lse = cached
         out = new_out() if out is None else out
         out_lse = new_lse() if new_lse and out_lse is None else out_lse
         launch(addresses[:-2], out.data_ptr(), address(out_lse))
@@ -79,7 +79,7 @@ def merge_states(
         announce_tier("merge_states", "Hopper", processor.name)
         launch = Launch(out, lse, a, b, tokens_with_context)
         launch(addresses[:-2], out.data_ptr(), address(lse))
-        _repeats.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
+        _launch_cache.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
     else:
         announce_tier("merge_states", "portable", processor.name)
         merge_portable(out, lse, a, b, tokens_with_context, host_scale, device_scale)

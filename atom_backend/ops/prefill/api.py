@@ -3,17 +3,17 @@
 import torch
 
 from atom_backend.ops.merge.layouts import check_in_place
-from atom_backend.ops.prefill.args import Prefill
+from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.ops.prefill.hopper.launch import Launch, hopper_serves
 from atom_backend.ops.prefill.portable.kernel import prefill_portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.launch_cache import Blank, LaunchCache, describe
 from atom_backend.runtime.placeholders import address
-from atom_backend.runtime.repeats import Blank, Repeats, describe
 
 MAX_HEAD_DIM = 256
 
-_repeats: Repeats[tuple[Launch, Blank, Blank | None]] = Repeats()
+_launch_cache: LaunchCache[tuple[Launch, Blank, Blank | None]] = LaunchCache()
 
 
 def mla_prefill(
@@ -58,8 +58,8 @@ def mla_prefill(
     state_parts = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
     settings = (scale, causal, max_seqlen_q, state_tokens, batch_invariant, return_lse, state_parts is state)
     signature, addresses = describe((q, k, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse), settings)
-    if repeat := _repeats.find(signature):
-        launch, new_out, new_lse = repeat
+    if cached := _launch_cache.find(signature):
+        launch, new_out, new_lse = cached
         out = new_out() if out is None else out
         out_lse = new_lse() if new_lse and out_lse is None else out_lse
         launch(addresses[:-2], out.data_ptr(), address(out_lse))
@@ -77,14 +77,14 @@ def mla_prefill(
     lse = checks.check_lse_output(out_lse, return_lse, tokens, heads, device)
     earlier = _check_state(state, state_tokens, out, lse)
 
-    call = Prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), float_sink, *earlier)
+    call = PrefillCall(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), float_sink, *earlier)
     processor = processor_of(device)
     if hopper_tier_allowed(processor) and hopper_serves(call):
         announce_tier("mla_prefill", "Hopper", processor.name)
         launch = Launch(call, processor, may_split=not batch_invariant)
         launch(list(map(address, call.inputs)), out.data_ptr(), address(lse))
         if float_sink is sink and (state is None or state_parts is state):  # else `addresses` lacks some
-            _repeats.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
+            _launch_cache.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
     else:
         announce_tier("mla_prefill", "portable", processor.name)
         prefill_portable(call)
@@ -119,7 +119,7 @@ def check_softmax_scale(scale: object) -> float:
 def _check_state(
     state: object, state_tokens: int | None, out: torch.Tensor, lse: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None, int]:
-    """The state's output, LSE and row count, as `Prefill` holds them."""
+    """The state's output, LSE and row count, as `PrefillCall` holds them."""
     if state is None:
         if state_tokens is not None:
             raise ValueError(f"state_tokens is {state_tokens}, but there is no state; pass both or neither")

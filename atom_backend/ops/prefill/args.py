@@ -6,7 +6,7 @@ import torch
 
 
 @dataclass(slots=True)
-class Prefill:
+class PrefillCall:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor

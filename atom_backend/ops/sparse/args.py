@@ -45,7 +45,7 @@ class SparseCall:
 
     @property
     def most_splits(self) -> int:
-        """The pieces into which a token's keys may be cut: one for each tile that its indices can fill."""
+        """The most splits of a token's keys: one for each tile that its indices can fill."""
         tiles = sum(-(-source.indices.shape[1] // TILE_KEYS) for source in self.sources)
         return 1 if self.batch_invariant else max(tiles, 1)
 

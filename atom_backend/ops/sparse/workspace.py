@@ -1,4 +1,4 @@
-"""The scratch memory that holds the pieces of split tokens. Its size does not depend on the batch."""
+"""The scratch memory that holds the partial results of split tokens. Its size does not depend on the batch."""
 
 import torch
 
@@ -7,7 +7,8 @@ from atom_backend.runtime.devices import processor_of
 
 
 def workspace_bytes(device: torch.device, heads: int, kv_lora_rank: int = 512) -> int:
-    """Each SM's tile of query rows, as one piece in float32 or two in float16, with 16 bytes of statistics a row."""
+    """Each SM's tile of query rows, as one partial result in float32 or two in float16, with 16 bytes of statistics a
+    row."""
     return processor_of(device).sm_count * widest_tile(heads) * (4 * kv_lora_rank + 16)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from atom_backend.ops.topk.args import MAX_K, MAX_WIDTH, SCORE_DTYPES, TopkProblem
+from atom_backend.ops.topk.args import MAX_K, MAX_WIDTH, SCORE_DTYPES, TopkCall
 from atom_backend.ops.topk.hopper import launch as hopper
 from atom_backend.ops.topk.portable.kernel import topk_portable
 from atom_backend.runtime import checks
@@ -74,7 +74,7 @@ def topk_transform(
         if rows and raw_out.data_ptr() == out.data_ptr():
             raise ValueError("raw_out is the same memory as out; they must not overlap")
 
-    problem = TopkProblem(
+    call = TopkCall(
         scores=scores,
         lengths=lengths,
         k=k,
@@ -90,12 +90,12 @@ def topk_transform(
         raw_out=raw_out,
     )
     processor = processor_of(device)
-    if hopper_tier_allowed(processor) and hopper.supports(problem):
+    if hopper_tier_allowed(processor) and hopper.supports(call):
         announce_tier("topk_transform", "Hopper", processor.name)
-        hopper.topk_hopper(problem, processor)
+        hopper.topk_hopper(call, processor)
     else:
         announce_tier("topk_transform", "portable", processor.name)
-        topk_portable(problem)
+        topk_portable(call)
     return out
 
 

@@ -10,7 +10,7 @@ SCORE_DTYPES = (torch.float32, torch.bfloat16)
 
 
 @dataclass(frozen=True)
-class TopkProblem:
+class TopkCall:
     """The fields are `topk_transform`'s arguments. `page_size` is 1 without a table."""
 
     scores: torch.Tensor

@@ -31,7 +31,7 @@ def builds_in(log: str) -> list[str]:
 
 
 def decision_in(log: str) -> str | None:
-    """What the gate said would run."""
+    """What the support check said would run."""
     return next(iter(re.findall(r"atom's kernels: (.*)", log)), None)
 
 

@@ -85,7 +85,7 @@ class _Batch:
         for trial in trials:
             plan._policy = trial.policy
             plan.update(seq_lens)
-            places = plan._cuts.cpu().numpy()[:, :3]
+            places = plan._boundaries.cpu().numpy()[:, :3]
             if places.tobytes() not in by_schedule:
                 splits = 1 + int((places[:, 2] > 0).sum()) / len(seq_lens)
                 by_schedule[places.tobytes()] = Outcome(self.time_us(graph, f"policy {trial}"), round(splits, 2))

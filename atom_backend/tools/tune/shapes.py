@@ -18,7 +18,7 @@ HELD_OUT = (
 
 
 def forced_counts(requests: int, longest: int, workers: int) -> list[int]:
-    """Small counts, and those around one, two or three pieces for each worker."""
+    """Small counts, and those around one, two or three splits for each worker."""
     per_request = workers / requests
     counts = {1, 2, 3, *(int(per_request * share) for share in (0.25, 0.5, 0.75, 1, 2, 3))}
     if requests * 16 <= 8 * workers:  # a ragged batch's longest request wants more

@@ -21,8 +21,8 @@ class Backend(DeepseekSparseAttnBackend):
     def __init__(self, runner: Any, **step: Any) -> None:
         packed = runner.token_to_kv_pool.dsa_kv_cache_store_fp8
         self._kv_format = "deepseek_v32" if packed else "plain"
-        setup = sparse.prepare(runner, self._kv_format)
-        self._our_topk, self._batch_invariant = setup.our_topk, setup.batch_invariant
+        serving = sparse.prepare(runner, self._kv_format)
+        self._our_topk, self._batch_invariant = serving.our_topk, serving.batch_invariant
         self._mla_layers = [m for m in runner.model.modules() if isinstance(m, DeepseekMHAForwardMixin)]
         super().__init__(runner, **step)
         # On this route SGLang hands over the query's parts unjoined and the cache as it is, and plans nothing.

@@ -15,11 +15,11 @@ class Backend(DeepseekV4AttnBackend):
     OWN_NAMES = ("_heads", "_attend")
 
     def __init__(self, runner: Any, **step: Any) -> None:
-        setup = sparse.prepare(runner, "deepseek_v4")
+        serving = sparse.prepare(runner, "deepseek_v4")
         super().__init__(runner, **step)
         self._heads = sparse.local_heads(runner)
         self._flash_mla_with_kvcache = self._attend
-        if setup.our_topk:
+        if serving.our_topk:
             self.dsa_topk_backend = V4Topk()
             self.flashinfer_topk_transform = self.dsa_topk_backend.transform
         self_check.check_v4(self, runner)

@@ -48,8 +48,8 @@ def replanned(batch, plan):
     return decode(batch, plan=plan)
 
 
-def cuts_inside(plan):
-    return int((plan._cuts[:, 2] > 0).sum())
+def boundaries_inside(plan):
+    return int((plan._boundaries[:, 2] > 0).sum())
 
 
 @pytest.mark.parametrize(
@@ -75,26 +75,26 @@ def test_a_request_is_the_same_alone_among_others_and_beside_a_long_one(device, 
     among_short = replanned(batch, plan)
     assert_same_bits(tail(among_short, len(batch["q"]) - new_tokens), tail(beside_long, len(batch["q"]) - new_tokens))
     assert_same_bits(replanned(last_request(batch, new_tokens), plan), tail(beside_long, new_tokens))
-    assert cuts_inside(plan) >= plan._layout.workers // 2, "a lone request must be shared"
+    assert boundaries_inside(plan) >= plan._layout.workers // 2, "a lone request must be shared"
 
 
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("max_seqlen_q", [1, pytest.param(4, marks=pytest.mark.gpu)])
-def test_a_unit_is_the_same_folded_by_one_worker_or_shared(device, monkeypatch, max_seqlen_q, fp8):
+def test_a_work_item_is_the_same_combined_by_one_worker_or_shared(device, monkeypatch, max_seqlen_q, fp8):
     batch = batch_of([70_000, 1100, 5] if device.type == "cuda" else [1300, 5], device, fp8=fp8)
     plan = plan_for(batch, batch_invariant=True, max_seqlen_q=max_seqlen_q)
     shared = decode(batch, plan=plan)
-    assert cuts_inside(plan) > 0
+    assert boundaries_inside(plan) > 0
     monkeypatch.setattr(invariant, "POOL_ROWS_PER_SM", 1)
     plan = plan_for(batch, batch_invariant=True, max_seqlen_q=max_seqlen_q)
     assert_same_bits(decode(batch, plan=plan), shared)
-    assert cuts_inside(plan) == 0
+    assert boundaries_inside(plan) == 0
 
 
 @pytest.mark.parametrize("length", [133, *(pytest.param(keys, marks=pytest.mark.gpu) for keys in (1029, 4101, 13_317))])
 @pytest.mark.parametrize("heads", [16, pytest.param(20, marks=pytest.mark.gpu)])
 def test_a_token_is_the_same_however_its_request_is_cut_into_steps(device, heads, length):
-    """The new tokens straddle the edge of a piece, or of a chapter, and one has values far above the others'."""
+    """The new tokens straddle the edge of a split, or of a split group, and one has values far above the others'."""
     batch = batch_of([length], device, heads=heads, new_tokens=10)
     if device.type == "cuda":
         batch["kv_cache"][batch["block_table"][0, (length - 1) // 64], (length - 1) % 64] *= 2.0**30
@@ -110,7 +110,7 @@ def test_a_token_is_the_same_however_its_request_is_cut_into_steps(device, heads
     [(16, {}), (5, {"dtype": torch.float16}), (20, {"latent": 256, "rope": 0}), (16, {"fp8": True}), (64, {})],
 )
 def test_the_hopper_tiles_give_equal_bits(device, tier, heads, shape):
-    """The plugins rely on it. Large queries make the rows' tops move often."""
+    """The plugins rely on it. Large queries make the rows' maxima move often."""
     if tier != "hopper":
         pytest.skip("the portable tier's tiles differ")
     batch = batch_of([70_000, 9000, 1000, 130, 1], device, heads=heads, **shape)
@@ -184,26 +184,26 @@ def test_a_prompt_is_the_same_whole_and_in_chunks(device):
 
 
 @pytest.mark.hopper
-def test_no_worker_of_a_lone_request_gets_more_than_its_largest_piece(device):
+def test_no_worker_of_a_lone_request_gets_more_than_its_largest_split(device):
     plan = DecodePlan(max_requests=1, heads=16, device=device, batch_invariant=True)
     plan.update(ints([70_000], device))
-    assert plan._cuts[:, 2].diff().max() == 12 or plan._layout.workers < 132
+    assert plan._boundaries[:, 2].diff().max() == 12 or plan._layout.workers < 132
 
 
 @pytest.mark.parametrize(
     ("max_seqlen_q", "short_requests", "most_tiles"),
     [(1, 63, 32), *(pytest.param(*case, marks=pytest.mark.hopper) for case in [(1, 100, 40), (8192, 63, 40)])],
 )
-def test_no_worker_gets_two_pieces_that_nearly_fill_a_share(
+def test_no_worker_gets_two_splits_that_nearly_fill_a_share(
     device, monkeypatch, max_seqlen_q, short_requests, most_tiles
 ):
-    """The long request ends in pieces of 24 tiles, and an even share of 132 workers is 23 to 28."""
+    """The long request ends in splits of 24 tiles, and an even share of 132 workers is 23 to 28."""
     monkeypatch.setattr(devices, "INTERPRETER", dataclasses.replace(devices.INTERPRETER, sm_count=132))
     lengths = ints([131_072, *[1024] * short_requests], device)
     plan = DecodePlan(max_requests=128, heads=16, max_seqlen_q=max_seqlen_q, device=device, batch_invariant=True)
     plan.update(lengths, seqlen_q=1)
     starts = torch.nn.functional.pad(lengths.cumsum(0) // 64, (1, 0))
-    places = starts[plan._cuts[:, 0].clamp(max=len(lengths))] + plan._cuts[:, 2]
+    places = starts[plan._boundaries[:, 0].clamp(max=len(lengths))] + plan._boundaries[:, 2]
     assert places.diff().max() <= most_tiles or plan._layout.workers < 132
 
 

@@ -39,7 +39,7 @@ def test_stale_slots_are_not_read(device, page_size, length):
 
 
 @pytest.mark.parametrize("splitting", [{"num_splits": 2}, {"batch_invariant": True}])
-def test_pieces_of_zeros_under_a_large_scale_are_zero(device, splitting):
+def test_splits_of_zeros_under_a_large_scale_are_zero(device, splitting):
     batch = filled([[0] * 130], device)
     batch |= {"kv_cache": batch["kv_cache"].to(torch.float8_e4m3fn), "kv_scale": 4096.0}
     assert_rows(decode(batch, **splitting), [0], [log(130)])
@@ -89,7 +89,7 @@ def test_nothing_outside_the_table_or_cache_is_read(device):
 
 
 @pytest.mark.parametrize("value", [1e30, 1e-30])
-def test_pieces_keep_the_range_of_bfloat16(device, value):
+def test_splits_keep_the_range_of_bfloat16(device, value):
     out, _ = decode(filled([[value] * 200], device, dtype=torch.bfloat16), num_splits=4)
     torch.testing.assert_close(out.float(), torch.full_like(out, value).float(), rtol=1e-2, atol=0)
 

@@ -25,7 +25,7 @@ def run_small_cases():
         assert_matches_reference(batch, batch_invariant=True)
     assert_matches_reference(random_batch([70] * 300, "cuda", dtype=torch.bfloat16))  # several runs for each block
     assert_near_in_fp8(random_batch([700], "cuda", new_tokens=2), num_splits=1)
-    folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two chapters for each block
+    folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two split groups for each block
     assert_matches_reference(folded, batch_invariant=True)
 
 

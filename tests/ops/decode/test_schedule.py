@@ -13,31 +13,31 @@ from atom_backend.runtime import devices
 from tests.ops.decode.batches import ints
 
 
-def pieces_of(lengths, new_tokens, device, **settings):
-    """For each unit, its pieces as (worker, tiles), after checking that the cuts agree with one another."""
+def splits_of(lengths, new_tokens, device, **settings):
+    """For each work item, its splits as (worker, tiles), after checking that the boundaries agree with one another."""
     plan = DecodePlan(max_requests=len(lengths), heads=16, device=device, max_seqlen_q=max(1, *new_tokens), **settings)
     plan.update(ints(lengths, device), cu_seqlens_q=ints([0, *new_tokens], device).cumsum(0).int())
-    cuts = plan._cuts[:, :5].tolist()
-    places = [tuple(cut[:3]) for cut in cuts]
+    boundaries = plan._boundaries[:, :5].tolist()
+    places = [tuple(boundary[:3]) for boundary in boundaries]
     assert places == sorted(places)
 
-    pieces, worker = {}, 0
+    splits, worker = {}, 0
     for request, (length, tokens) in enumerate(zip(lengths, new_tokens, strict=True)):
         for group in range(math.ceil(16 * tokens / plan._layout.group_rows)):
             assert places[0] <= (request, group, 0)
             while places[worker + 1] <= (request, group, 0):
                 worker += 1
-            inside = [cut for cut in cuts if cut[:2] == [request, group] and cut[2] > 0]
-            assert [cut[3:] for cut in inside] == [[rank, len(inside)] for rank in range(len(inside))]
-            edges = torch.tensor([0, *(cut[2] for cut in inside), max(math.ceil(length / 64), 1)])
+            inside = [boundary for boundary in boundaries if boundary[:2] == [request, group] and boundary[2] > 0]
+            assert [boundary[3:] for boundary in inside] == [[rank, len(inside)] for rank in range(len(inside))]
+            edges = torch.tensor([0, *(boundary[2] for boundary in inside), max(math.ceil(length / 64), 1)])
             assert edges.diff().min() >= 1
-            pieces[request, group] = list(enumerate(edges.diff().tolist(), start=worker))
-    return pieces
+            splits[request, group] = list(enumerate(edges.diff().tolist(), start=worker))
+    return splits
 
 
-def loads_of(pieces):
+def loads_of(splits):
     loads = defaultdict(int)
-    for worker, tiles in (piece for of_unit in pieces.values() for piece in of_unit):
+    for worker, tiles in (split for of_item in splits.values() for split in of_item):
         loads[worker] += tiles
     return list(loads.values())
 
@@ -47,17 +47,17 @@ def loads_of(pieces):
     requests=st.lists(st.tuples(st.integers(-5, 300) | st.integers(0, 10**6), st.integers(0, 30)), min_size=1),
     num_splits=st.sampled_from([None, None, None, 1]),
 )
-def test_cuts_agree_for_any_batch(device, requests, num_splits):
-    pieces = pieces_of(*zip(*requests, strict=True), device, num_splits=num_splits)
-    assert num_splits is None or all(len(of_unit) == 1 for of_unit in pieces.values())
+def test_boundaries_agree_for_any_batch(device, requests, num_splits):
+    splits = splits_of(*zip(*requests, strict=True), device, num_splits=num_splits)
+    assert num_splits is None or all(len(of_item) == 1 for of_item in splits.values())
 
 
 @pytest.mark.parametrize("num_splits", [2, 3])
 @pytest.mark.parametrize("new_tokens", [[28], [20, 20], [1, 30, 9]])
 def test_forced_splits_agree_beyond_max_tokens(device, new_tokens, num_splits):
-    """Such a step has more units than the plan has workers."""
-    pieces = pieces_of([300] * len(new_tokens), new_tokens, device, num_splits=num_splits, max_tokens=1)
-    assert len(pieces[0, 0]) == num_splits
+    """Such a step has more work items than the plan has workers."""
+    splits = splits_of([300] * len(new_tokens), new_tokens, device, num_splits=num_splits, max_tokens=1)
+    assert len(splits[0, 0]) == num_splits
 
 
 @pytest.mark.parametrize(
@@ -66,20 +66,20 @@ def test_forced_splits_agree_beyond_max_tokens(device, new_tokens, num_splits):
     ids=["one", "long first", "long last", "even", "many", "huge"],
 )
 def test_work_is_shared_evenly(device, lengths):
-    loads = loads_of(pieces_of(lengths, [1] * len(lengths), device))
+    loads = loads_of(splits_of(lengths, [1] * len(lengths), device))
     assert max(loads) <= 1.25 * sum(loads) / devices.processor_of(device).sm_count + 2
 
 
-def test_units_stay_whole_if_that_is_nearly_even(device):
+def test_items_stay_whole_if_that_is_nearly_even(device):
     workers = devices.processor_of(device).sm_count
-    nearly_even, uneven = (pieces_of([448] * count, [1] * count, device) for count in (2 * workers - 1, workers + 1))
-    assert all(len(of_unit) == 1 for of_unit in nearly_even.values()) and max(loads_of(nearly_even)) == 14
+    nearly_even, uneven = (splits_of([448] * count, [1] * count, device) for count in (2 * workers - 1, workers + 1))
+    assert all(len(of_item) == 1 for of_item in nearly_even.values()) and max(loads_of(nearly_even)) == 14
     assert max(loads_of(uneven)) <= 10
 
 
 def test_forced_splits_go_as_far_as_the_tiles(device):
-    pieces = pieces_of([640, 130, 3], [1, 1, 1], device, num_splits=4)
-    assert [[tiles for _, tiles in of_unit] for of_unit in pieces.values()] == [[2, 3, 2, 3], [1, 1, 1], [1]]
+    splits = splits_of([640, 130, 3], [1, 1, 1], device, num_splits=4)
+    assert [[tiles for _, tiles in of_item] for of_item in splits.values()] == [[2, 3, 2, 3], [1, 1, 1], [1]]
 
 
 def test_scratch_does_not_grow_with_the_queries(device):
@@ -93,5 +93,5 @@ def test_scratch_does_not_grow_with_the_queries(device):
 
 def test_scratch_for_forced_splits_follows_the_tokens(device):
     plan = DecodePlan(max_requests=64, heads=16, max_seqlen_q=64, max_tokens=64, num_splits=2, device=device)
-    units = 64 + 64 * 16 // 64  # one for each request, and one for each full tile of rows
-    assert plan.workspace_bytes == 2 * (2 * units) * 64 * 513 * 4
+    items = 64 + 64 * 16 // 64  # one for each request, and one for each full tile of rows
+    assert plan.workspace_bytes == 2 * (2 * items) * 64 * 513 * 4

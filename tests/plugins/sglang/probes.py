@@ -105,14 +105,14 @@ class Probes:
         self._plant("atom_sglang.patches.merge_states", broken_merge)
 
     def plant_split_fault(self):
-        """The schedule says that no request is cut more than once, so the pieces after the second are lost."""
+        """The schedule says that no request has more than two splits, so the later ones are lost."""
         from atom_backend import DecodePlan
 
         update = DecodePlan.update
 
         def broken_update(plan, *args, **kwargs):
             update(plan, *args, **kwargs)
-            plan._cuts[:, 4].clamp_(max=1)
+            plan._boundaries[:, 4].clamp_(max=1)
 
         self._plant("atom_backend.DecodePlan.update", broken_update)
 

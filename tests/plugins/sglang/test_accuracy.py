@@ -15,7 +15,7 @@ from atom_backend.tools.accuracy.processes import ProcessGroup
 from atom_backend.tools.accuracy.results import Status
 from tests.helpers.faults import Faults
 from tests.plugins.sglang.servers import fork_server
-from tests.tools.accuracy.teeth import run, run_then
+from tests.tools.accuracy.fault_injection import run, run_then
 
 pytestmark = pytest.mark.sglang_on_cpu
 

@@ -11,7 +11,7 @@ from sglang.srt.models.deepseek_common.attention_forward_methods import forward_
 
 import atom_sglang
 from atom_backend.serving.contract import Contract
-from atom_backend.serving.engine import SeamError
+from atom_backend.serving.engine import ContractError
 from atom_sglang import patches
 from atom_sglang.contract import CONTRACT, SGLANG
 from tests.helpers.contract import bare_assignments, bare_assignments_in
@@ -47,7 +47,7 @@ def check(tmp_path, monkeypatch):
     ],
 )
 def test_what_a_subclass_defines_is_checked_without_being_listed(check, body, message):
-    with pytest.raises(SeamError, match=message):
+    with pytest.raises(ContractError, match=message):
         check(body)
 
 
@@ -58,24 +58,24 @@ def test_declared_names_and_calls_that_are_passed_on_are_accepted(check):
 def test_an_assignment_to_an_engines_object_needs_a_name_that_it_reads():
     steps = object.__new__(DeepseekSparseAttnMultiStepBackend)
     CONTRACT.assign(steps, "attn_backends", [])
-    with pytest.raises(SeamError, match=r"MultiStepBackend\.backends is missing"):
+    with pytest.raises(ContractError, match=r"MultiStepBackend\.backends is missing"):
         CONTRACT.assign(steps, "backends", [])
     assert vars(steps) == {"attn_backends": []}
 
 
 def test_a_patch_is_refused_if_its_caller_would_not_see_it(monkeypatch):
     stock = merge_state.merge_state
-    with pytest.raises(SeamError, match="environ does not use merge_state"):
+    with pytest.raises(ContractError, match="environ does not use merge_state"):
         CONTRACT.patch(MERGE, patches._with_our_merge, read_by="sglang.srt.environ")
     monkeypatch.setattr(forward_mha, "merge_state", stock, raising=False)  # as an import at the top would
-    with pytest.raises(SeamError, match=r"was copied by .*forward_mha"):
+    with pytest.raises(ContractError, match=r"was copied by .*forward_mha"):
         CONTRACT.patch(MERGE, patches._with_our_merge, read_by=forward_mha.__name__)
     assert merge_state.merge_state is stock
 
 
 def test_a_patch_is_refused_if_the_function_gained_a_parameter(monkeypatch):
     monkeypatch.setattr(merge_state, "merge_state", lambda prefix_output, base: None)
-    with pytest.raises(SeamError, match=r"merge_state takes \(prefix_output, base\)"):
+    with pytest.raises(ContractError, match=r"merge_state takes \(prefix_output, base\)"):
         CONTRACT.patch(MERGE, patches._with_our_merge, read_by=forward_mha.__name__)
 
 

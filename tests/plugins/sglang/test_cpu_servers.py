@@ -1,4 +1,4 @@
-"""Whole `sglang serve` processes on the CPU, against transformers in float32. A closed gate shows in their counts."""
+"""Whole `sglang serve` processes on the CPU, against transformers in float32. A missed list shows in their counts."""
 
 import re
 from contextlib import contextmanager

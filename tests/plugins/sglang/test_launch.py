@@ -15,7 +15,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from atom_backend.serving.engine import SeamError
+from atom_backend.serving.engine import ContractError
 from atom_sglang import contract, registries, support
 from tests.plugins.sglang import without_gpu
 from tests.plugins.sglang.worker import worker
@@ -168,25 +168,25 @@ class TestOtherReleases:
         contract.check_all()
         assert "atom is tested with" not in caplog.text
 
-    def test_a_warning_if_the_seams_hold(self, monkeypatch, caplog):
+    def test_a_warning_if_the_contract_holds(self, monkeypatch, caplog):
         monkeypatch.setattr(sglang, "__version__", "1.1.0")
         contract.check_all()
         assert "tested with SGLang 1.0 and 0.5.23, not 1.1.0" in caplog.text
 
-    def test_a_seam_that_gained_a_parameter_is_named(self, monkeypatch):
+    def test_a_symbol_that_gained_a_parameter_is_named(self, monkeypatch):
         monkeypatch.setattr(AttentionBackend, "init_cuda_graph_state", lambda self, max_bs, max_num_tokens, pool: None)
-        with pytest.raises(SeamError, match=r"init_cuda_graph_state takes \(self, max_bs, max_num_tokens, pool\)"):
+        with pytest.raises(ContractError, match=r"init_cuda_graph_state takes \(self, max_bs, max_num_tokens, pool\)"):
             ATTENTION_BACKENDS["atom"](None)
 
     @pytest.mark.parametrize("name_list", registries.NAME_LISTS)
-    def test_a_gate_that_did_not_open_is_named(self, monkeypatch, name_list):
+    def test_a_list_that_lacks_our_name_is_named(self, monkeypatch, name_list):
         module, name = name_list.split(":")
         monkeypatch.setattr(sys.modules[module], name, ["fa3"])
-        with pytest.raises(SeamError, match=f"{name} lacks 'atom'"):
+        with pytest.raises(ContractError, match=f"{name} lacks 'atom'"):
             ATTENTION_BACKENDS["atom"](None)
 
     def test_a_cache_that_was_sized_without_our_scratch_is_noticed(self):
-        with pytest.raises(SeamError, match="sized its cache before atom could reserve its scratch"):
+        with pytest.raises(ContractError, match="sized its cache before atom could reserve its scratch"):
             ATTENTION_BACKENDS["atom"](SimpleNamespace(device="cpu"))
 
     def test_the_name_is_withheld_if_a_registry_is_gone(self, monkeypatch, caplog):

@@ -36,7 +36,7 @@ def _gaps_between_platforms(runner):
 
 
 def _with_aiter_on_gfx950(runner):
-    """Whether SGLang would apply the rope, and what the gate says."""
+    """Whether SGLang would apply the rope, and what the support check says."""
     from sglang.srt.environ import envs
 
     from atom_sglang import support as sglang_support

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from atom_backend.serving.engine import SeamError
+from atom_backend.serving.engine import ContractError
 from tests.plugins.sglang.worker import scratch_is_as_at_sizing, sparse_worker
 
 pytestmark = pytest.mark.sglang_on_cpu
@@ -89,7 +89,7 @@ def start_after_renaming(runner, pattern, folder):
     ],
 )
 def test_a_renamed_attribute_stops_the_start(request, tmp_path, family, name):
-    with pytest.raises(SeamError, match=rf"Backend\.{name} is missing"):
+    with pytest.raises(ContractError, match=rf"Backend\.{name} is missing"):
         request.getfixturevalue(family)(start_after_renaming, rf"\b{name}\b", tmp_path)
 
 
@@ -97,7 +97,7 @@ def test_a_renamed_attribute_stops_the_start(request, tmp_path, family, name):
     ("family", "name", "use"), [("v4", "_flash_mla_with_kvcache", "= self."), ("v32", "_forward_fa3", "self.")]
 )
 def test_a_name_that_sglang_keeps_but_does_not_use_stops_the_start(request, tmp_path, family, name, use):
-    with pytest.raises(SeamError, match=rf"Backend\.{name} is never read"):
+    with pytest.raises(ContractError, match=rf"Backend\.{name} is never read"):
         request.getfixturevalue(family)(start_after_renaming, rf"{use}{name}\b", tmp_path)
 
 
@@ -109,5 +109,5 @@ def start_with_other_parameters(runner):
 
 
 def test_an_override_whose_parameters_changed_stops_the_start(v4):
-    with pytest.raises(SeamError, match=r"_use_sparse_prefill takes \(self, batch\)"):
+    with pytest.raises(ContractError, match=r"_use_sparse_prefill takes \(self, batch\)"):
         v4(start_with_other_parameters)

@@ -1,4 +1,4 @@
-"""Our side of SGLang's sparse seams, over caches that SGLang's own kernels wrote and against its plain top-k."""
+"""Our side of SGLang's sparse contract, over caches that SGLang's own kernels wrote and against its plain top-k."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""The shipped accuracy cases' command lines, through vLLM's own parser and the gate."""
+"""The shipped accuracy cases' command lines, through vLLM's own parser and the support check."""
 
 from types import SimpleNamespace
 

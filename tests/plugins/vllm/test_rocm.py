@@ -41,7 +41,7 @@ def test_the_rocm_platform_takes_our_backend(model):
     ],
 )
 def test_kimis_own_paths_are_refused(tmp_path, arguments, message):
-    with mock.patch("atom_backend.serving.config.Setup.on_amd", True), pytest.raises(ValueError, match=message):
+    with mock.patch("atom_backend.serving.config.ServingConfig.on_amd", True), pytest.raises(ValueError, match=message):
         engine_config(write_model(tmp_path, **KIMI), **arguments)
 
 

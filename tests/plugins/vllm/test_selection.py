@@ -13,8 +13,8 @@ from vllm.v1.attention import selector
 
 from atom_backend.runtime import devices
 from atom_backend.serving import support
-from atom_backend.serving.config import Setup
-from atom_backend.serving.engine import SeamError
+from atom_backend.serving.config import ServingConfig
+from atom_backend.serving.engine import ContractError
 from atom_vllm import contract
 from atom_vllm.backend import AtomBackend
 from atom_vllm.prefill import AtomPrefill
@@ -151,7 +151,7 @@ def test_context_parallelism_is_refused_with_drafts_or_sinks(model):
 def test_the_server_log_says_when_a_gpu_is_unmeasured(model, server_log, gpu, warned):
     select(engine_config(model))
     support._log_once.cache_clear()
-    support.admit(Setup("vLLM"), devices.Processor(gpu, "cuda", 90, 132, 232_448))
+    support.admit(ServingConfig("vLLM"), devices.Processor(gpu, "cuda", 90, 132, 232_448))
     assert f"atom serves the MLA layers on {gpu}" in server_log
     assert any(f"unmeasured on {gpu}, and may be slower" in line for line in server_log) == warned
 
@@ -162,19 +162,19 @@ class TestUntestedRelease:
         monkeypatch.setattr(vllm, "__version__", "0.99.1")
         contract.check_all.cache_clear()
 
-    def test_warns_and_carries_on_if_the_seams_hold(self, model, server_log):
+    def test_warns_and_carries_on_if_the_contract_holds(self, model, server_log):
         assert select(engine_config(model)) is AtomBackend
         assert any("tested with vLLM 0.36 and 0.35, not 0.99.1" in line for line in server_log)
 
-    def test_names_a_seam_that_is_gone_and_lets_other_backends_start(self, model, monkeypatch):
+    def test_names_a_symbol_that_is_gone_and_lets_other_backends_start(self, model, monkeypatch):
         monkeypatch.delattr(mla_attention, "_get_kv_b_proj_input_dtype")
-        with pytest.raises(SeamError, match=r"vLLM 0\.99\.1: .*_get_kv_b_proj_input_dtype is missing"):
+        with pytest.raises(ContractError, match=r"vLLM 0\.99\.1: .*_get_kv_b_proj_input_dtype is missing"):
             select(engine_config(model))
         assert select(engine_config(model, attention_backend="TRITON_MLA")).get_name() == "TRITON_MLA"
 
-    def test_names_a_seam_that_gained_a_parameter(self, model, monkeypatch):
+    def test_names_a_symbol_that_gained_a_parameter(self, model, monkeypatch):
         def forward_mqa(self, q, kv_c_and_k_pe_cache, attn_metadata, layer, window=None): ...
 
         monkeypatch.setattr(mla_attention.MLACommonImpl, "forward_mqa", forward_mqa)
-        with pytest.raises(SeamError, match=re.escape("forward_mqa takes (self, q, kv_c_and_k_pe_cache")):
+        with pytest.raises(ContractError, match=re.escape("forward_mqa takes (self, q, kv_c_and_k_pe_cache")):
             select(engine_config(model))

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 
 from atom_backend.serving import support
-from atom_backend.serving.engine import SeamError
+from atom_backend.serving.engine import ContractError
 from atom_vllm import patches, topk
 from atom_vllm.models.deepseek_v4 import AtomV4Attention
 from atom_vllm.models.deepseek_v32 import AtomSparseBackend
@@ -131,17 +131,17 @@ def test_a_block_size_that_the_indexer_cannot_read_is_refused(tmp_path):
         V32Worker(sparse_config(tmp_path, "v32", block_size=16), {})
 
 
-def test_a_changed_v32_seam_is_named_and_spares_dense_layers(tmp_path, monkeypatch):
+def test_a_changed_v32_symbol_is_named_and_spares_dense_layers(tmp_path, monkeypatch):
     monkeypatch.setattr(sparse_mla_attention.SparseMLACommonImpl, "_forward_mqa_kernel", lambda self, q, window: None)
     config = sparse_config(tmp_path, "v32")
-    with pytest.raises(SeamError, match=r"_forward_mqa_kernel takes \(self, q, window\)"):
+    with pytest.raises(ContractError, match=r"_forward_mqa_kernel takes \(self, q, window\)"):
         select(config, use_sparse=True)
     assert not select(config).is_sparse()
 
 
-def test_a_missing_v4_seam_stops_only_a_worker_that_chose_atom(tmp_path, monkeypatch):
+def test_a_missing_v4_symbol_stops_only_a_worker_that_chose_atom(tmp_path, monkeypatch):
     monkeypatch.delattr(v4_metadata, "build_c128a_topk_metadata")
     patches._use_our_v4_layer.cache_clear()
     start_worker(sparse_config(tmp_path, "v4", attention_backend=None))
-    with pytest.raises(SeamError, match="build_c128a_topk_metadata is missing"):
+    with pytest.raises(ContractError, match="build_c128a_topk_metadata is missing"):
         start_worker(sparse_config(tmp_path, "v4"))

@@ -8,7 +8,7 @@ from atom_backend.tools.accuracy.cases import Case
 from atom_backend.tools.accuracy.clients import VllmClient
 from atom_backend.tools.accuracy.identity import latest_start
 from atom_backend.tools.accuracy.servers import start_server
-from tests.tools.accuracy.teeth import run
+from tests.tools.accuracy.fault_injection import run
 from tests.tools.accuracy.test_command import CASE, STAND_INS
 
 SCORED = Case(**CASE, env={"SCORE": "0.95", "PYTHONPATH": STAND_INS})

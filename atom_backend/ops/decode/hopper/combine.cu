@@ -1,24 +1,24 @@
-// Combines the pieces of split units, and fills the rows that belong to no request.
+// Combines the partial results of split work items, and fills the rows that belong to no request.
 // Grid: (workers, row tiles of a group).
 
 #include "kernels/mla/combine.cuh"
 #include "ops/decode/hopper/padding.cuh"
 
-DEVICE SplitUnit find_unit(const Call& call) {
-    const Cut cut = call.cuts[blockIdx.x];
-    if (cut.tile == 0 || cut.request >= call.requests) return {};
-    const QuerySpan span = query_span(call, cut.request);
-    const int all_rows = span.tokens * call.heads.value, first_row = first_row_of(cut.group, all_rows);
+DEVICE SplitItem find_item(const Call& call) {
+    const Boundary boundary = call.boundaries[blockIdx.x];
+    if (boundary.tile == 0 || boundary.request >= call.requests) return {};
+    const QuerySpan span = query_span(call, boundary.request);
+    const int all_rows = span.tokens * call.heads.value, first_row = first_row_of(boundary.group, all_rows);
     const int rows = min(all_rows - first_row, TILE_ROWS);
-    return {int(blockIdx.x) - cut.rank, cut.count, cut.rank, span.first_token, first_row, rows};
+    return {int(blockIdx.x) - boundary.rank, boundary.count, boundary.rank, span.first_token, first_row, rows};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_decode_hopper_combine(const __grid_constant__ Call call) {
-    // Only the pieces come from the kernel before this one, and it has waited for all earlier ones.
+    // Only the partial results come from the kernel before this one, and it has waited for all earlier ones.
     let_next_kernel_start();
-    const SplitUnit unit = find_unit(call);
+    const SplitItem item = find_item(call);
     if (call.seqlen_q < 0) fill_padding(call);
-    combine_unit(call, unit);
+    combine_item(call, item);
     // What follows in the stream waits only for this kernel, so one block must stay. The others make room.
     if (blockIdx.x == 0) wait_for_previous_kernel();
 }

@@ -17,9 +17,9 @@ from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, plain_tensor_map, swi
 _HEAD_FIELDS, _TAIL_FIELDS = "128s128s13P", "2P12qiIIiII9i2f"  # only the head differs between a step's layers
 CALL_FIELDS = _HEAD_FIELDS + _TAIL_FIELDS  # `Call` in kernels/mla/call.cuh
 _HEAD, _TAIL = struct.Struct(_HEAD_FIELDS), struct.Struct(f"{_TAIL_FIELDS}64x")  # with room for the compiler's padding
-_STAGE_NOTES_BYTES, _MEETING_BYTES = 1280, 2560  # bound what `Shared` holds beside keys, weights and queries
+_STAGE_META_BYTES, _SOFTMAX_SCRATCH_BYTES = 1280, 2560  # bound the rest of `SharedStorage`
 _MOST_FP8_STAGES = 5
-_FP8_ROW_PADDING = 16  # see fp8/stages.cuh
+_FP8_ROW_PADDING = 16  # see fp8/shared_storage.cuh
 
 
 def has_variant(out_dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope: int) -> bool:
@@ -48,26 +48,26 @@ def _kernels(
     latent: int,
     rope: int,
     tile_rows: int,
-    piece_tiles: int,
+    split_tiles: int,
     building: bool,
 ) -> tuple[CudaKernel, CudaKernel]:
     """`building` keeps kernels that were only compiled apart from loaded ones."""
     variant = {"BFLOAT16": dtype == torch.bfloat16, "LATENT": latent, "TILE_ROWS": tile_rows}
-    notes_bytes = _STAGE_NOTES_BYTES
-    if piece_tiles:
-        variant |= invariant.macros(piece_tiles)
-        notes_bytes += 8 * tile_rows
+    meta_bytes = _STAGE_META_BYTES
+    if split_tiles:
+        variant |= invariant.macros(split_tiles)
+        meta_bytes += 8 * tile_rows
     if fp8:
         query_bytes = tile_rows * (latent + 128 if fp8_queries else 2 * (latent + 64))
-        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128 + notes_bytes
-        stages = min((H100.shared_bytes - query_bytes - _MEETING_BYTES) // stage_bytes, _MOST_FP8_STAGES)
+        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128 + meta_bytes
+        stages = min((H100.shared_bytes - query_bytes - _SOFTMAX_SCRATCH_BYTES) // stage_bytes, _MOST_FP8_STAGES)
         roles = {"STAGES": stages, "FP8_QUERIES": fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
     else:
         query_bytes = tile_rows * (latent + 64) * 2
-        stages, stage_bytes = 2, 64 * (latent + 64) * 2 + notes_bytes
+        stages, stage_bytes = 2, 64 * (latent + 64) * 2 + meta_bytes
         wide = tile_rows == 64
-        roles = {"WIDE": wide, "HOLDS_BACK": wide and not piece_tiles, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
-    shared_bytes = query_bytes + stages * stage_bytes + _MEETING_BYTES
+        roles = {"WIDE": wide, "HOLDS_BACK": wide and not split_tiles, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
+    shared_bytes = query_bytes + stages * stage_bytes + _SOFTMAX_SCRATCH_BYTES
     attend = CudaKernel(
         "ops/decode/hopper/fp8/attend.cu" if fp8 else "ops/decode/hopper/attend.cu",
         "atom_decode_hopper_fp8" if fp8 else "atom_decode_hopper",
@@ -77,10 +77,10 @@ def _kernels(
         shared_bytes=shared_bytes,
         device=device,
     )
-    threads = 512 if tile_rows == 64 or piece_tiles else 256
+    threads = 512 if tile_rows == 64 or split_tiles else 256
     combine = CudaKernel(
-        "ops/decode/hopper/invariant/combine.cu" if piece_tiles else "ops/decode/hopper/combine.cu",
-        "atom_decode_hopper_invariant_combine" if piece_tiles else "atom_decode_hopper_combine",
+        "ops/decode/hopper/invariant/combine.cu" if split_tiles else "ops/decode/hopper/combine.cu",
+        "atom_decode_hopper_invariant_combine" if split_tiles else "atom_decode_hopper_combine",
         variant | {"THREADS": threads},
         fields=CALL_FIELDS,
         threads=threads,
@@ -94,7 +94,7 @@ def _kernels(
 def _cache_maps(
     start: int, device: int, shape: tuple[int, ...], strides: tuple[int, ...], is_fp8: bool, latent: int, building: bool
 ) -> tuple[bytes, bytes] | None:
-    """Let the copy engine move 16 keys: padded rows of fp8, or the front or the back of kernels/mla/stages.cuh."""
+    """TMA descriptors for 16 keys: padded rows of fp8, or the front and the back of kernels/mla/shared_storage.cuh."""
     (pages, page_size, width), (page_stride, slot_stride, _) = shape, strides
     if page_size % 16 or 0 in (pages, page_stride, slot_stride):
         return None
@@ -113,18 +113,21 @@ class Launch:
     """Serves every call that differs from this one only in its tensors' addresses."""
 
     def __init__(self, call: DecodeCall, plan: DecodePlan) -> None:
-        layout, cache, pieces = plan._layout, call.kv_cache, plan._piece_out.data_ptr()
+        layout, cache, partials = plan._layout, call.kv_cache, plan._partial_out.data_ptr()
         tokens, heads, latent = call.q_latent.shape
         (pages, page_size, width), element_bytes = cache.shape, cache.element_size()
         is_fp8, fp8_queries, building = element_bytes == 1, call.q_latent.element_size() == 1, only_building()
-        variant = (call.out.dtype, is_fp8, fp8_queries, latent, width - latent, layout.tile_rows, layout.piece_tiles)
+        variant = (call.out.dtype, is_fp8, fp8_queries, latent, width - latent, layout.tile_rows, layout.split_tiles)
         self._attend, self._combine = _kernels(cache.device, *variant, building)
-        self._combines = layout.piece_rows > 0 or call.cu_seqlens_q is not None  # else no pieces and no padding
-        self._grid, self._cuts = (layout.workers if tokens else 0, layout.group_tiles), plan._cuts.data_ptr()
+        self._combines = layout.partial_rows > 0 or call.cu_seqlens_q is not None  # else nothing to combine or pad
+        self._grid, self._boundaries = (
+            (layout.workers if tokens else 0, layout.group_tiles),
+            plan._boundaries.data_ptr(),
+        )
         self._cache = (cache.device.index, tuple(cache.shape), cache.stride(), is_fp8, latent, building)
         query_strides = (*call.q_latent.stride()[:2], *call.q_rope.stride()[:2])
         self._tail = _TAIL.pack(
-            *(pieces, pieces + 2 * latent * layout.float16_rows),  # the statistics follow the pieces
+            *(partials, partials + 2 * latent * layout.float16_rows),  # the statistics follow the outputs
             *([stride // 2 for stride in query_strides] if fp8_queries else query_strides),
             *(stride * element_bytes for stride in cache.stride()[:2]),
             *call.block_table.stride(),
@@ -141,7 +144,7 @@ class Launch:
     def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
         """`inputs` are the addresses that `DecodeCall.inputs` lists."""
         front, back = _cache_maps(inputs[2], *self._cache) or (NO_TENSOR_MAP, NO_TENSOR_MAP)
-        parameter = _HEAD.pack(front, back, *inputs, self._cuts, out, lse) + self._tail
+        parameter = _HEAD.pack(front, back, *inputs, self._boundaries, out, lse) + self._tail
         self._attend.launch(self._grid, parameter)
         if self._combines:
             self._combine.launch(self._grid, parameter)

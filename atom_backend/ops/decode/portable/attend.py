@@ -1,11 +1,11 @@
-"""The Triton kernel that walks a worker's stretch of the schedule, with an online softmax over each unit or piece."""
+"""The Triton kernel that walks a worker's stretch of the schedule, with an online softmax over each split."""
 
 import triton.language as tl
 
 from atom_backend.kernels.triton_math import LOG2_E, dot, finish_softmax, load_rows
-from atom_backend.ops.decode.invariant import first_tile_of, piece_of
-from atom_backend.ops.decode.portable.mix import add_piece, finish_mix, fits_pool, pieces_for
-from atom_backend.ops.decode.schedule import CUT_INTS, TILE_KEYS, key_span, query_span
+from atom_backend.ops.decode.invariant import first_tile_of, split_of
+from atom_backend.ops.decode.portable.ordered_sum import add_partial, finish_sum, fits_pool, splits_for
+from atom_backend.ops.decode.schedule import BOUNDARY_INTS, TILE_KEYS, key_span, query_span
 from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel
 
@@ -22,9 +22,9 @@ def atom_decode_portable(
     has_lse: params.Int,
     sink: params.Pointer,
     has_sink: params.Int,
-    piece_out: params.Rows,
-    piece_lse: params.Pointer,
-    cuts: params.Pointer,
+    partial_out: params.Rows,
+    partial_lse: params.Pointer,
+    boundaries: params.Pointer,
     cu_seqlens_q: params.Pointer,
     seqlen_q: params.Int,
     requests: params.Int,
@@ -62,7 +62,7 @@ def atom_decode_portable(
     kv_scale: params.Pointer,
     has_kv_scale: params.Int,
     LATENT: tl.constexpr,
-    PIECE_TILES: tl.constexpr,  # 0 unless batch-invariant
+    SPLIT_TILES: tl.constexpr,  # 0 unless batch-invariant
     ROPE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP_KEYS: tl.constexpr,
@@ -71,10 +71,10 @@ def atom_decode_portable(
     """Grid: (workers, row tiles of a group)."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     worker, tile_start = tl.program_id(0), tl.program_id(1) * TILE_ROWS
-    cuts += worker.to(tl.int64) * CUT_INTS
-    request, group, tile = tl.load(cuts), tl.load(cuts + 1), tl.load(cuts + 2)
-    cuts += CUT_INTS
-    end_request, end_group, end_tile = tl.load(cuts), tl.load(cuts + 1), tl.load(cuts + 2)
+    boundaries += worker.to(tl.int64) * BOUNDARY_INTS
+    request, group, tile = tl.load(boundaries), tl.load(boundaries + 1), tl.load(boundaries + 2)
+    boundaries += BOUNDARY_INTS
+    end_request, end_group, end_tile = tl.load(boundaries), tl.load(boundaries + 1), tl.load(boundaries + 2)
     cache_factor = tl.load(kv_scale, has_kv_scale != 0, 1.0)
     logit_factor = tl.load(q_scale, has_q_scale != 0, 1.0) * cache_factor * logit_scale * LOG2_E
     columns = tl.arange(0, LATENT)
@@ -95,36 +95,36 @@ def atom_decode_portable(
 
             own_row, length = key_span(table_height, table_rows, has_table_rows, seq_lens, most_keys, request)
             visible = tl.where(causal != 0, tl.minimum(length - new_tokens + 1 + row // heads, length), length)
-            is_cut_short = (request == end_request) & (group == end_group)
-            is_shared = is_cut_short | (tile > 0)
+            ends_early = (request == end_request) & (group == end_group)
+            is_shared = ends_early | (tile > 0)
             end_of_keys = tl.max(visible)
 
-            first_piece, end_piece = 0, 1
-            if PIECE_TILES > 0:
-                cut = tl.where(tile > 0, cuts - CUT_INTS, cuts)
-                pieces = pieces_for(length, PIECE_TILES)
-                unit_rows = tl.minimum(new_tokens * heads - group * group_rows, group_rows)
-                is_shared &= fits_pool(cut, pieces, unit_rows, pool_rows)
-                own_end = tl.where(is_cut_short, tl.minimum(piece_of(end_tile, PIECE_TILES), pieces), pieces)
-                first_piece = piece_of(tile, PIECE_TILES)
-                end_piece = tl.where(is_shared, own_end, tl.where(tile > 0, 0, pieces_for(end_of_keys, PIECE_TILES)))
-            mix_top = tl.full([TILE_ROWS, 1], float("-inf"), tl.float32)
-            mix_total = tl.zeros([TILE_ROWS, 1], tl.float32)
+            first_split, end_split = 0, 1
+            if SPLIT_TILES > 0:
+                boundary = tl.where(tile > 0, boundaries - BOUNDARY_INTS, boundaries)
+                splits = splits_for(length, SPLIT_TILES)
+                item_rows = tl.minimum(new_tokens * heads - group * group_rows, group_rows)
+                is_shared &= fits_pool(boundary, splits, item_rows, pool_rows)
+                own_end = tl.where(ends_early, tl.minimum(split_of(end_tile, SPLIT_TILES), splits), splits)
+                first_split = split_of(tile, SPLIT_TILES)
+                end_split = tl.where(is_shared, own_end, tl.where(tile > 0, 0, splits_for(end_of_keys, SPLIT_TILES)))
+            max_lse = tl.full([TILE_ROWS, 1], float("-inf"), tl.float32)
+            weight_sum = tl.zeros([TILE_ROWS, 1], tl.float32)
             result = tl.zeros([TILE_ROWS, LATENT], tl.float32)
             result_lse = tl.zeros([TILE_ROWS], tl.float32)
-            for piece in range(first_piece, end_piece):
-                if PIECE_TILES > 0:
-                    own_piece = tl.zeros([], tl.int32) + piece
-                    start_key = first_tile_of(own_piece, PIECE_TILES) * TILE_KEYS
-                    end_key = tl.minimum(end_of_keys, first_tile_of(own_piece + 1, PIECE_TILES) * TILE_KEYS)
-                    slot = tl.load(cut + 5).to(tl.int64) + own_piece * tl.load(cut + 7)
+            for split in range(first_split, end_split):
+                if SPLIT_TILES > 0:
+                    own_split = tl.zeros([], tl.int32) + split
+                    start_key = first_tile_of(own_split, SPLIT_TILES) * TILE_KEYS
+                    end_key = tl.minimum(end_of_keys, first_tile_of(own_split + 1, SPLIT_TILES) * TILE_KEYS)
+                    slot = tl.load(boundary + 5).to(tl.int64) + own_split * tl.load(boundary + 7)
                 else:
                     start_key = tile * TILE_KEYS
-                    end_key = tl.minimum(end_of_keys, tl.where(is_cut_short, end_tile * TILE_KEYS, length))
+                    end_key = tl.minimum(end_of_keys, tl.where(ends_early, end_tile * TILE_KEYS, length))
                     slot = tl.where(tile > 0, worker, tl.num_programs(0) + worker).to(tl.int64) * group_rows
 
-                top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
-                total = tl.zeros([TILE_ROWS], tl.float32)
+                row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)
+                row_sum = tl.zeros([TILE_ROWS], tl.float32)
                 weighted = tl.zeros([TILE_ROWS, LATENT], tl.float32)
                 for first_key in range(start_key, end_key, STEP_KEYS):
                     key = first_key + tl.arange(0, STEP_KEYS)
@@ -138,32 +138,32 @@ def atom_decode_portable(
                         logits = dot(rope_queries, tl.trans(rope_keys), logits)
                     logits = tl.where(key[None, :] < visible[:, None], logits * logit_factor, float("-inf"))
 
-                    new_top = tl.maximum(top, tl.max(logits, axis=1))
-                    base = tl.where(new_top == float("-inf"), 0.0, new_top)
-                    weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(top - base)
-                    total = total * decay + tl.sum(weights, axis=1)
+                    new_max = tl.maximum(row_max, tl.max(logits, axis=1))
+                    base = tl.where(new_max == float("-inf"), 0.0, new_max)
+                    weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(row_max - base)
+                    row_sum = row_sum * decay + tl.sum(weights, axis=1)
                     weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None])
-                    top = new_top
+                    row_max = new_max
 
-                # Of a unit's pieces, the first takes the sink.
+                # Of a work item's splits, the first takes the sink.
                 sinks = tl.load(
                     sink + head, tl.where(real, tl.where(start_key == 0, has_sink, 0), 0) != 0, float("-inf")
                 )
-                factor, row_lse = finish_softmax(top, total, sinks)
+                factor, row_lse = finish_softmax(row_max, row_sum, sinks)
                 weighted *= (factor * cache_factor * value_scale)[:, None]
                 if is_shared:
                     place = slot + tile_start + tl.arange(0, TILE_ROWS)
-                    tl.store(piece_out + place[:, None] * LATENT + columns[None, :], weighted, real[:, None])
-                    tl.store(piece_lse + place, row_lse, real)
-                if PIECE_TILES > 0:
-                    mix_top, mix_total, result = add_piece(mix_top, mix_total, result, row_lse[:, None], weighted)
+                    tl.store(partial_out + place[:, None] * LATENT + columns[None, :], weighted, real[:, None])
+                    tl.store(partial_lse + place, row_lse, real)
+                if SPLIT_TILES > 0:
+                    max_lse, weight_sum, result = add_partial(max_lse, weight_sum, result, row_lse[:, None], weighted)
                 else:
                     result, result_lse = weighted, row_lse
 
             if ~is_shared & (tile == 0):
-                if PIECE_TILES > 0:
-                    result, mix_lse = finish_mix(mix_top, mix_total, result)
-                    result_lse = tl.reshape(mix_lse, [TILE_ROWS])
+                if SPLIT_TILES > 0:
+                    result, combined_lse = finish_sum(max_lse, weight_sum, result)
+                    result_lse = tl.reshape(combined_lse, [TILE_ROWS])
                 out_starts = out + token * out_token + head * out_head
                 tl.store(out_starts[:, None] + columns[None, :] * out_step, result, real[:, None])
                 tl.store(lse + token * lse_token + head * lse_head, result_lse, tl.where(real, has_lse, 0) != 0)

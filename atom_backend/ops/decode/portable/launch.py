@@ -11,7 +11,7 @@ from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.placeholders import or_placeholder
 from atom_backend.runtime.strides import lse_strides
 
-_COMBINE_SHARES = 8  # programs for each cut
+_COMBINE_SHARES = 8  # programs for each boundary
 
 
 def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,9 +41,9 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         call.lse is not None,
         or_placeholder(call.sink, torch.float32, device),
         call.sink is not None,
-        plan._piece_out,
-        plan._piece_lse,
-        plan._cuts,
+        plan._partial_out,
+        plan._partial_lse,
+        plan._boundaries,
         or_placeholder(call.cu_seqlens_q, torch.int32, device),
         call.seqlen_q,
         call.requests,
@@ -55,11 +55,11 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         call.table_rows is not None,
         call.seq_lens,
         call.most_keys,
-        layout.piece_rows,
+        layout.partial_rows,
     )
     workers = layout.workers if tokens else 0
     # A batch-invariant block holds two sets of sums, which do not fit at 64 rows.
-    tile_rows = min(layout.tile_rows, 32) if layout.piece_tiles else layout.tile_rows
+    tile_rows = min(layout.tile_rows, 32) if layout.split_tiles else layout.tile_rows
     atom_decode_portable(
         (workers, layout.group_rows // tile_rows),
         *shared,
@@ -80,11 +80,11 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         or_placeholder(call.kv_scale, torch.float32, device),
         call.kv_scale is not None,
         LATENT=latent,
-        PIECE_TILES=layout.piece_tiles,
+        SPLIT_TILES=layout.split_tiles,
         ROPE=call.q_rope.shape[2],
         TILE_ROWS=tile_rows,
         FNUZ=call.kv_cache.dtype == torch.float8_e4m3fnuz,
         **_tiling(processor_of(device), layout.tile_rows, call.out.dtype, call.is_aligned()),
     )
     shares = 1 if device.type == "cpu" else _COMBINE_SHARES
-    atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, PIECE_TILES=layout.piece_tiles, num_warps=4)
+    atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, SPLIT_TILES=layout.split_tiles, num_warps=4)

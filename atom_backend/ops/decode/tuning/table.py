@@ -46,8 +46,8 @@ class SplitPolicy(_Record):
     slack: _Share = Field(
         ge=0, le=100, description="How far above an even share an aligned schedule may load a worker."
     )
-    start_cost: _Count = Field(ge=0, description="What starting on a unit costs a worker.")
-    margin: _Count = Field(ge=1, description="A streamed cut nearer than this to a unit's edge moves to the edge.")
+    start_cost: _Count = Field(ge=0, description="What starting on a work item costs a worker.")
+    margin: _Count = Field(ge=1, description="A streamed boundary nearer than this to an item's edge moves there.")
 
 
 class HeldOut(_Record):

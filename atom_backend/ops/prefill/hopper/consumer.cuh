@@ -6,11 +6,11 @@ class Consumer {
     using Queries = u32[Q_IN_REGISTERS ? QK_DIM / 4 : 1];
 
     const Arguments& args;
-    Shared& shared;
+    SharedStorage& shared;
     const int warp;  // among the consumers
     u32 q_uses = 0, kv_uses = 0;
 
-    // The two warpgroups take turns to issue their products, through the named barriers 1 and 2.
+    // The two warpgroups take turns to issue their wgmmas, through the named barriers 1 and 2.
     METHOD void await_turn() { named_wait(1 + warp / 4, 2 * WARPGROUP); }
     METHOD void pass_turn() { named_arrive(2 - warp / 4, 2 * WARPGROUP); }
 
@@ -32,37 +32,37 @@ class Consumer {
         const auto offset = [&](int panel_bytes) { return (step / 4 * panel_bytes + step % 4 * 32) / 16; };
         const u64 k = operand(shared_address(shared.k[use % STAGES]), BLOCK_BYTES) + offset(KV_PANEL_BYTES);
         if constexpr (Q_IN_REGISTERS) {
-            wide_product<BFLOAT16, NEITHER, ADD>(scores, queries + 4 * step, k);
+            wgmma_rs_n128<BFLOAT16, NEITHER, ADD>(scores, queries + 4 * step, k);
         } else {
             const u64 q = operand(shared_address(shared.q) + warp / 4 * 64 * ROW_BYTES, BLOCK_BYTES);
-            product<BFLOAT16, NEITHER, ADD>(scores, q + offset(Q_PANEL_BYTES), k);
+            wgmma_ss<BFLOAT16, NEITHER, ADD>(scores, q + offset(Q_PANEL_BYTES), k);
         }
     }
 
     METHOD void issue_scores(Scores& scores, const Queries& queries, u32 use) {
-        begin_products();
+        wgmma_fence();
         issue_score_step<false>(scores, queries, use, 0);
 #pragma unroll
         for (int step = 1; step < QK_DIM / 16; ++step) issue_score_step<true>(scores, queries, use, step);
-        commit_products();
+        wgmma_commit();
     }
 
-    METHOD void issue_values(Running& running, const Weights& weights, u32 use) {
+    METHOD void issue_values(OnlineSoftmax& softmax, const Weights& weights, u32 use) {
         const u64 v = transposed_operand(shared_address(shared.v[use % STAGES]), KV_PANEL_BYTES);
-        begin_products();
+        wgmma_fence();
 #pragma unroll
         for (int step = 0; step < TILE_KEYS / 16; ++step) {
 #pragma unroll
             for (int panel = 0; panel < V_PANELS; panel += 2) {
                 const u64 part = v + (panel * KV_PANEL_BYTES + step * 16 * ROW_BYTES) / 16;
-                wide_product<BFLOAT16, TRANSPOSED_SECOND, true>(running.sums + panel * 32, weights + 4 * step, part);
+                wgmma_rs_n128<BFLOAT16, TRANSPOSED_SECOND, true>(softmax.acc + panel * 32, weights + 4 * step, part);
             }
         }
-        commit_products();
+        wgmma_commit();
     }
 
     // Leaves the weights of the last key tile, whose values are still to be added.
-    METHOD void go_through_keys(const Work& work, int keys, Running& running, Weights& weights) {
+    METHOD void go_through_keys(const Work& work, int keys, OnlineSoftmax& softmax, Weights& weights) {
         const int unmasked = uniform(min(keys, work.reach + warp * WARP_ROWS));  // keys that all the warp's rows see
         Queries queries;
         Scores scores;
@@ -73,69 +73,69 @@ class Consumer {
         await_turn();
         issue_scores(scores, queries, kv_uses);
         pass_turn();
-        wait_for_products();
+        wgmma_wait();
         pin(scores);
         shared.k_ring.release(kv_uses);
         if (Q_IN_REGISTERS) shared.q_ring.release(q_uses++);
         if (TILE_KEYS > unmasked) mask(scores, work, warp, 0);
-        running.weigh(scores, args.scale_log2, decay);
+        softmax.update(scores, args.scale_log2, decay);
         round_weights(weights, scores);
 
 #pragma unroll 1
         for (int first_key = TILE_KEYS; first_key < keys; first_key += TILE_KEYS, ++kv_uses) {
             pin(weights);
-            pin(running.sums);
+            pin(softmax.acc);
             shared.k_ring.wait_until_full(kv_uses + 1);
             await_turn();
             issue_scores(scores, queries, kv_uses + 1);
             shared.v_ring.wait_until_full(kv_uses);
-            issue_values(running, weights, kv_uses);
+            issue_values(softmax, weights, kv_uses);
             pass_turn();
 
-            wait_for_products<1>();
+            wgmma_wait<1>();
             pin(scores);
             shared.k_ring.release(kv_uses + 1);
             if (first_key + TILE_KEYS > unmasked) mask(scores, work, warp, first_key);
-            running.weigh(scores, args.scale_log2, decay);
+            softmax.update(scores, args.scale_log2, decay);
             pin(scores);
-            // This wait has already passed, for totals are never negative. Since it needs them, it keeps the assembler
-            // from moving the wait for the values above the softmax.
-            shared.v_ring.wait_until_full(kv_uses + (running.total[0] + running.total[1] < 0));
+            // This wait has already passed, for row sums are never negative. Since it needs them, it keeps the
+            // assembler from moving the wait for the values above the softmax.
+            shared.v_ring.wait_until_full(kv_uses + (softmax.row_sum[0] + softmax.row_sum[1] < 0));
 
-            wait_for_products();
-            pin(running.sums);
+            wgmma_wait();
+            pin(softmax.acc);
             shared.v_ring.release(kv_uses);
             round_weights(weights, scores);
-            running.rescale(decay);
+            softmax.rescale(decay);
         }
         if (!Q_IN_REGISTERS) shared.q_ring.release(q_uses++);
     }
 
-    METHOD void add_last_values(Running& running, Weights& weights) {
+    METHOD void add_last_values(OnlineSoftmax& softmax, Weights& weights) {
         pin(weights);
-        pin(running.sums);
+        pin(softmax.acc);
         shared.v_ring.wait_until_full(kv_uses);
         await_turn();
-        issue_values(running, weights, kv_uses);
+        issue_values(softmax, weights, kv_uses);
         pass_turn();
-        wait_for_products();
-        pin(running.sums);
+        wgmma_wait();
+        pin(softmax.acc);
         shared.v_ring.release(kv_uses++);
     }
 
     METHOD void attend(const Work& work) {
         const int keys = uniform(work.keys);
-        Running running;
+        OnlineSoftmax softmax;
         Weights weights;
-        running.clear();
-        if (keys) go_through_keys(work, keys, running, weights);
-        const OtherSides others(args, work, warp);  // their loads overlap the last product
-        if (keys) add_last_values(running, weights);
-        finish_tile(args, shared, work, warp, running, others);
+        softmax.clear();
+        if (keys) go_through_keys(work, keys, softmax, weights);
+        const OtherSides others(args, work, warp);  // their loads overlap the last wgmma
+        if (keys) add_last_values(softmax, weights);
+        finish_tile(args, shared, work, warp, softmax, others);
     }
 
   public:
-    METHOD Consumer(const Arguments& args, Shared& shared, int warp) : args(args), shared(shared), warp(warp) {}
+    METHOD Consumer(const Arguments& args, SharedStorage& shared, int warp) : args(args), shared(shared), warp(warp) {}
 
     METHOD void run() {
         if (warp >= 4) pass_turn();

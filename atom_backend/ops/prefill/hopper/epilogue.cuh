@@ -4,42 +4,42 @@
 
 // Leaves this split's result in global memory. The warp that comes last gets true, and all splits' results, added in
 // their own order so that the bits do not depend on who was last.
-DEVICE bool join_splits(const Arguments& args, const Work& work, int warp, Running& running) {
-    constexpr int VECTORS = V_DIM / 8;  // of a thread's sums; one more holds its tops and totals
+DEVICE bool join_splits(const Arguments& args, const Work& work, int warp, OnlineSoftmax& softmax) {
+    constexpr int VECTORS = V_DIM / 8;  // of a thread's accumulator; one more holds its rows' maxima and sums
     constexpr int WARP_VECTORS = (VECTORS + 1) * 32, SPLIT_VECTORS = CONSUMER_WARPS * WARP_VECTORS;
     const int lane = threadIdx.x % 32, first = work.first_partial * CONSUMER_WARPS + warp, splits = work.splits;
     float4* partial = args.partials + first * WARP_VECTORS + lane;
     float4* own = partial + work.split * SPLIT_VECTORS;
-    float* sums = running.sums;
+    float* acc = softmax.acc;
 #pragma unroll
-    for (int i = 0; i < VECTORS; ++i) own[i * 32] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-    own[VECTORS * 32] = {running.top[0], running.top[1], running.total[0], running.total[1]};
+    for (int i = 0; i < VECTORS; ++i) own[i * 32] = {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
+    own[VECTORS * 32] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0], softmax.row_sum[1]};
     __threadfence();
     __syncwarp();
     const int earlier = lane == 0 ? atomicAdd(args.counters + 1 + first, 1) : 0;
     if (__shfl_sync(ALL_LANES, earlier, 0) != splits - 1) return false;
     __threadfence();
 
-    running.clear();
+    softmax.clear();
 #pragma unroll 1
     for (int split = 0; split < splits; ++split, partial += SPLIT_VECTORS) {
         const float4 scalars = __ldcg(partial + VECTORS * 32);
-        const float tops[2] = {scalars.x, scalars.y}, totals[2] = {scalars.z, scalars.w};
+        const float other_max[2] = {scalars.x, scalars.y}, other_sum[2] = {scalars.z, scalars.w};
         float decay[2], weight[2];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-            const float top = fmaxf(running.top[row], tops[row]);
-            decay[row] = fast_exp2(running.top[row] - base_of(top));
-            weight[row] = fast_exp2(tops[row] - base_of(top));
-            running.top[row] = top;
-            running.total[row] = running.total[row] * decay[row] + totals[row] * weight[row];
+            const float new_max = fmaxf(softmax.row_max[row], other_max[row]);
+            decay[row] = fast_exp2(softmax.row_max[row] - base_of(new_max));
+            weight[row] = fast_exp2(other_max[row] - base_of(new_max));
+            softmax.row_max[row] = new_max;
+            softmax.row_sum[row] = softmax.row_sum[row] * decay[row] + other_sum[row] * weight[row];
         }
 #pragma unroll
         for (int i = 0; i < VECTORS; ++i) {
             const float4 vector = __ldcg(partial + i * 32);
             const float values[4] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
-            for (int j = 0; j < 4; ++j) sums[4 * i + j] = sums[4 * i + j] * decay[j / 2] + values[j] * weight[j / 2];
+            for (int j = 0; j < 4; ++j) acc[4 * i + j] = acc[4 * i + j] * decay[j / 2] + values[j] * weight[j / 2];
         }
     }
     return true;
@@ -69,36 +69,36 @@ struct OtherSides {
 };
 
 // Turns one of the thread's two rows into its result, and gives its LSE.
-DEVICE float finish_row(Running& running, const OtherSides& others, int row) {
-    float total = running.total[row];
-    total += __shfl_xor_sync(ALL_LANES, total, 1);
-    total += __shfl_xor_sync(ALL_LANES, total, 2);
-    float lse = (running.top[row] + __log2f(total)) * LN_2;
-    float factor = total == 0 ? 0 : __fdividef(1, total);
+DEVICE float finish_row(OnlineSoftmax& softmax, const OtherSides& others, int row) {
+    float row_sum = softmax.row_sum[row];
+    row_sum += __shfl_xor_sync(ALL_LANES, row_sum, 1);
+    row_sum += __shfl_xor_sync(ALL_LANES, row_sum, 2);
+    float lse = (softmax.row_max[row] + __log2f(row_sum)) * LN_2;
+    float factor = row_sum == 0 ? 0 : __fdividef(1, row_sum);
     if (others.sink != negative_infinity()) factor *= add_side(lse, fminf(others.sink, LARGEST_SINK)).x;
-    float* sums = running.sums + 2 * row;
+    float* acc = softmax.acc + 2 * row;
     if (others.has_state) {
         const float2 shares = add_side(lse, lse_of_side(others.state_lse[row]));
         factor *= shares.x;
 #pragma unroll
         for (int i = 0; i < V_DIM / 8; ++i) {
             const float2 earlier = unpack_pair(shares.y == 0 ? 0 : others.state_pairs[row][i]);  // it may be NaN
-            sums[4 * i] = sums[4 * i] * factor + earlier.x * shares.y;
-            sums[4 * i + 1] = sums[4 * i + 1] * factor + earlier.y * shares.y;
+            acc[4 * i] = acc[4 * i] * factor + earlier.x * shares.y;
+            acc[4 * i + 1] = acc[4 * i + 1] * factor + earlier.y * shares.y;
         }
     } else {
 #pragma unroll
-        for (int i = 0; i < V_DIM / 8; ++i) sums[4 * i] *= factor, sums[4 * i + 1] *= factor;
+        for (int i = 0; i < V_DIM / 8; ++i) acc[4 * i] *= factor, acc[4 * i + 1] *= factor;
     }
     return lse;
 }
 
-DEVICE void finish_tile(const Arguments& args, Shared& shared, const Work& work, int warp, Running& running,
-                        const OtherSides& others) {
+DEVICE void finish_tile(const Arguments& args, SharedStorage& shared, const Work& work, int warp,
+                        OnlineSoftmax& softmax, const OtherSides& others) {
     const int lane = threadIdx.x % 32, warp_row = warp * WARP_ROWS;
     if (warp_row >= work.rows) return;
-    if (work.splits > 1 && !join_splits(args, work, warp, running)) return;
-    const float upper_lse = finish_row(running, others, 0), lower_lse = finish_row(running, others, 1);
+    if (work.splits > 1 && !join_splits(args, work, warp, softmax)) return;
+    const float upper_lse = finish_row(softmax, others, 0), lower_lse = finish_row(softmax, others, 1);
     __syncwarp();  // the state has been read, so the output may overwrite it
 
     const int first_token = work.first_row + warp_row, rows = work.rows - warp_row, head = work.head;
@@ -113,15 +113,15 @@ DEVICE void finish_tile(const Arguments& args, Shared& shared, const Work& work,
     for (int panel = 0; panel < V_PANELS; ++panel) {
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
-            const float* values = running.sums + panel * 32 + step * 8;
+            const float* values = softmax.acc + panel * 32 + step * 8;
             store_16x16<BFLOAT16>(swizzled(shared_address(staging), lane % 16, 2 * step + lane / 16), values);
         }
         __syncwarp();
 #pragma unroll
         for (int row = 0; row < WARP_ROWS; row += 4) {
-            const uint4 piece = *reinterpret_cast<const uint4*>(staging + swizzled(0, row + lane / 8, lane % 8));
+            const uint4 vector = *reinterpret_cast<const uint4*>(staging + swizzled(0, row + lane / 8, lane % 8));
             if (row + lane / 8 < rows) {
-                *reinterpret_cast<uint4*>(out + row * args.out.token_stride + panel * PANEL_COLUMNS) = piece;
+                *reinterpret_cast<uint4*>(out + row * args.out.token_stride + panel * PANEL_COLUMNS) = vector;
             }
         }
         __syncwarp();

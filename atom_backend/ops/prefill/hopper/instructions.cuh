@@ -14,8 +14,8 @@ DEVICE void copy_box(u32 to, const TensorMap& map, int x, int y, int z, int w, B
 
 // d (+)= A B^T over 16 elements, for A in registers and B of 128 rows.
 template <bool IS_BFLOAT16, Transposed WHICH, bool ADD>
-DEVICE void wide_product(float* d, const u32* a, u64 b) {
-    PRODUCT(128, "{" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
+DEVICE void wgmma_rs_n128(float* d, const u32* a, u64 b) {
+    WGMMA(128, "{" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
             : THIRTY_TWO_OF(d, 0), THIRTY_TWO_OF(d, 32)
             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(WHICH == TRANSPOSED_SECOND)));
 }

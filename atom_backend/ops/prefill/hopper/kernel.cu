@@ -10,7 +10,7 @@
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
 atom_prefill_hopper(const __grid_constant__ Arguments args) {
     extern __shared__ __align__(BLOCK_BYTES) char memory[];
-    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
     const int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
         prefetch_tensor_map(args.q), prefetch_tensor_map(args.k), prefetch_tensor_map(args.v);

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from atom_backend.ops.prefill.args import Prefill
+from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import Processor, only_building
 from atom_backend.runtime.strides import are_aligned, lse_strides
@@ -23,7 +23,7 @@ _FEWEST_KEYS_TO_SPLIT = 1024
 _FIELDS = "128s" * 3 + "Pqq" * 4 + "5Pf8i"  # `Arguments` in layout.cuh
 
 
-def hopper_serves(call: Prefill) -> bool:
+def hopper_serves(call: PrefillCall) -> bool:
     """Whether the kernel is built for these head sizes and this dtype, and TMA can follow these strides."""
     is_built = call.q.element_size() == 2 and (call.q.shape[2], call.v.shape[2]) in _TILE_KEYS
     return is_built and are_aligned(call.q, call.k, call.v, call.out, call.state_out)
@@ -73,14 +73,14 @@ def _tensor_map(tensor: torch.Tensor, box_rows: int) -> Callable[[int], bytes]:
 class Launch:
     """Serves every call that differs from this one only in its tensors' addresses."""
 
-    def __init__(self, call: Prefill, processor: Processor, *, may_split: bool) -> None:
+    def __init__(self, call: PrefillCall, processor: Processor, *, may_split: bool) -> None:
         (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim) = call.q.shape, call.v.shape
         self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
         self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
         self._counters = self._partial_floats = 0
         if may_split and k_tokens >= _FEWEST_KEYS_TO_SPLIT:
             count = _SPLIT_WAVES * processor.sm_count
-            # A row of a partial result has its sums, and a top and a total from each of its four threads.
+            # A row of a partial result has its accumulator, and a max and a sum from each of its four threads.
             self._counters, self._partial_floats = 1 + count * _CONSUMER_WARPS, count * _TILE_ROWS * (v_dim + 8)
         elif (tokens // _TILE_ROWS + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
             self._counters = 1
@@ -97,7 +97,7 @@ class Launch:
         )
 
     def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
-        """`inputs` are the addresses that `Prefill.inputs` lists. Without a state, its two may be 0."""
+        """`inputs` are the addresses that `PrefillCall.inputs` lists. Without a state, its two may be 0."""
         if not self._blocks:
             return
         q, k, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse = inputs

@@ -9,7 +9,7 @@ constexpr int WARP_ROWS = TILE_ROWS / CONSUMER_WARPS;
 constexpr int STAGES = 2;
 constexpr int WORK_STAGES = 4;
 
-// A tile is stored as panels of 64 columns: rows of 128 bytes, whose 16-byte pieces are swizzled by the row's number.
+// A tile is stored as panels of 64 columns: rows of 128 bytes, whose 16-byte vectors are swizzled by the row's number.
 constexpr int PANEL_COLUMNS = 64;
 constexpr int ROW_BYTES = 128;
 constexpr int Q_PANEL_BYTES = TILE_ROWS * ROW_BYTES;
@@ -17,7 +17,7 @@ constexpr int KV_PANEL_BYTES = TILE_KEYS * ROW_BYTES;
 constexpr int QK_PANELS = QK_DIM / PANEL_COLUMNS;
 constexpr int V_PANELS = V_DIM / PANEL_COLUMNS;
 
-DEVICE u32 swizzled(u32 panel, int row, int piece) { return panel + row * ROW_BYTES + (piece ^ row % 8) * 16; }
+DEVICE u32 swizzled(u32 panel, int row, int vector) { return panel + row * ROW_BYTES + (vector ^ row % 8) * 16; }
 
 struct Arguments {
     TensorMap q, k, v;
@@ -63,7 +63,7 @@ struct Ring {
     }
 };
 
-struct Shared {
+struct SharedStorage {
     char q[QK_PANELS * Q_PANEL_BYTES];
     char k[STAGES][QK_PANELS * KV_PANEL_BYTES];
     char v[STAGES][V_PANELS * KV_PANEL_BYTES];
@@ -73,4 +73,4 @@ struct Shared {
     Ring<1> q_ring;
     Ring<STAGES> k_ring, v_ring;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES);

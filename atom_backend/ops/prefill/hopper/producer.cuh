@@ -18,7 +18,7 @@ DEVICE void copy_tile(Ring<DEPTH>& ring, u32 use, void* tile, const TensorMap& m
 }
 
 // Copies a tile's operands in the order of their use, and gives the block's next place in the queue.
-DEVICE int copy_operands(const Arguments& args, Shared& shared, const Work& work, u32& q_uses, u32& kv_uses) {
+DEVICE int copy_operands(const Arguments& args, SharedStorage& shared, const Work& work, u32& q_uses, u32& kv_uses) {
     const int kv_head = uniform(u32(work.head) / args.heads_per_kv_head), end = uniform(work.first_key + work.keys);
     const auto claim = [&] { return threadIdx.x == 0 && args.counters ? atomicAdd(args.counters, 1) : 0; };
     const auto copy_keys = [&](u32 use, int key) {
@@ -44,7 +44,7 @@ DEVICE int copy_operands(const Arguments& args, Shared& shared, const Work& work
     return gridDim.x + uniform(claimed);
 }
 
-DEVICE void produce(const Arguments& args, Shared& shared) {
+DEVICE void produce(const Arguments& args, SharedStorage& shared) {
     Schedule schedule(args);
     int place = blockIdx.x;
     for (u32 works = 0, q_uses = 0, kv_uses = 0;; ++works) {

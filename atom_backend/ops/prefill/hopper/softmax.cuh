@@ -9,20 +9,20 @@ using Weights = u32[TILE_KEYS / 4];
 // Which of the tile's rows this is.
 DEVICE int tile_row(int warp, int row) { return warp * WARP_ROWS + threadIdx.x % 32 / 4 + 8 * row; }
 
-struct Running {
-    float sums[V_DIM / 2];
-    float top[2];  // the largest logit so far, in base 2
-    float total[2];
+struct OnlineSoftmax {
+    float acc[V_DIM / 2];
+    float row_max[2];  // the largest logit so far, in base 2
+    float row_sum[2];
 
     METHOD void clear() {
 #pragma unroll
-        for (int i = 0; i < V_DIM / 2; ++i) sums[i] = 0;
-        top[0] = top[1] = negative_infinity();
-        total[0] = total[1] = 0;
+        for (int i = 0; i < V_DIM / 2; ++i) acc[i] = 0;
+        row_max[0] = row_max[1] = negative_infinity();
+        row_sum[0] = row_sum[1] = 0;
     }
 
-    // Turns scores into weights, in place. The sums are still to be multiplied by `decay`.
-    METHOD void weigh(Scores& scores, float scale_log2, float (&decay)[2]) {
+    // Turns scores into weights, in place. The accumulator is still to be multiplied by `decay`.
+    METHOD void update(Scores& scores, float scale_log2, float (&decay)[2]) {
         float base[2];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
@@ -34,23 +34,23 @@ struct Running {
             float largest = fmaxf(even, odd);
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
-            largest = fmaxf(largest * scale_log2, top[row]);
+            largest = fmaxf(largest * scale_log2, row_max[row]);
             base[row] = base_of(largest);
-            decay[row] = fast_exp2(top[row] - base[row]);
-            top[row] = largest;
-            total[row] *= decay[row];
+            decay[row] = fast_exp2(row_max[row] - base[row]);
+            row_max[row] = largest;
+            row_sum[row] *= decay[row];
         }
 #pragma unroll
         for (int i = 0; i < TILE_KEYS / 2; ++i) {
             scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -base[i / 2 % 2]));
-            total[i / 2 % 2] += scores[i];
+            row_sum[i / 2 % 2] += scores[i];
         }
     }
 
     METHOD void rescale(const float (&decay)[2]) {
         if (__all_sync(ALL_LANES, decay[0] == 1 && decay[1] == 1)) return;  // as in most steps of a long row
 #pragma unroll
-        for (int i = 0; i < V_DIM / 2; ++i) sums[i] *= decay[i / 2 % 2];
+        for (int i = 0; i < V_DIM / 2; ++i) acc[i] *= decay[i / 2 % 2];
     }
 };
 

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from atom_backend.kernels.triton_math import dot, finish_softmax, merge_weights, rounded
 from atom_backend.ops.merge.portable.kernel import weighted
-from atom_backend.ops.prefill.args import Prefill
+from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.runtime import params
 from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.placeholders import or_placeholder
@@ -188,8 +188,8 @@ def atom_prefill_portable(
     k += head // heads_per_kv_head * k_head_stride + first_tokens * k_token_stride
     v += head // heads_per_kv_head * v_head_stride + first_tokens * v_token_stride
 
-    top = tl.full([TILE_ROWS], float("-inf"), tl.float32)  # the largest logit so far, in base 2
-    total = tl.zeros([TILE_ROWS], tl.float32)
+    row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)  # the largest logit so far, in base 2
+    row_sum = tl.zeros([TILE_ROWS], tl.float32)
     accumulator = tl.zeros([TILE_ROWS, V_BLOCK], tl.float32)
     for MASKED in tl.static_range(2):  # first the keys that every row sees, then the diagonal or the ragged end
         for first_key in range(unmasked if MASKED else 0, most if MASKED else unmasked, TILE_KEYS):
@@ -204,14 +204,14 @@ def atom_prefill_portable(
                 scores = dot(q_tail, tl.trans(k_tail), scores)
             if MASKED:
                 scores = tl.where(key[None, :] < visible[:, None], scores, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1) * scale_log2)
-            base = tl.where(new_top == float("-inf"), 0.0, new_top)
-            weights, decay = tl.exp2(scores * scale_log2 - base[:, None]), tl.exp2(top - base)
-            top, total = new_top, total * decay + tl.sum(weights, 1)
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+            base = tl.where(new_max == float("-inf"), 0.0, new_max)
+            weights, decay = tl.exp2(scores * scale_log2 - base[:, None]), tl.exp2(row_max - base)
+            row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
             values = load_columns(v_rows, in_keys, v_dim_stride, 0, V_BLOCK, V_DIM)
             accumulator = dot(rounded(weights, values.dtype), values, accumulator * decay[:, None])
 
-    factor, lse = finish_softmax(top, total, tl.load(sink + head, has_sink != 0, float("-inf")))
+    factor, lse = finish_softmax(row_max, row_sum, tl.load(sink + head, has_sink != 0, float("-inf")))
     result = weighted(factor, accumulator)
     row = row.to(tl.int64)
     if first_row < state_tokens:
@@ -229,7 +229,7 @@ def atom_prefill_portable(
         tl.store(out_lse + row * out_lse_token_stride + head * out_lse_head_stride, lse, in_rows)
 
 
-def prefill_portable(call: Prefill) -> None:
+def prefill_portable(call: PrefillCall) -> None:
     (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim), device = call.q.shape, call.v.shape, call.q.device
     processor = processor_of(device)
     tiles = choose_tiles(processor, qk_dim, v_dim, call.q.dtype)

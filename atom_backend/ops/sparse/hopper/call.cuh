@@ -1,4 +1,4 @@
-// What the Hopper sparse kernels are told, and how the tokens are dealt to the workers.
+// What the Hopper sparse kernels are told, and which tokens each worker takes.
 
 #include "kernels/mla/call.cuh"
 
@@ -31,18 +31,18 @@ constexpr int GROUP_KEYS = 64;
 DEVICE int group_of(const Source& source, u32 slot) { return source.first_group + slot / GROUP_KEYS; }
 
 // The workers take the first `whole_tokens` in turn. The other `split_tokens`, fewer than there are workers, lie on a
-// line on which each is `sharers` long, and each of that many workers takes a stretch of `split_tokens`.
+// line on which each is `split_workers` long, and each of that many workers takes a stretch of `split_tokens`.
 // Every worker has at least one share.
-struct Deal {
+struct TokenSchedule {
     int whole_tokens, split_tokens;
-    Divisor sharers;
+    Divisor split_workers;
 };
 
 // `launch.py` fills this in, in this order.
 struct SparseCall {
-    Call rows;  // the queries, outputs and pieces, as dense decode's roles take them
+    Call rows;  // the queries, outputs and partial results, as the main loop takes them
     Source sources[2];
-    Deal deal;
+    TokenSchedule schedule;
     u64 key_policy;  // for L2
     UnpackedCopy copy;
     int reads_copy;
@@ -52,18 +52,19 @@ DEVICE bool is_spare_launch(const SparseCall& call) {
     return call.copy.keys && (*call.copy.picked_groups <= call.copy.capacity) != call.reads_copy;
 }
 
-// A worker's part of one token's keys, in units of 1 / sharers. The token is -1 once the worker has no more.
+// A worker's part of one token's keys, in units of 1 / split_workers. The token is -1 once the worker has no more.
 struct Share {
     int token, from, to;
 };
 
-DEVICE Share share_of(const Deal& deal, int turn) {
-    const int worker = blockIdx.x, whole = deal.sharers.value, token = turn * gridDim.x + worker;
-    if (token < deal.whole_tokens) return {token, 0, whole};
-    if (deal.split_tokens == 0 || worker >= whole) return {-1};
-    const int start = worker * deal.split_tokens, first = deal.whole_tokens + deal.sharers.quotient(start);
-    const int from = deal.sharers.remainder(start), to = from + deal.split_tokens;
-    if (turn * gridDim.x == deal.whole_tokens) return {first, from, min(to, whole)};
-    const bool runs_over = (turn - 1) * gridDim.x == deal.whole_tokens && to > whole;
+DEVICE Share share_of(const TokenSchedule& schedule, int turn) {
+    const int worker = blockIdx.x, whole = schedule.split_workers.value, token = turn * gridDim.x + worker;
+    if (token < schedule.whole_tokens) return {token, 0, whole};
+    if (schedule.split_tokens == 0 || worker >= whole) return {-1};
+    const int start = worker * schedule.split_tokens;
+    const int first = schedule.whole_tokens + schedule.split_workers.quotient(start);
+    const int from = schedule.split_workers.remainder(start), to = from + schedule.split_tokens;
+    if (turn * gridDim.x == schedule.whole_tokens) return {first, from, min(to, whole)};
+    const bool runs_over = (turn - 1) * gridDim.x == schedule.whole_tokens && to > whole;
     return {runs_over ? first + 1 : -1, 0, to - whole};
 }

@@ -1,6 +1,6 @@
-// Moves a tile's 16-bit columns into a stage of dense decode's.
+// Moves a tile's 16-bit columns into a stage of the main loop.
 
-#include "kernels/mla/stages.cuh"
+#include "kernels/mla/shared_storage.cuh"
 #include "ops/sparse/hopper/keys.cuh"
 
 // Where this thread's vector of a chunk goes.

@@ -1,6 +1,6 @@
 // Finds a tile's keys in their cache.
 
-#include "ops/sparse/hopper/walk.cuh"
+#include "ops/sparse/hopper/tile_scheduler.cuh"
 
 constexpr int V4_ROW_BYTES = 576, V32_SCALES_OFFSET = 512;
 constexpr int KEY_BYTES = FORMAT == DEEPSEEK_V32  ? 656

@@ -9,7 +9,7 @@ import torch
 from atom_backend.ops.decode.hopper.launch import CALL_FIELDS as DENSE_FIELDS
 from atom_backend.ops.sparse.args import Source, SparseCall
 from atom_backend.ops.sparse.formats import KvFormat, slot_stride
-from atom_backend.ops.sparse.hopper.deal import deal_tokens
+from atom_backend.ops.sparse.hopper.schedule import schedule_tokens
 from atom_backend.ops.sparse.hopper.unpacking import UnpackedCopy, copy_for, groups_of
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_for
 from atom_backend.runtime.cuda_kernel import CudaKernel, divisor_fields
@@ -21,7 +21,7 @@ from atom_backend.runtime.tensor_map import NO_TENSOR_MAP
 _SOURCE_FIELDS = "3P4qiII3i"
 _CALL_FIELDS = f"{DENSE_FIELDS}{-struct.calcsize(DENSE_FIELDS) % 64}x{2 * _SOURCE_FIELDS}2iiIIQ5P3i"  # see call.cuh
 _NO_COPY = (0,) * 7
-_NOTES_BYTES = 5 * 1024  # what `SparseShared` holds beside keys and queries
+_META_BYTES = 5 * 1024  # what `SparseSharedStorage` holds beside keys and queries
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
 _MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
@@ -74,11 +74,11 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
     roles: dict[str, int] = {"WIDE": rows == 64, "BFLOAT16_WEIGHTS": variant.dtype == torch.bfloat16}
     if variant.fp8 and rows == 16:
         path, name, shared_bytes = "ops/sparse/hopper/fp8/attend.cu", "atom_sparse_hopper_fp8", _ALL_SHARED_BYTES
-        roles["PRODUCT_HEADS"] = variant.tile_heads
+        roles["MMA_HEADS"] = variant.tile_heads
     else:
         path, name = "ops/sparse/hopper/attend.cu", "atom_sparse_hopper"
-        shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _NOTES_BYTES
-        # Holding back gains nothing on V4's short runs, which are those without a rope.
+        shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _META_BYTES
+        # Holding back gains nothing on V4's short key lists, which are those without a rope.
         roles |= {"READS_COPY": variant.reads_copy, "HOLDS_BACK": rows == 64 and variant.rope > 0 and not variant.fp8}
     build = functools.partial(CudaKernel, fields=_CALL_FIELDS, device=device)
     macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
@@ -119,33 +119,33 @@ class _Attention:
         tokens, heads, latent = call.out.shape
         self._attend, self._combine = _kernels(call.out.device, variant, only_building())
         self._row_tiles = row_tiles = -(-heads // variant.tile_rows)
-        self._deal = deal = deal_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
-        self._workspace = workspace_for(call) if deal.split_tokens else None
-        pieces, piece_rows = address(self._workspace), row_tiles * 2 * deal.workers * variant.tile_rows
+        self._schedule = schedule = schedule_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
+        self._workspace = workspace_for(call) if schedule.split_tokens else None
+        partials, partial_rows = address(self._workspace), row_tiles * 2 * schedule.workers * variant.tile_rows
         reads_keys_once = row_tiles == 1 and tokens <= _MOST_DECODE_ROUNDS * sm_count
         self.parameter = self._attend.pack(
             # Dense decode's `Call`, without its cache, table and schedule.
             *(NO_TENSOR_MAP, NO_TENSOR_MAP),
             *(call.q_latent.data_ptr(), call.q_rope.data_ptr(), 0, 0, 0, 0, 0),
             *(address(call.sink), 0, address(call.kv_scale), 0, call.out.data_ptr(), address(call.lse)),
-            *(pieces, pieces + 2 * latent * piece_rows),  # the statistics follow the pieces
+            *(partials, partials + 2 * latent * partial_rows),  # the statistics follow the outputs
             *(*call.q_latent.stride()[:2], *call.q_rope.stride()[:2], 0, 0, 0, 0),
             *(*call.out.stride()[:2], *lse_strides(call.lse)),
             *(*divisor_fields(heads), 0, 0, 0),
-            *(deal.workers, 0, 0, 0, 0, 0, 0, 0, 0),
+            *(schedule.workers, 0, 0, 0, 0, 0, 0, 0, 0),
             *(call.logit_scale, call.value_scale),
             *_source_fields(call.sources[0], call.kv_format, 0),
             *_source_fields(call.sources[1], call.kv_format, groups_of(call.sources[0])),
-            *(deal.whole_tokens, deal.split_tokens, *divisor_fields(deal.sharers)),
+            *(schedule.whole_tokens, schedule.split_tokens, *divisor_fields(schedule.split_workers)),
             _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
             *(copy.fields if copy else _NO_COPY),
             variant.reads_copy,
         )
 
     def launch(self) -> None:
-        self._attend.launch((self._deal.workers, self._row_tiles), self.parameter)
-        if self._deal.split_tokens:
-            self._combine.launch((self._deal.sharers, self._row_tiles), self.parameter)
+        self._attend.launch((self._schedule.workers, self._row_tiles), self.parameter)
+        if self._schedule.split_tokens:
+            self._combine.launch((self._schedule.split_workers, self._row_tiles), self.parameter)
 
 
 def launch(call: SparseCall) -> None:

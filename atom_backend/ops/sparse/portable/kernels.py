@@ -23,8 +23,8 @@ def atom_sparse_portable(
     lse_token: params.Long,
     lse_head: params.Long,
     has_lse: params.Int,
-    piece_out: params.Rows,
-    piece_lse: params.Pointer,
+    partial_out: params.Rows,
+    partial_lse: params.Pointer,
     heads: params.Int,
     splits: params.Int,
     q_latent: params.Rows,
@@ -89,8 +89,8 @@ def atom_sparse_portable(
     extra_length = _length(extra_lengths, has_extra_lengths, token, extra_width)
     first_steps = tl.cdiv(length, STEP_KEYS)
 
-    top = tl.full([TILE_ROWS], float("-inf"), tl.float32)
-    total = tl.zeros([TILE_ROWS], tl.float32)
+    row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)
+    row_sum = tl.zeros([TILE_ROWS], tl.float32)
     weighted = tl.zeros([TILE_ROWS, LATENT], tl.float32)
     for step in range(split, first_steps + tl.cdiv(extra_length, STEP_KEYS), splits):
         in_extra = step >= first_steps
@@ -111,22 +111,22 @@ def atom_sparse_portable(
             logits = dot(rope_queries, tl.trans(rope_keys), logits)
         logits = tl.where(seen[None, :], logits * logit_factor, float("-inf"))
 
-        new_top = tl.maximum(top, tl.max(logits, axis=1))
-        base = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(top - base)
-        total = total * decay + tl.sum(weights, axis=1)
+        new_max = tl.maximum(row_max, tl.max(logits, axis=1))
+        base = tl.where(new_max == float("-inf"), 0.0, new_max)
+        weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(row_max - base)
+        row_sum = row_sum * decay + tl.sum(weights, axis=1)
         weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None])
-        top = new_top
+        row_max = new_max
 
-    # Of a token's pieces, the first takes the sink.
+    # Of a token's splits, the first takes the sink.
     sinks = tl.load(sink + head, tl.where(real, tl.where(split == 0, has_sink, 0), 0) != 0, float("-inf"))
-    factor, row_lse = finish_softmax(top, total, sinks)
+    factor, row_lse = finish_softmax(row_max, row_sum, sinks)
     weighted *= (factor * cache_factor * value_scale)[:, None]
     columns = tl.arange(0, LATENT)[None, :]
     if splits > 1:
         place = (token * heads + head) * splits + split
-        tl.store(piece_out + place[:, None] * LATENT + columns, weighted, real[:, None])
-        tl.store(piece_lse + place, row_lse, real)
+        tl.store(partial_out + place[:, None] * LATENT + columns, weighted, real[:, None])
+        tl.store(partial_lse + place, row_lse, real)
     else:
         tl.store((out + token * out_token + head * out_head)[:, None] + columns * out_step, weighted, real[:, None])
         tl.store(lse + token * lse_token + head * lse_head, row_lse, tl.where(real, has_lse, 0) != 0)
@@ -142,8 +142,8 @@ def atom_sparse_portable_combine(
     lse_token: params.Long,
     lse_head: params.Long,
     has_lse: params.Int,
-    piece_out: params.Rows,
-    piece_lse: params.Pointer,
+    partial_out: params.Rows,
+    partial_lse: params.Pointer,
     heads: params.Int,
     splits: params.Int,
     LATENT: tl.constexpr,
@@ -152,8 +152,8 @@ def atom_sparse_portable_combine(
     row, columns = tl.program_id(0), tl.arange(0, LATENT)
     row_out, row_lse = tl.zeros([LATENT], tl.float32), tl.full([], float("-inf"), tl.float32)
     for place in range(row * splits, (row + 1) * splits):
-        kept, added, row_lse = merge_weights(row_lse, tl.load(piece_lse + place))
-        row_out = kept * row_out + added * tl.load(piece_out + place * LATENT + columns)
+        kept, added, row_lse = merge_weights(row_lse, tl.load(partial_lse + place))
+        row_out = kept * row_out + added * tl.load(partial_out + place * LATENT + columns)
     token, head = row // heads, row % heads
     tl.store(out + token * out_token + head * out_head + columns * out_step, row_out)
     tl.store(lse + token * lse_token + head * lse_head, row_lse, has_lse != 0)

@@ -38,13 +38,13 @@ def launch(call: SparseCall) -> None:
     tiling = _tiling(processor, heads, call.out.dtype, call.is_aligned())
     row_tiles = -(-heads // tiling["TILE_ROWS"])
     splits = max(min(processor.sm_count // max(tokens * row_tiles, 1), call.most_splits), 1)
-    piece_rows = tokens * heads * splits if splits > 1 else 0
-    scratch = workspace_for(call)[: 4 * piece_rows * (latent + 1)].view(torch.float32) if piece_rows else None
-    pieces = or_placeholder(scratch, torch.float32, device)
+    partial_rows = tokens * heads * splits if splits > 1 else 0
+    scratch = workspace_for(call)[: 4 * partial_rows * (latent + 1)].view(torch.float32) if partial_rows else None
+    partials = or_placeholder(scratch, torch.float32, device)
     shared = (
         *(call.out, *call.out.stride()),
         *(or_placeholder(call.lse, torch.float32, device), *lse_strides(call.lse), call.lse is not None),
-        *(pieces, pieces[piece_rows * latent :], heads, splits),
+        *(partials, partials[partial_rows * latent :], heads, splits),
     )
     atom_sparse_portable(
         (tokens * splits * row_tiles,),
@@ -61,4 +61,4 @@ def launch(call: SparseCall) -> None:
         FNUZ=call.cache_dtype == torch.float8_e4m3fnuz,
         **tiling,
     )
-    atom_sparse_portable_combine((piece_rows // splits,), *shared, LATENT=latent, num_warps=4)
+    atom_sparse_portable_combine((partial_rows // splits,), *shared, LATENT=latent, num_warps=4)

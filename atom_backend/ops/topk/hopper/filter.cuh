@@ -2,28 +2,28 @@
 
 #include "ops/topk/hopper/row.cuh"
 
-DEVICE Hand hand_from_list(int size) {
-    Hand hand;
-    hand.quads = quads_for(size);
-    const int first = 4 * hand.quads * threadIdx.x;
-    hand.for_each_quad([&](int quad) {
+DEVICE Fragment fragment_from_list(int size) {
+    Fragment fragment;
+    fragment.quads = quads_for(size);
+    const int first = 4 * fragment.quads * threadIdx.x;
+    fragment.for_each_quad([&](int quad) {
         const uint4 keys = *reinterpret_cast<const uint4*>(shared().keys + first + 4 * quad);
         const uint4 positions = *reinterpret_cast<const uint4*>(shared().positions + first + 4 * quad);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            hand.keys[4 * quad + i] = 4 * quad + i < size - first ? word_of(keys, i) : NO_KEY;
-            hand.positions[4 * quad + i] = word_of(positions, i);
+            fragment.keys[4 * quad + i] = 4 * quad + i < size - first ? word_of(keys, i) : NO_KEY;
+            fragment.positions[4 * quad + i] = word_of(positions, i);
         }
     });
-    return hand;
+    return fragment;
 }
 
 // Makes room in a full list by keeping its best k. Returns the worst key kept, which later scores must exceed.
 static __device__ __noinline__ u32 shrink_list(int k) {
-    const Hand hand = hand_from_list(CAPACITY);
-    const Cut cut = find_cut(hand, k);
-    keep<true>(hand, cut);
-    return cut.key;
+    const Fragment fragment = fragment_from_list(CAPACITY);
+    const Threshold threshold = find_threshold(fragment, k);
+    keep<true>(fragment, threshold);
+    return threshold.key;
 }
 
 constexpr int SAMPLE_SHARE = 16;  // about one score in this many is sampled
@@ -65,14 +65,14 @@ struct Sample {
         const float expected = __fdividef(size * k, length);  // of the row's best k, in the sample
         const float rank = (expected + 4 * expected * rsqrtf(expected) + 4) * caution;  // four standard deviations more
         if (rank >= size) return NO_KEY;
-        Hand hand;
-        hand.quads = quads;
-        hand.for_each_quad([&](int quad) {
+        Fragment fragment;
+        fragment.quads = quads;
+        fragment.for_each_quad([&](int quad) {
             const Quad scores = *my_quad(quad);
 #pragma unroll
-            for (int i = 0; i < 4; ++i) hand.keys[4 * quad + i] = key_of(score_of(scores, i));
+            for (int i = 0; i < 4; ++i) fragment.keys[4 * quad + i] = key_of(score_of(scores, i));
         });
-        return close_in(hand, u32(rank), u32(rank) / 8 + 2).low - 1;
+        return close_in(fragment, u32(rank), u32(rank) / 8 + 2).low - 1;
     }
 };
 
@@ -152,7 +152,7 @@ DEVICE u32 first_bits(u32 bits, int count) {
 
 // Appends each lane's marked scores to the list, from that lane's `slot` on. `position` is the chunk's first.
 DEVICE void append(const Score* chunk, int position, u32 bits, int slot) {
-    Shared& memory = shared();
+    SharedStorage& memory = shared();
     if (__any_sync(ALL_LANES, __popc(bits) > 16)) {  // the whole warp moves each lane's scores, free of bank conflicts
 #pragma unroll 1
         for (int first = 0; first < 32; first += 4) {
@@ -184,7 +184,7 @@ DEVICE void append(const Score* chunk, int position, u32 bits, int slot) {
 // Lists the scores of a started stream whose keys exceed `bound`, in order, and returns the list's size. Where they do
 // not fit, the bound rises, but only past scores that k others beat: nothing that could be picked is dropped.
 DEVICE int filter(Stream& stream, int head, u32 bound, int k) {
-    Shared& memory = shared();
+    SharedStorage& memory = shared();
     const u32 first_bound = bound;
     int size = 0, stage = 0, turn = 0;
     for (int tile = stream.begin; tile < stream.end; tile += TILE) {

@@ -15,7 +15,7 @@ DEVICE void init_barrier(Barrier& barrier) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(const __grid_constant__ Params params) {
-    Shared& memory = shared();
+    SharedStorage& memory = shared();
     reinterpret_cast<uint4*>(memory.bins)[threadIdx.x] = {0, 0, 0, 0};
 #if STAGES > 0
     if (lane() < STAGES) init_barrier(memory.chunk_ready[warp()][lane()]);
@@ -38,11 +38,11 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(c
     const int candidates = is_long ? list_candidates(row, params.k, part, parts) : 0;
     if (parts > 1) cluster_arrive_relaxed();  // no block leaves before the others are done with its memory
     if (part > 0) return cluster_wait();
-    const Hand hand = is_long ? hand_from_list(candidates) : hand_from_row(row);
+    const Fragment fragment = is_long ? fragment_from_list(candidates) : fragment_from_row(row);
 #else
-    const Hand hand = hand_from_row(row);
+    const Fragment fragment = fragment_from_row(row);
 #endif
-    keep<false>(hand, find_cut(hand, params.k));
+    keep<false>(fragment, find_threshold(fragment, params.k));
     write_picks(params, row, index, [&](int place) { return memory.positions[place]; });
     if (parts > 1) cluster_wait();
 }

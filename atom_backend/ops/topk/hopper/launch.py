@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from atom_backend.ops.topk.args import MAX_K, TopkProblem, strides_of
+from atom_backend.ops.topk.args import MAX_K, TopkCall, strides_of
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import Processor, only_building
 from atom_backend.runtime.placeholders import address
@@ -27,7 +27,7 @@ class Variant:
         return 4 * self.quads * self.threads
 
     def shared_bytes(self, score_bytes: int) -> int:
-        """At least the size of `Shared` in `layout.cuh`, which checks it."""
+        """At least the size of `SharedStorage` in `layout.cuh`, which checks it."""
         chunks = self.stages * self.threads * 32 * score_bytes
         candidates = self.capacity * (8 if self.stages else 4)
         return chunks + candidates + 16 * self.threads + 448 + 2 * self.threads
@@ -98,33 +98,33 @@ def _parts_for(kernel: CudaKernel, rows: int) -> int:
     return next((parts for parts in range(MOST_PARTS, 1, -1) if kernel.resident_clusters(parts) >= rows), 1)
 
 
-def supports(problem: TopkProblem) -> bool:
+def supports(call: TopkCall) -> bool:
     """Scores must be contiguous within a row, and offsets within a row of the other matrices must fit 32 bits."""
-    matrices = (matrix for matrix in (problem.page_table, problem.out, problem.raw_out) if matrix is not None)
-    return problem.scores.stride(1) == 1 and all(max(each.shape[1], 1) * each.stride(1) < 2**31 for each in matrices)
+    matrices = (matrix for matrix in (call.page_table, call.out, call.raw_out) if matrix is not None)
+    return call.scores.stride(1) == 1 and all(max(each.shape[1], 1) * each.stride(1) < 2**31 for each in matrices)
 
 
-def topk_hopper(problem: TopkProblem, processor: Processor) -> None:
-    scores, size = problem.scores, problem.scores.element_size()
-    aligned = problem.row_starts is None and (scores.data_ptr() | scores.stride(0) * size) % 16 == 0
-    columns = problem.longest + (0 if aligned else 16 // size - 1)
-    variant = choose_variant(len(scores), columns, problem.k, processor.sm_count)
+def topk_hopper(call: TopkCall, processor: Processor) -> None:
+    scores, size = call.scores, call.scores.element_size()
+    aligned = call.row_starts is None and (scores.data_ptr() | scores.stride(0) * size) % 16 == 0
+    columns = call.longest + (0 if aligned else 16 // size - 1)
+    variant = choose_variant(len(scores), columns, call.k, processor.sm_count)
     kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
     splits = variant.solo and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
-    launch(kernel, problem, _parts_for(kernel, len(scores)) if splits else 1)
+    launch(kernel, call, _parts_for(kernel, len(scores)) if splits else 1)
 
 
-def launch(kernel: CudaKernel, problem: TopkProblem, parts: int) -> None:
-    scores = problem.scores
-    inputs = (scores, problem.lengths, problem.row_starts, problem.page_table, problem.table_rows, problem.offsets)
-    strides, steps = zip(*map(strides_of, (problem.page_table, problem.out, problem.raw_out)), strict=True)
+def launch(kernel: CudaKernel, call: TopkCall, parts: int) -> None:
+    scores = call.scores
+    inputs = (scores, call.lengths, call.row_starts, call.page_table, call.table_rows, call.offsets)
+    strides, steps = zip(*map(strides_of, (call.page_table, call.out, call.raw_out)), strict=True)
     storage = scores.untyped_storage()
     kernel(
         (len(scores) * parts, 1),
         (storage.data_ptr() + storage.nbytes()) // 16 * 16,
-        *map(address, (*inputs, problem.out, problem.raw_out)),
+        *map(address, (*inputs, call.out, call.raw_out)),
         *(scores.stride(0), *strides, *steps),
-        *(scores.shape[1], problem.k, problem.page_size, problem.table_height, problem.longest),
-        *(problem.draft_rows, problem.compress_ratio, problem.lengths_are_ends),
+        *(scores.shape[1], call.k, call.page_size, call.table_height, call.longest),
+        *(call.draft_rows, call.compress_ratio, call.lengths_are_ends),
         cluster=parts,
     )

@@ -3,8 +3,8 @@
 #include "ops/topk/hopper/ptx.cuh"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int HAND = 4 * QUADS;             // entries that a thread can hold in registers
-constexpr int CAPACITY = THREADS * HAND;    // entries that a block can select from at once
+constexpr int FRAGMENT_SIZE = 4 * QUADS;             // entries that a thread can hold in registers
+constexpr int CAPACITY = THREADS * FRAGMENT_SIZE;    // entries that a block can select from at once
 constexpr int CHUNK = 32 * 32;              // scores that a warp filters at a time, 32 to a lane
 constexpr int TILE = WARPS * CHUNK;         // and a block
 constexpr int BINS = 4 * THREADS;
@@ -24,7 +24,7 @@ DEVICE float to_float(Score score) { return __uint_as_float(u32(score) << 16); }
 DEVICE Score score_of(Quad quad, int i) { return (i < 2 ? quad.x : quad.y) >> (i % 2 * 16); }
 #endif
 
-struct Shared {
+struct SharedStorage {
 #if STAGES > 0
     alignas(128) Score chunks[WARPS][STAGES][CHUNK];
     alignas(16) u32 keys[CAPACITY];  // with `positions`: the list of candidates, in the order of their positions
@@ -36,16 +36,16 @@ struct Shared {
     alignas(16) int positions[CAPACITY];
     alignas(16) u32 bins[BINS + 1];  // zero between uses, but for the last, which nothing reads
     alignas(16) u32 finalists[32];
-    alignas(16) uint4 cut_bin;  // its index, the picks still needed from it, and its count
+    alignas(16) uint4 threshold_bin;  // its index, the picks still needed from it, and its count
     uint2 margins[WARPS];
     u32 warp_sums[WARPS];
     u32 finalist_count;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "launch.py must reserve all of Shared");
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES, "launch.py must reserve all of Shared");
 
-DEVICE Shared& shared() {
+DEVICE SharedStorage& shared() {
     extern __shared__ __align__(128) unsigned char shared_bytes[];
-    return *reinterpret_cast<Shared*>(shared_bytes);
+    return *reinterpret_cast<SharedStorage*>(shared_bytes);
 }
 
 DEVICE int lane() { return threadIdx.x % 32; }

@@ -44,7 +44,7 @@ constexpr int CLUSTER_CAPACITY = CAPACITY - 4 * MOST_PARTS;
 
 // Every other block sends its list to the end of the first block's. Returns, there, the joined list's size.
 DEVICE int join_lists(const Census& census, int part) {
-    Shared& memory = shared();
+    SharedStorage& memory = shared();
     const int padded = (census.size + 3) & ~3, own = __shfl_sync(ALL_LANES, padded, part);
     if (part > 0) {
         const int first = __reduce_add_sync(ALL_LANES, lane() < part ? padded : 0);
@@ -62,12 +62,12 @@ DEVICE int join_lists(const Census& census, int part) {
 
 // Removes the entries up to `key` from the list, and returns its new size.
 static __device__ __noinline__ int drop_up_to(u32 key, int size) {
-    return keep<true>(hand_from_list(size), {key + 1, 0, false});
+    return keep<true>(fragment_from_list(size), {key + 1, 0, false});
 }
 
 // The first block appends the other blocks' lists to its own, shrinking it as it fills. Returns its new size.
 static __device__ __noinline__ int gather_lists(Census census, int size, int k) {
-    Shared& memory = shared();
+    SharedStorage& memory = shared();
     const Ranges entries(census.size);
     for (int taken = size; taken < census.total;) {
         if (size == CAPACITY) {

@@ -52,30 +52,30 @@ DEVICE void prefetch_pages(const Params& params, const Row& row) {
 }
 
 // Takes a whole row of at most CAPACITY columns.
-DEVICE Hand hand_from_row(const Row& row) {
-    Hand hand;
-    hand.quads = quads_for(row.end);
-    const int first = 4 * hand.quads * threadIdx.x;
+DEVICE Fragment fragment_from_row(const Row& row) {
+    Fragment fragment;
+    fragment.quads = quads_for(row.end);
+    const int first = 4 * fragment.quads * threadIdx.x;
     const Quad* mine = reinterpret_cast<const Quad*>(row.columns + first);
     Quad scores[QUADS] = {};
 #pragma unroll
     for (int quad = 0; quad < QUADS; ++quad) {
-        if (quad < hand.quads && first + 4 * quad < row.vectors_end) scores[quad] = __ldca(mine + quad);
+        if (quad < fragment.quads && first + 4 * quad < row.vectors_end) scores[quad] = __ldca(mine + quad);
     }
 #pragma unroll
-    for (int i = 0; i < HAND; ++i) hand.positions[i] = first - row.head + i;
-    hand.for_each([&](int i) { hand.keys[i] = key_of(score_of(scores[i / 4], i % 4)); });
-    if (first < row.head || first + 4 * hand.quads > row.vectors_end) {
-        hand.for_each([&](int i) {
-            if (u32(hand.positions[i]) >= u32(row.length())) hand.keys[i] = NO_KEY;
+    for (int i = 0; i < FRAGMENT_SIZE; ++i) fragment.positions[i] = first - row.head + i;
+    fragment.for_each([&](int i) { fragment.keys[i] = key_of(score_of(scores[i / 4], i % 4)); });
+    if (first < row.head || first + 4 * fragment.quads > row.vectors_end) {
+        fragment.for_each([&](int i) {
+            if (u32(fragment.positions[i]) >= u32(row.length())) fragment.keys[i] = NO_KEY;
         });
 #pragma unroll 1
         for (int column = max(row.vectors_end, row.head); column < row.end; ++column) {
             const u32 key = key_of(row.columns[column]);
-            hand.for_each([&](int i) { hand.keys[i] = first + i == column ? key : hand.keys[i]; });
+            fragment.for_each([&](int i) { fragment.keys[i] = first + i == column ? key : fragment.keys[i]; });
         }
     }
-    return hand;
+    return fragment;
 }
 
 // Writes the row's k outputs. `position_at(place)` gives a pick, or -1.

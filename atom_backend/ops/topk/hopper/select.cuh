@@ -2,10 +2,10 @@
 
 #include "ops/topk/hopper/layout.cuh"
 
-// A thread's run of consecutive entries. Later threads hold later positions.
-struct Hand {
-    u32 keys[HAND];
-    int positions[HAND];
+// A thread's consecutive entries. Later threads hold later positions.
+struct Fragment {
+    u32 keys[FRAGMENT_SIZE];
+    int positions[FRAGMENT_SIZE];
     int quads;  // how many groups of four are in use; the same in the whole block
 
     template <class Visit>
@@ -29,13 +29,13 @@ struct Hand {
 DEVICE int quads_for(int entries) { return u32(entries + 4 * THREADS - 1) / (4 * THREADS); }
 
 // The best entries are those above `key`, and the first `ties` that equal it.
-struct Cut {
+struct Threshold {
     u32 key;
     u32 ties;
     bool has_spare_ties;
 };
 
-// The keys, both ends included, among which the cut lies, and how many picks must come from them.
+// The keys, both ends included, among which the threshold lies, and how many picks must come from them.
 struct Range {
     u32 low, high, need;
 
@@ -45,11 +45,11 @@ struct Range {
 };
 
 // Moves the ends of the range onto its least and greatest keys, so that close scores get bins of their own.
-DEVICE void tighten(Range& range, const Hand& hand) {
+DEVICE void tighten(Range& range, const Fragment& fragment) {
     u32 above = ~0u, below = ~0u;
-    hand.for_each([&](int i) {
-        above = min(above, range.depth(hand.keys[i]));
-        below = min(below, hand.keys[i] - range.low);
+    fragment.for_each([&](int i) {
+        above = min(above, range.depth(fragment.keys[i]));
+        below = min(below, fragment.keys[i] - range.low);
     });
     const uint2 mine = {__reduce_min_sync(ALL_LANES, above), __reduce_min_sync(ALL_LANES, below)};
     if (lane() == 0) shared().margins[warp()] = mine;
@@ -59,13 +59,15 @@ DEVICE void tighten(Range& range, const Hand& hand) {
     range.low += __reduce_min_sync(ALL_LANES, margins.y);
 }
 
-// Counts the top `span` of the range into bins, and narrows the range to the bin of the cut. Returns at least that
-// bin's count. Where the cut lies deeper than `span`, which must then fill the bins, narrows the range to the rest.
-DEVICE u32 narrow(Range& range, const Hand& hand, u32 span) {
-    Shared& memory = shared();
+// Counts the top `span` of the range into bins, and narrows the range to the threshold's bin. Returns at least that
+// bin's count. Where the threshold lies deeper than `span`, which must then fill the bins, narrows it to the rest.
+DEVICE u32 narrow(Range& range, const Fragment& fragment, u32 span) {
+    SharedStorage& memory = shared();
     const int shift = max(0, highest_bit(span) + 1 - (31 - __clz(BINS)));
     // Keys outside the range are counted too, which saves a branch: they all land in or beyond its last bin.
-    hand.for_each([&](int i) { atomicAdd(&memory.bins[min(range.depth(hand.keys[i]) >> shift, u32(BINS))], 1); });
+    fragment.for_each([&](int i) {
+        atomicAdd(&memory.bins[min(range.depth(fragment.keys[i]) >> shift, u32(BINS))], 1);
+    });
     __syncthreads();
     uint4& my_bins = reinterpret_cast<uint4*>(memory.bins)[threadIdx.x];
     const uint4 counts = my_bins;
@@ -81,21 +83,21 @@ DEVICE u32 narrow(Range& range, const Hand& hand, u32 span) {
         if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.y, 0};
         if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.z, 0};
         if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.w, 0};
-        memory.cut_bin = bin;
+        memory.threshold_bin = bin;
         memory.finalist_count = 0;
     }
     __syncthreads();
-    const uint4 bin = memory.cut_bin;
+    const uint4 bin = memory.threshold_bin;
     const u32 top = bin.x << shift;
     range = {range.high - min(span, top + ((1u << shift) - 1)), range.high - top, bin.y};
     return bin.z;
 }
 
-// Finds the cut in a range of at most 32 keys, one to a lane. Every warp works it out for itself.
-DEVICE Cut rank_finalists(const Range& range, const Hand& hand) {
-    Shared& memory = shared();
-    hand.for_each_quad([&](int quad) {
-        const u32* keys = hand.keys + 4 * quad;
+// Finds the threshold in a range of at most 32 keys, one to a lane. Every warp works it out for itself.
+DEVICE Threshold rank_finalists(const Range& range, const Fragment& fragment) {
+    SharedStorage& memory = shared();
+    fragment.for_each_quad([&](int quad) {
+        const u32* keys = fragment.keys + 4 * quad;
         u32 least_depth = ~0u;
 #pragma unroll
         for (int i = 0; i < 4; ++i) least_depth = min(least_depth, range.depth(keys[i]));
@@ -121,51 +123,51 @@ DEVICE Cut rank_finalists(const Range& range, const Hand& hand) {
 
 // A range round the `need`-th best key, which is one key wide or holds at most `few` entries. The block must hold at
 // least `need`. Each round divides the range by BINS, so no distribution takes more than a few.
-DEVICE Range close_in(const Hand& hand, u32 need, u32 few) {
+DEVICE Range close_in(const Fragment& fragment, u32 need, u32 few) {
     // Scores of both signs span nearly all keys, most of them tiny numbers. So look in the top eight octaves first.
     u32 widest = (8u << 23) - 1;
     for (Range range = {NO_KEY + 1, ~0u, need};; widest = ~0u) {
-        tighten(range, hand);
-        if (range.span() == 0 || narrow(range, hand, min(range.span(), widest)) <= few) return range;
+        tighten(range, fragment);
+        if (range.span() == 0 || narrow(range, fragment, min(range.span(), widest)) <= few) return range;
     }
 }
 
-// The cut under the best `need` entries.
-DEVICE Cut find_cut(const Hand& hand, int need) {
-    const Range range = close_in(hand, need, 32);
-    return range.span() == 0 ? Cut{range.low, range.need, true} : rank_finalists(range, hand);
+// The threshold under the best `need` entries.
+DEVICE Threshold find_threshold(const Fragment& fragment, int need) {
+    const Range range = close_in(fragment, need, 32);
+    return range.span() == 0 ? Threshold{range.low, range.need, true} : rank_finalists(range, fragment);
 }
 
-// Writes the entries that make the cut to the front of the list, in order, and returns their number.
+// Writes the entries that pass the threshold to the front of the list, in order, and returns their number.
 template <bool WITH_KEYS>
-DEVICE int keep(const Hand& hand, const Cut& cut) {
-    Shared& memory = shared();
+DEVICE int keep(const Fragment& fragment, const Threshold& threshold) {
+    SharedStorage& memory = shared();
     u32 kept = 0, tied = 0;  // a bit for each entry
-    hand.for_each([&](int i) {
-        if (hand.keys[i] >= cut.key) kept |= 1u << i;
+    fragment.for_each([&](int i) {
+        if (fragment.keys[i] >= threshold.key) kept |= 1u << i;
     });
-    if (cut.has_spare_ties) {
-        hand.for_each([&](int i) {
-            if (hand.keys[i] == cut.key) tied |= 1u << i;
+    if (threshold.has_spare_ties) {
+        fragment.for_each([&](int i) {
+            if (fragment.keys[i] == threshold.key) tied |= 1u << i;
         });
     }
     const Prefix prefix = block_prefix(__popc(kept) | __popc(tied) << 16, memory.warp_sums);
     int slot = prefix.before & 0xffff, total = prefix.total & 0xffff;
-    if (cut.has_spare_ties) {
-        int room = int(cut.ties) - int(prefix.before >> 16);
+    if (threshold.has_spare_ties) {
+        int room = int(threshold.ties) - int(prefix.before >> 16);
         slot += min(room, 0);
-        total -= (prefix.total >> 16) - cut.ties;
+        total -= (prefix.total >> 16) - threshold.ties;
         if (room < __popc(tied)) {
             for (; room > 0; --room) tied &= tied - 1;
             kept &= ~tied;
         }
     }
-    hand.for_each([&](int i) {
+    fragment.for_each([&](int i) {
         if (kept >> i & 1) {
 #if STAGES > 0
-            if (WITH_KEYS) memory.keys[slot] = hand.keys[i];
+            if (WITH_KEYS) memory.keys[slot] = fragment.keys[i];
 #endif
-            memory.positions[slot++] = hand.positions[i];
+            memory.positions[slot++] = fragment.positions[i];
         }
     });
     __syncthreads();

@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from atom_backend.ops.topk.args import TopkProblem, strides_of
+from atom_backend.ops.topk.args import TopkCall, strides_of
 from atom_backend.runtime import params
 from atom_backend.runtime.placeholders import or_placeholder
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
@@ -25,12 +25,12 @@ def _load_keys(window: tl.tensor, step: tl.tensor, positions: tl.tensor, length:
 
 
 @device_function
-def _find_cut(
+def _find_threshold(
     window: tl.tensor, step: tl.tensor, length: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The k-th best key, and how many of the scores that have it are picked. With at most k scores, all are."""
     digits = tl.arange(0, 256)
-    cut, need = tl.zeros((), tl.uint32), k
+    threshold, need = tl.zeros((), tl.uint32), k
     shift = tl.where(length > k, window.dtype.element_ty.primitive_bitwidth - 8, -8)
     while shift >= 0:
         counts = tl.zeros((256,), tl.int32)
@@ -38,14 +38,14 @@ def _find_cut(
         while first < length:
             positions = first + tl.arange(0, BLOCK)
             leading = _load_keys(window, step, positions, length) >> shift.to(tl.uint32)
-            in_running = (positions < length) & (leading >> 8 == cut)
+            in_running = (positions < length) & (leading >> 8 == threshold)
             counts += tl.histogram((leading & 255).to(tl.int32), 256, mask=in_running)
             first += BLOCK
         digit = tl.max(tl.where(tl.cumsum(counts, reverse=True) >= need, digits, 0))
         need -= tl.sum(tl.where(digits > digit, counts, 0))
-        cut = cut << 8 | digit.to(tl.uint32)
+        threshold = threshold << 8 | digit.to(tl.uint32)
         shift -= 8
-    return cut, need
+    return threshold, need
 
 
 @TritonKernel
@@ -96,15 +96,15 @@ def atom_topk_portable(
     page_table += table_row.to(tl.int64) * table_stride
     out += row.to(tl.int64) * out_stride
     raw_out += row.to(tl.int64) * raw_stride
-    cut, ties_left = _find_cut(window, score_step, length, k, BLOCK)
+    threshold, ties_left = _find_threshold(window, score_step, length, k, BLOCK)
 
     written = tl.zeros((), tl.int32)
     first = tl.zeros((), tl.int32)
     while first < length:
         positions = first + tl.arange(0, BLOCK)
         keys = _load_keys(window, score_step, positions, length)
-        tied = (keys == cut).to(tl.int32)
-        picked = (positions < length) & ((keys > cut) | ((keys == cut) & (tl.cumsum(tied) <= ties_left)))
+        tied = (keys == threshold).to(tl.int32)
+        picked = (positions < length) & ((keys > threshold) | ((keys == threshold) & (tl.cumsum(tied) <= ties_left)))
         places = written + tl.cumsum(picked.to(tl.int32)) - 1
         slots = positions
         if has_table != 0:
@@ -124,21 +124,21 @@ def atom_topk_portable(
         written += BLOCK
 
 
-def topk_portable(problem: TopkProblem) -> None:
-    scores = problem.scores
-    optional = (problem.row_starts, problem.table_rows, problem.offsets, problem.page_table, problem.raw_out)
+def topk_portable(call: TopkCall) -> None:
+    scores = call.scores
+    optional = (call.row_starts, call.table_rows, call.offsets, call.page_table, call.raw_out)
     row_starts, table_rows, offsets, page_table, raw_out = (
         or_placeholder(tensor, torch.int32, scores.device) for tensor in optional
     )
     atom_topk_portable(
         (len(scores),),
         *(scores, *scores.stride()),
-        *(problem.lengths, row_starts, table_rows, offsets),
-        *(page_table, *strides_of(problem.page_table)),
-        *(problem.out, *problem.out.stride()),
-        *(raw_out, *strides_of(problem.raw_out)),
-        *(scores.shape[1], problem.k, problem.page_size, problem.table_height, problem.longest),
-        *(problem.draft_rows, problem.compress_ratio, int(problem.lengths_are_ends)),
+        *(call.lengths, row_starts, table_rows, offsets),
+        *(page_table, *strides_of(call.page_table)),
+        *(call.out, *call.out.stride()),
+        *(raw_out, *strides_of(call.raw_out)),
+        *(scores.shape[1], call.k, call.page_size, call.table_height, call.longest),
+        *(call.draft_rows, call.compress_ratio, int(call.lengths_are_ends)),
         *(int(tensor is not None) for tensor in optional),
         BLOCK=BLOCK,
         num_warps=8,

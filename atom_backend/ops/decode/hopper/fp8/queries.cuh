@@ -1,7 +1,7 @@
-// Lays a run's queries out for products with fp8 keys. 16-bit ones become float16, in the widened keys' order.
+// Lays a split's queries out for wgmmas with fp8 keys. 16-bit ones become float16, in the widened keys' order.
 
-#include "ops/decode/hopper/fp8/stages.cuh"
-#include "ops/decode/hopper/walk.cuh"
+#include "ops/decode/hopper/fp8/shared_storage.cuh"
+#include "ops/decode/hopper/tile_scheduler.cuh"
 
 // The power of two that bfloat16 queries are multiplied by, so that a logit, in log2, is a half to a quarter of the
 // product. What float16 then rounds off moves no logit by 2^-12, and only a query 10^4 times a logit overflows it.
@@ -15,7 +15,7 @@ DEVICE u32 as_float16_pair(u32 pair, float factor) {
     return pack_pair<false>(__uint_as_float(pair << 16) * factor, __uint_as_float(pair & 0xffff0000u) * factor);
 }
 
-// A thread widens four neighbouring columns of a key, which the product takes for two pairs that are eight columns
+// A thread widens four neighbouring columns of a key, which the wgmma takes for two pairs that are eight columns
 // apart. So of each 16 columns, the even pairs go first and the odd pairs last.
 DEVICE void store_query_vector(char* block, int row, int vector, uint4 pairs, float factor) {
     if constexpr (FP8_QUERIES) return void(*reinterpret_cast<uint4*>(block + swizzled_offset(row, vector)) = pairs);
@@ -53,5 +53,5 @@ DEVICE void stage_queries(const Call& call, char* queries, const Tile& tile, flo
         }
     }
     fence_async_proxy();
-    named_wait(AMONG_SCORERS, WARPGROUP);
+    named_wait(QK_BARRIER, WARPGROUP);
 }

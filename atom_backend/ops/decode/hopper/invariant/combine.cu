@@ -1,61 +1,64 @@
-// Mixes the pieces of the batch-invariant units that several workers shared, and fills the rows of no request.
-// The warps of the blocks at a unit's cuts take its outputs in turn. Grid: (workers, row tiles of a group).
+// Combines the partial results of the batch-invariant work items that several workers shared, and fills the rows of no
+// request. The warps of the blocks at a work item's boundaries take its outputs in turn.
+// Grid: (workers, row tiles of a group).
 
-#include "ops/decode/hopper/invariant/mix.cuh"
+#include "ops/decode/hopper/invariant/ordered_sum.cuh"
 #include "ops/decode/hopper/padding.cuh"
 
 constexpr int MOST_TEAMS = 16;  // so that a team still reads whole sectors
 
-DEVICE OrderedMix mix_of_lane(const OrderedMix& own, int lane) {
-    OrderedMix mix = {__shfl_sync(ALL_LANES, own.top, lane), __shfl_sync(ALL_LANES, own.total, lane)};
+DEVICE OrderedSum sum_of_lane(const OrderedSum& own, int lane) {
+    OrderedSum combined = {__shfl_sync(ALL_LANES, own.max_lse, lane), __shfl_sync(ALL_LANES, own.weight_sum, lane)};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) mix.sums[i] = __shfl_sync(ALL_LANES, own.sums[i], lane);
-    return mix;
+    for (int i = 0; i < 8; ++i) combined.acc[i] = __shfl_sync(ALL_LANES, own.acc[i], lane);
+    return combined;
 }
 
-// As `walk` counts them for this block's rows.
+// As `for_each_split` counts them for this block's rows.
 DEVICE int visible_keys(const Call& call, int request, int rows_left) {
     const int table_row = call.table_rows ? call.table_rows[request] : request, keys = call.seq_lens[request];
     const int length = u32(table_row) < call.table_height ? min(max(keys, 0), call.most_keys) : 0;
     return call.causal ? length - call.heads.quotient(max(rows_left - TILE_ROWS, 0)) : length;
 }
 
-// Teams of lanes fetch a chapter each, as far as there are idle lanes for that.
-DEVICE void combine_unit(const Call& call, const Cut& cut) {
-    const QuerySpan span = query_span(call, cut.request);
-    const int first_row = first_row_of(cut.group), rows_left = span.tokens * call.heads.value - first_row;
-    const int pieces = pieces_for(visible_keys(call, cut.request, rows_left));
-    if (!fits_pool(cut, pieces, rows_left)) return;
-    const int chapters = (pieces - 1) / CHAPTER_PIECES + 1;
-    const int turn = threadIdx.x / 32 * cut.count + cut.rank, vectors = min(rows_left, TILE_ROWS) * ROW_VECTORS;
+// Teams of lanes fetch a split group each, as far as there are idle lanes for that.
+DEVICE void combine_item(const Call& call, const Boundary& boundary) {
+    const QuerySpan span = query_span(call, boundary.request);
+    const int first_row = first_row_of(boundary.group), rows_left = span.tokens * call.heads.value - first_row;
+    const int splits = splits_for(visible_keys(call, boundary.request, rows_left));
+    if (!fits_pool(boundary, splits, rows_left)) return;
+    const int split_groups = (splits - 1) / GROUP_SPLITS + 1;
+    const int turn = threadIdx.x / 32 * boundary.count + boundary.rank;
+    const int vectors = min(rows_left, TILE_ROWS) * ROW_VECTORS;
     int teams = 1, team_bits = 5;
-    while (teams < min(chapters, MOST_TEAMS) && teams * vectors < THREADS * cut.count) teams *= 2, --team_bits;
+    while (teams < min(split_groups, MOST_TEAMS) && teams * vectors < THREADS * boundary.count) teams *= 2, --team_bits;
     const int team_size = 1 << team_bits, team = threadIdx.x % 32 >> team_bits, member = threadIdx.x & (team_size - 1);
     wait_for_previous_kernel();
 #pragma unroll 1
-    for (int place = turn * team_size + member; place < vectors; place += THREADS / 32 * cut.count * team_size) {
+    for (int place = turn * team_size + member; place < vectors; place += THREADS / 32 * boundary.count * team_size) {
         const int row = u32(place) / ROW_VECTORS, vector = u32(place) % ROW_VECTORS;
-        OrderedMix mix;
+        OrderedSum combined;
 #pragma unroll 1
-        for (int first = 0; first < chapters; first += teams) {
-            const int piece = (first + team) * CHAPTER_PIECES;
-            const OrderedMix own =
-                Chapter<1>(call, pool_slot(cut, piece), cut.piece_rows, pieces - piece, row, vector).mixed(0);
+        for (int first = 0; first < split_groups; first += teams) {
+            const int split = (first + team) * GROUP_SPLITS;
+            const OrderedSum own =
+                SplitGroup<1>(call, pool_slot(boundary, split), boundary.partial_rows, splits - split, row, vector)
+                    .summed(0);
 #pragma unroll 2
-            for (int other = 0; other < min(teams, chapters - first); ++other)
-                mix.add_chapter(mix_of_lane(own, other * team_size + member));
+            for (int other = 0; other < min(teams, split_groups - first); ++other)
+                combined.add_split_group(sum_of_lane(own, other * team_size + member));
         }
-        if (team == 0) mix.write(destination_of(call, span.first_token, first_row + row), vector);
+        if (team == 0) combined.write(destination_of(call, span.first_token, first_row + row), vector);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     atom_decode_hopper_invariant_combine(const __grid_constant__ Call call) {
-    // Only the pieces come from the kernel before this one, and it has waited for all earlier ones.
+    // Only the partial results come from the kernel before this one, and it has waited for all earlier ones.
     let_next_kernel_start();
-    const Cut cut = call.cuts[blockIdx.x];
+    const Boundary boundary = call.boundaries[blockIdx.x];
     if (call.seqlen_q < 0) fill_padding(call);
-    if (cut.tile > 0 && cut.request < call.requests) combine_unit(call, cut);
+    if (boundary.tile > 0 && boundary.request < call.requests) combine_item(call, boundary);
     // What follows in the stream waits only for this kernel, so one block must stay. The others make room.
     if (blockIdx.x == 0) wait_for_previous_kernel();
 }

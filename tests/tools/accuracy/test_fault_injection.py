@@ -7,7 +7,7 @@ import pytest
 from atom_backend.tools.accuracy.catalog import select
 from atom_backend.tools.accuracy.results import Status
 from tests.helpers.faults import Faults
-from tests.tools.accuracy.teeth import run_with_faults
+from tests.tools.accuracy.fault_injection import run_with_faults
 
 pytestmark = pytest.mark.hopper
 

@@ -1,15 +1,15 @@
-// The tiles of a worker, in order. Every loading warp walks them for itself, a few tiles ahead of its copies, and each
+// The tiles of a worker, in order. Every producer warp walks them for itself, a few tiles ahead of its copies, and each
 // of its lanes looks up one of the warp's keys.
 
 #include "kernels/mla/tile.cuh"
 #include "ops/sparse/hopper/call.cuh"
 
-constexpr int LOADING_WARPS = 4, WARP_KEYS = TILE_KEYS / LOADING_WARPS;
+constexpr int PRODUCER_WARPS = 4, WARP_KEYS = TILE_KEYS / PRODUCER_WARPS;
 
 DEVICE int planned_key() { return threadIdx.x / 32 * WARP_KEYS + threadIdx.x % WARP_KEYS; }
 
-// Beside the flags of a `Tile`, and clear of those that dense decode adds.
-enum StepFlag { IS_PIECE = 1 << 16, IN_EXTRA = 1 << 17 };
+// Beside the flags of a `Tile`, and clear of those that batch-invariant decode adds.
+enum StepFlag { IS_PARTIAL = 1 << 16, IN_EXTRA = 1 << 17 };
 
 struct Step {
     int token, flags;
@@ -17,7 +17,7 @@ struct Step {
 };
 
 DEVICE Tile description(int token, int flags) {
-    const int slot = !(flags & IS_PIECE) ? -1 : int(flags & TAKES_SINK ? gridDim.x + blockIdx.x : blockIdx.x);
+    const int slot = !(flags & IS_PARTIAL) ? -1 : int(flags & TAKES_SINK ? gridDim.x + blockIdx.x : blockIdx.x);
     return {flags, 0, 0, first_row_of(0), {token, 1}, slot};
 }
 
@@ -25,14 +25,14 @@ DEVICE void prefetch_line(const void* start) { asm volatile("prefetch.global.L2 
 
 DEVICE int tiles_for(int keys) { return u32(keys + TILE_KEYS - 1) / TILE_KEYS; }
 
-struct Walk {
+struct TileScheduler {
     const SparseCall& call;
-    int turn = 0, token, flags = ENDS_RUN, tile, end_tile, lengths[2], next_lengths[2];
+    int turn = 0, token, flags = ENDS_SPLIT, tile, end_tile, lengths[2], next_lengths[2];
 
-    METHOD explicit Walk(const SparseCall& call) : call(call) {}
+    METHOD explicit TileScheduler(const SparseCall& call) : call(call) {}
 
     METHOD void ask_for_lengths() {
-        const int next_token = share_of(call.deal, turn).token;
+        const int next_token = share_of(call.schedule, turn).token;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const Source& source = call.sources[i];
@@ -45,8 +45,8 @@ struct Walk {
     METHOD void enter(const Share& share) {
         const int tiles = tiles_for(lengths[0]) + tiles_for(lengths[1]);
         token = share.token;
-        tile = call.deal.sharers.quotient(share.from * tiles);
-        end_tile = token < 0 ? 0 : call.deal.sharers.quotient(share.to * tiles);
+        tile = call.schedule.split_workers.quotient(share.from * tiles);
+        end_tile = token < 0 ? 0 : call.schedule.split_workers.quotient(share.to * tiles);
     }
 
     METHOD bool in_extra() const { return tile >= tiles_for(lengths[0]); }
@@ -62,28 +62,28 @@ struct Walk {
     // Before the lengths may be read: most tokens use all their indices, so this is likely the first tile.
     METHOD void prefetch_first_indices() {
         lengths[0] = call.sources[0].width, lengths[1] = call.sources[1].width;
-        enter(share_of(call.deal, 0));
+        enter(share_of(call.schedule, 0));
         if (const int* index = index_of_key()) prefetch_line(index);
         if (const int* counts = call.sources[threadIdx.x % 2].lengths) prefetch_line(counts + token);
     }
 
-    // A run has at least one tile, if only a masked one, so that its rows are always written.
-    METHOD void start_run() {
-        const Share share = share_of(call.deal, turn++);
+    // A split has at least one tile, if only a masked one, so that its rows are always written.
+    METHOD void start_split() {
+        const Share share = share_of(call.schedule, turn++);
 #pragma unroll
         for (int i = 0; i < 2; ++i)  // the shuffle tells the compiler that the warp agrees
             lengths[i] = min(max(__shfl_sync(ALL_LANES, next_lengths[i], 0), 0), call.sources[i].width);
         enter(share);
-        flags = token < 0 ? NO_MORE_TILES : STARTS_RUN;
+        flags = token < 0 ? NO_MORE_TILES : STARTS_SPLIT;
         if (share.from == 0) flags |= TAKES_SINK;
-        if (share.to - share.from < call.deal.sharers.value) flags |= IS_PIECE;
+        if (share.to - share.from < call.schedule.split_workers.value) flags |= IS_PARTIAL;
         ask_for_lengths();
     }
 
     METHOD Step next() {
-        if (flags & ENDS_RUN) start_run();
-        else ++tile, flags &= ~STARTS_RUN;
-        if (token >= 0 && tile + 1 >= end_tile) flags |= ENDS_RUN;
+        if (flags & ENDS_SPLIT) start_split();
+        else ++tile, flags &= ~STARTS_SPLIT;
+        if (token >= 0 && tile + 1 >= end_tile) flags |= ENDS_SPLIT;
         Step step = {token, in_extra() ? flags | IN_EXTRA : flags, -1};
         if (const int* index = index_of_key()) step.slot = load_now(index);
         return step;

@@ -11,7 +11,7 @@ from atom_backend.ops.prefill import api as prefill_api
 from atom_backend.ops.prefill.hopper import launch as prefill_launch
 from atom_backend.runtime import devices
 from atom_backend.runtime.cuda_kernel import CudaKernel
-from atom_backend.runtime.repeats import Repeats, _layout_test
+from atom_backend.runtime.launch_cache import LaunchCache, _layout_test
 from tests.ops.decode.batches import ints, random_batch
 from tests.ops.prefill.cases import random_call
 
@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 def forget_launches(monkeypatch):
     for launcher in prefill_api, merge_api:
-        monkeypatch.setattr(launcher, "_repeats", Repeats())
+        monkeypatch.setattr(launcher, "_launch_cache", LaunchCache())
 
 
 @pytest.fixture(params=["torch's layout test", "without it"])
@@ -88,7 +88,7 @@ def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, functi
     checked = launches[:]
     forget_launches(monkeypatch)
     if "plan" in first:
-        first["plan"]._repeats = Repeats()
+        first["plan"]._launch_cache = LaunchCache()
 
     function(**first)
     assert launches[len(checked) :] != checked
@@ -165,7 +165,7 @@ def test_a_wrong_merge_is_refused_after_a_right_one(launches):
 def test_arguments_that_need_converting_are_never_repeated(launches, changes):
     call = decode_call(**changes)
     mla_decode(**call)
-    assert not call["plan"]._repeats._launches
+    assert not call["plan"]._launch_cache._launches
 
 
 def test_another_tier_or_alignment_is_no_repeat(launches, monkeypatch):

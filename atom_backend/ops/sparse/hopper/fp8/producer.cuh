@@ -1,15 +1,15 @@
-// The loader gathers the picked keys byte for byte, and each run's queries.
+// The producer gathers the picked keys byte for byte, and each split's queries.
 
-#include "ops/sparse/hopper/fp8/stages.cuh"
+#include "ops/sparse/hopper/fp8/shared_storage.cuh"
 
-struct Loader {
+struct Producer {
     const SparseCall& call;
-    Shared& shared;
-    u32 steps = 0, runs = 0;
+    SharedStorage& shared;
+    u32 steps = 0, splits = 0;
 
     // Eight neighbouring threads take a row.
     METHOD void load_queries(int token) {
-        shared.queries_free.wait(runs++ - 1);
+        shared.queries_free.wait(splits++ - 1);
         const Call& rows = call.rows;
         const int row = threadIdx.x / 8, head = first_row_of(0) + row, column = threadIdx.x % 8 * 8;
         const Element* latent = rows.q_latent + token * rows.latent_token + head * rows.latent_head;
@@ -47,22 +47,22 @@ struct Loader {
         const int stage = steps % STAGES;
         shared.empty[stage].wait(steps / STAGES - 1);
         gather(tile, stage);
-        if (threadIdx.x == 0) shared.notes[stage].tile = description(tile.token, tile.flags);
+        if (threadIdx.x == 0) shared.meta[stage].tile = description(tile.token, tile.flags);
         shared.loaded[stage].arrive_after_copies();
         shared.loaded[stage].arrive();
-        if (tile.flags & STARTS_RUN && steps > 0) load_queries(tile.token);
+        if (tile.flags & STARTS_SPLIT && steps > 0) load_queries(tile.token);
         ++steps;
     }
 
     // Loads come back in order, so the next tile's indices are asked for ahead of this tile's keys.
     METHOD void run() {
-        Walk walk(call);
-        walk.ask_for_lengths();
-        load_queries(share_of(call.deal, 0).token);
-        // The first turn only asks for indices. Code runs slowly the first time, so this has one copy of the walk.
+        TileScheduler scheduler(call);
+        scheduler.ask_for_lengths();
+        load_queries(share_of(call.schedule, 0).token);
+        // The first turn only asks for indices. Code runs slowly the first time, so this has one copy of the scheduler.
         for (Step pending = {-1, 0, -1}; !(pending.flags & NO_MORE_TILES);) {
             const Located tile(call, pending);
-            pending = walk.next();
+            pending = scheduler.next();
             if (tile.token >= 0) load_tile(tile);
         }
         wait_for_copies();

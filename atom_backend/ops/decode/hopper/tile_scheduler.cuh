@@ -2,7 +2,7 @@
 
 #include "kernels/mla/tile.cuh"
 #if BATCH_INVARIANT
-#include "ops/decode/hopper/invariant/runs.cuh"
+#include "ops/decode/hopper/invariant/load_splits.cuh"
 #endif
 
 // A pass moves 16 rows: eight neighbouring threads take the eight vectors of one row's chunk.
@@ -60,13 +60,13 @@ DEVICE KeyRows key_rows(const Call& call, const Pages& pages, int first_key, int
 // Row tiles that walk the same keys need them to stay in L2. Otherwise they would only push other data out.
 DEVICE u64 key_policy() { return gridDim.y == 1 ? evict_first_policy() : evict_normal_policy(); }
 
-// For full tiles, in pages of a multiple of 16 keys, the copy engine moves one pass for each warp.
-struct BulkPass {
+// For full tiles, in pages of a multiple of 16 keys, TMA moves one pass for each warp.
+struct TmaPass {
     int pass, page;
     u32 slot;
 };
 
-DEVICE BulkPass bulk_pass(const Call& call, const Pages& pages, int first_key) {
+DEVICE TmaPass tma_pass(const Call& call, const Pages& pages, int first_key) {
     const int pass = __shfl_sync(ALL_LANES, warp_in_group(), 0);
     const int* of_pass = pages.of_pass;
     const int page = pass < 2 ? (pass == 0 ? of_pass[0] : of_pass[1]) : pass == 2 ? of_pass[2] : of_pass[3];
@@ -74,16 +74,16 @@ DEVICE BulkPass bulk_pass(const Call& call, const Pages& pages, int first_key) {
 }
 
 DEVICE void advance(Tile& tile) {
-    tile.flags &= ~(STARTS_RUN | IN_BULK);
+    tile.flags &= ~(STARTS_SPLIT | BY_TMA);
     tile.first_key += TILE_KEYS;
 }
 
-// Calls loader.load_run(first tile, row of the table, the tile's pages, end of the keys) for each run.
-// A run must get at least one tile, if only a masked one, so that its rows are always written.
-template <class Loader>
-DEVICE void walk(const Call& call, Loader& loader) {
+// Calls producer.load_split(first tile, row of the table, the tile's pages, end of the keys) for each split.
+// A split must get at least one tile, if only a masked one, so that its rows are always written.
+template <class Producer>
+DEVICE void for_each_split(const Call& call, Producer& producer) {
     const int worker = blockIdx.x;
-    const Cut start = load_place(call.cuts + worker), end = load_place(call.cuts + worker + 1);
+    const Boundary start = load_place(call.boundaries + worker), end = load_place(call.boundaries + worker + 1);
     int request = start.request, group = start.group, first_key = start.tile * TILE_KEYS;
     const int groups_of_end_request = end.group + (end.tile > 0);
     while (request < call.requests &&
@@ -96,19 +96,19 @@ DEVICE void walk(const Call& call, Loader& loader) {
         const int rows = tile.span.tokens * call.heads.value;
         tile.first_row = first_row_of(group, rows);
         if (tile.first_row < rows) {
-            const bool is_cut_short = request == end.request && group == end.group;
-            tile.flags = first_key == 0 ? STARTS_RUN | TAKES_SINK : STARTS_RUN;
+            const bool ends_early = request == end.request && group == end.group;
+            tile.flags = first_key == 0 ? STARTS_SPLIT | TAKES_SINK : STARTS_SPLIT;
             tile.first_key = first_key;
             tile.length = u32(table_row) < call.table_height ? min(max(length, 0), call.most_keys) : 0;
-            tile.slot = first_key > 0 ? worker : is_cut_short ? call.workers + worker : -1;
+            tile.slot = first_key > 0 ? worker : ends_early ? call.workers + worker : -1;
             const int later_tokens = call.heads.quotient(max(rows - tile.first_row - TILE_ROWS, 0));
             const int visible = call.causal ? tile.length - later_tokens : tile.length;
 #if BATCH_INVARIANT
             const auto look_up = [&](int key) { return look_up_pages(call, table_row, key); };
-            load_pieces(call, loader, tile, table_row, pages, look_up, visible, is_cut_short ? end.tile : 0);
+            load_fixed_splits(call, producer, tile, table_row, pages, look_up, visible, ends_early ? end.tile : 0);
 #else
-            const int end_key = is_cut_short ? min(end.tile * TILE_KEYS, visible) : visible;
-            loader.load_run(tile, table_row, pages, end_key);
+            const int end_key = ends_early ? min(end.tile * TILE_KEYS, visible) : visible;
+            producer.load_split(tile, table_row, pages, end_key);
 #endif
         }
         first_key = 0;

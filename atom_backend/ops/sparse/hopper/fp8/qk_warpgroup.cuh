@@ -1,12 +1,12 @@
-// Each of the scorer's warps holds all the queries in registers, and takes the logits of 16 keys of a tile.
+// Each of the QK warpgroup's warps holds all the queries in registers, and takes the logits of 16 keys of a tile.
 
-#include "kernels/mla/weigher.cuh"
-#include "ops/sparse/hopper/fp8/stages.cuh"
+#include "kernels/mla/online_softmax.cuh"
+#include "ops/sparse/hopper/fp8/shared_storage.cuh"
 
 constexpr int COLUMN_STEPS = (LATENT + ROPE) / 16, FP8_STEPS = 4 * FP8_CHUNKS;
 
-struct Scorer : Weigher {
-    Shared& shared;
+struct QkWarpgroup : OnlineSoftmax {
+    SharedStorage& shared;
     // A thread takes four neighbouring columns of each 16, of queries and keys alike. Their order is nothing to a sum.
     uint2 queries[COLUMN_STEPS][HEAD_GROUPS];
     float scales[2][SCALES];  // of this thread's two keys
@@ -42,9 +42,9 @@ struct Scorer : Weigher {
         }
     }
 
-    METHOD void add_products(float (&sums)[LOGITS], const u32 (&keys)[4], int k) {
+    METHOD void add_mmas(float (&acc)[LOGITS], const u32 (&keys)[4], int k) {
 #pragma unroll
-        for (int j = 0; j < HEAD_GROUPS; ++j) warp_product(sums + 4 * j, keys, queries[k][j].x, queries[k][j].y);
+        for (int j = 0; j < HEAD_GROUPS; ++j) mma_m16n8k16(acc + 4 * j, keys, queries[k][j].x, queries[k][j].y);
     }
 
     METHOD void multiply(int stage) {
@@ -53,7 +53,7 @@ struct Scorer : Weigher {
         float of_fp8[LOGITS] = {};
 #pragma unroll
         for (int group = 0; group < SCALES; ++group) {
-            float sums[LOGITS] = {};
+            float acc[LOGITS] = {};
 #pragma unroll
             for (int k = 4 * GROUP_CHUNKS * group; k < 4 * GROUP_CHUNKS * (group + 1); k += 2) {
                 u32 bytes[4];
@@ -63,11 +63,11 @@ struct Scorer : Weigher {
                     const u32 upper = bytes[2 * i], lower = bytes[2 * i + 1];
                     const u32 pairs[4] = {biased_pair(upper, 0, 1), biased_pair(lower, 0, 1), biased_pair(upper, 2, 3),
                                           biased_pair(lower, 2, 3)};
-                    add_products(sums, pairs, k + i);
+                    add_mmas(acc, pairs, k + i);
                 }
             }
 #pragma unroll
-            for (int i = 0; i < 4 * HEAD_GROUPS; ++i) of_fp8[i] += sums[i] * scales[i / 2 % 2][group];
+            for (int i = 0; i < 4 * HEAD_GROUPS; ++i) of_fp8[i] += acc[i] * scales[i / 2 % 2][group];
         }
         float of_rope[LOGITS] = {};
 #pragma unroll
@@ -75,7 +75,7 @@ struct Scorer : Weigher {
             const char* own = shared.keys[stage][own_key(0)] + PACKED_ROPE_OFFSET + 32 * (k - FP8_STEPS) + lane % 4 * 8;
             const uint2 upper = *reinterpret_cast<const uint2*>(own);
             const uint2 lower = *reinterpret_cast<const uint2*>(own + 8 * ROW_BYTES);
-            add_products(of_rope, {upper.x, lower.x, upper.y, lower.y}, k);
+            add_mmas(of_rope, {upper.x, lower.x, upper.y, lower.y}, k);
         }
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = of_fp8[i] * power_of_two(BIAS - QUERY_LIFT) + of_rope[i];
@@ -96,7 +96,7 @@ struct Scorer : Weigher {
     // Returns the tile's flags.
     METHOD int take_logits(int stage, float factor) {
         const bool seen[2] = {shared.seen[stage][own_key(0)], shared.seen[stage][own_key(2)]};
-        const int flags = shared.notes[stage].tile.flags;
+        const int flags = shared.meta[stage].tile.flags;
         read_scales(stage);
         multiply(stage);
 #pragma unroll
@@ -105,37 +105,37 @@ struct Scorer : Weigher {
         return flags;
     }
 
-    // The summers' products would slow the scorer's, whereas its softmax mostly waits. So if the next tile is there,
-    // they get their weights only once its logits are taken. Returns the run's last step.
-    METHOD u32 score_run(u32 step, float factor) {
+    // The PV warpgroups' MMAs would slow the QK warpgroup's, whereas its softmax mostly waits. So if the next tile is
+    // there, they get their weights only once its logits are taken. Returns the split's last step.
+    METHOD u32 attend_split(u32 step, float factor) {
         for (bool holds_weights = false;; ++step) {
             const int stage = step % STAGES;
             shared.loaded[stage].wait(step / STAGES);
             const int flags = take_logits(stage, factor);
             pin(logits);
             if (holds_weights) shared.weights_ready[(step - 1) % STAGES].arrive();
-            weigh({flags}, shared.notes[stage]);
+            update_softmax({flags}, shared.meta[stage]);
             if (step >= 2) shared.empty[(step - 2) % STAGES].wait((step - 2) / STAGES);
             store_scaled_weights(shared_address(shared.weights[step % 2]));
-            holds_weights = !(flags & ENDS_RUN) && shared.loaded[(step + 1) % STAGES].has_ended((step + 1) / STAGES);
+            holds_weights = !(flags & ENDS_SPLIT) && shared.loaded[(step + 1) % STAGES].has_ended((step + 1) / STAGES);
             if (!holds_weights) shared.weights_ready[stage].arrive();
             count_weights();
-            if (flags & ENDS_RUN) return step;
+            if (flags & ENDS_SPLIT) return step;
         }
     }
 
-    METHOD void run(const Deal& deal) {
+    METHOD void run(const TokenSchedule& schedule) {
         const Factors factors = factors_of(call);
         const float sink = sink_of(call, first_row_of(0) + max(softmax.row_to_finish(), 0));
-        for (u32 step = 0, runs = 0; share_of(deal, runs).token >= 0; ++runs, ++step) {
-            shared.queries_loaded.wait(runs);
+        for (u32 step = 0, splits = 0; share_of(schedule, splits).token >= 0; ++splits, ++step) {
+            shared.queries_loaded.wait(splits);
             read_queries();
             shared.queries_free.arrive();
             softmax.start();
-            step = score_run(step, factors.of_logits);
-            StageNotes& notes = shared.notes[step % STAGES];
-            end_run(notes.tile, notes, factors.of_values * power_of_two(BIAS - WEIGHT_LIFT), [&](int) { return sink; });
-            shared.factors_ready[runs % STAGES].arrive();
+            step = attend_split(step, factors.of_logits);
+            StageMeta& meta = shared.meta[step % STAGES];
+            epilogue(meta.tile, meta, factors.of_values * power_of_two(BIAS - WEIGHT_LIFT), [&](int) { return sink; });
+            shared.factors_ready[splits % STAGES].arrive();
         }
     }
 };

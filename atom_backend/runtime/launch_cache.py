@@ -1,4 +1,4 @@
-"""Spares a launcher its checks and set-up when a call differs from an earlier one only in its tensors' addresses.
+"""The launch cache: spares a call its checks and set-up when it differs from an earlier one only in addresses.
 
 That is the case for every layer of a step but the first.
 """
@@ -50,7 +50,7 @@ def describe(arguments: Sequence[object], settings: Sequence[object]) -> tuple[S
     return (tuple(key), tensors), addresses
 
 
-class Repeats(Generic[_Launch]):
+class LaunchCache(Generic[_Launch]):
     """Launches by signature. They must hold no tensor."""
 
     def __init__(self) -> None:

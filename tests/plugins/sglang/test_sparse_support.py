@@ -1,4 +1,4 @@
-"""Which launches of a sparse model pass the gate, through SGLang's own parser."""
+"""Which launches of a sparse model pass the support check, through SGLang's own parser."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ V4_LAUNCH = (
 
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
-    """Resolves a command line as on a Hopper GPU. Gives the resolved arguments, and what the gate was told."""
+    """Resolves a command line as on a Hopper GPU. Gives the resolved arguments, and what the support check was told."""
     load_plugins()
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
 
@@ -34,18 +34,18 @@ def launch(tmp_path, monkeypatch):
 
 
 def test_the_launch_that_operators_use_for_v4_keeps_our_name(launch):
-    resolved, setup = launch("v4", f"{ATOM} {V4_LAUNCH}", num_attention_heads=64, o_groups=8)
+    resolved, serving = launch("v4", f"{ATOM} {V4_LAUNCH}", num_attention_heads=64, o_groups=8)
     assert (resolved.attention_backend, resolved.page_size, resolved.tp_size) == ("atom", 256, 8)
-    assert setup.sparse_family == "V4" and setup.our_topk
+    assert serving.sparse_family == "V4" and serving.our_topk
 
 
 @pytest.mark.parametrize(
     ("name", "flags"), [("v32", f"{EAGLE} --speculative-eagle-topk 1"), ("glm", "--kv-cache-dtype fp8_e4m3")]
 )
 def test_v32_and_glm_keep_our_name(launch, name, flags):
-    resolved, setup = launch(name, f"{ATOM} {flags}")
+    resolved, serving = launch(name, f"{ATOM} {flags}")
     assert (resolved.attention_backend, resolved.page_size) == ("atom", 64)
-    assert setup.sparse_family == "V3.2" and setup.our_topk
+    assert serving.sparse_family == "V3.2" and serving.our_topk
 
 
 def test_without_the_flag_v4_keeps_sglangs_backend(launch):

@@ -5,7 +5,7 @@
 
 static_assert(TILE_ROWS == 16);
 constexpr int STAGES = 4;
-constexpr int HEAD_GROUPS = PRODUCT_HEADS / 8;  // a product takes eight heads, and those past the last are skipped
+constexpr int HEAD_GROUPS = MMA_HEADS / 8;  // an MMA takes eight heads, and those past the last are skipped
 
 // Keys stay as the cache has them, and V4's scales follow its rows. Rows are an odd number of vectors apart, and
 // queries 32 bytes more than whole lines, so that those that are read together lie in different banks.
@@ -16,36 +16,36 @@ constexpr int GROUP_CHUNKS = FORMAT == DEEPSEEK_V4 ? 1 : FORMAT == DEEPSEEK_V32 
 constexpr int SCALES = FP8_CHUNKS / GROUP_CHUNKS, WEIGHT_COPIES = SCALES + (FORMAT == DEEPSEEK_V4);
 constexpr int WEIGHTS_BYTES = TILE_ROWS / 8 * BLOCK_BYTES;
 
-// Keys enter the products over 2^BIAS. Queries and weights are lifted by these powers of two to keep the sums in range.
+// Keys enter the MMAs over 2^BIAS. Queries and weights are lifted by these powers of two to keep the sums in range.
 constexpr int QUERY_LIFT = BFLOAT16 ? 90 : 0, WEIGHT_LIFT = BFLOAT16 ? 70 : 0;
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float(exponent + 127 << 23); }
 
-struct Shared {
+struct SharedStorage {
     char weights[2][WEIGHT_COPIES][WEIGHTS_BYTES];  // for even and odd steps
     char keys[STAGES][TILE_KEYS][ROW_BYTES];
     char queries[TILE_ROWS][QUERY_BYTES];
-    StageNotes notes[STAGES];
-    SoftmaxMeeting meeting;
-    u32 warp_largest[STAGES][SUMMING_WARPS];
+    StageMeta meta[STAGES];
+    SoftmaxScratch scratch;
+    u32 warp_largest[STAGES][PV_WARPS];
     bool seen[STAGES][TILE_KEYS];
-    Barrier queries_loaded;         // loader to scorer, once a run
-    Barrier queries_free;           // scorer to loader, once a run
-    Barrier loaded[STAGES];         // loader to scorer
-    Barrier weights_ready[STAGES];  // scorer to summers
-    Barrier factors_ready[STAGES];  // scorer to summers, by run
-    Barrier empty[STAGES];          // summers to loader, and to the scorer for the weights
+    Barrier queries_loaded;         // producer to QK warpgroup, once a split
+    Barrier queries_free;           // QK warpgroup to producer, once a split
+    Barrier loaded[STAGES];         // producer to QK warpgroup
+    Barrier weights_ready[STAGES];  // QK warpgroup to PV warpgroups
+    Barrier factors_ready[STAGES];  // QK warpgroup to PV warpgroups, by split
+    Barrier empty[STAGES];          // PV warpgroups to producer, and to the QK warpgroup for the weights
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
 
 // d += A B^T in one warp, for A of 16 x 16 and B of 8 x 16. Two of them lie as a warp's part of a wgmma does.
-DEVICE void warp_product(float* d, const u32 (&a)[4], u32 b_low, u32 b_high) {
-#define WARP_PRODUCT(TYPES)                                                                                      \
+DEVICE void mma_m16n8k16(float* d, const u32 (&a)[4], u32 b_low, u32 b_high) {
+#define MMA(TYPES)                                                                                      \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "     \
         "{%0, %1, %2, %3};"                                                                                      \
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), \
           "r"(b_high))
-    if constexpr (BFLOAT16) WARP_PRODUCT("bf16.bf16");
-    else WARP_PRODUCT("f16.f16");
-#undef WARP_PRODUCT
+    if constexpr (BFLOAT16) MMA("bf16.bf16");
+    else MMA("f16.f16");
+#undef MMA
 }

@@ -1,20 +1,20 @@
-// Each of the two summers adds up the weighted values for half of the latent, and writes them out when a run ends.
+// Each of the two PV warpgroups accumulates O += P V for half of the latent, and writes it out when a split ends.
 
-#include "kernels/mla/stages.cuh"
-#include "kernels/mla/sums.cuh"
+#include "kernels/mla/shared_storage.cuh"
+#include "kernels/mla/accumulator.cuh"
 
 constexpr int OWN_CHUNKS = LATENT_CHUNKS / 2, PART_CHUNKS = OWN_CHUNKS / 2;  // half of each part
-constexpr int PRODUCT_CHUNKS = WIDE ? PART_CHUNKS : 1;
-constexpr int PRODUCTS = OWN_CHUNKS / PRODUCT_CHUNKS;
-constexpr int SUMS = PRODUCT_CHUNKS * TILE_ROWS / 2;  // that one thread holds of each
+constexpr int MMA_CHUNKS = WIDE ? PART_CHUNKS : 1;
+constexpr int MMAS = OWN_CHUNKS / MMA_CHUNKS;
+constexpr int ACC_SIZE = MMA_CHUNKS * TILE_ROWS / 2;  // that one thread holds of each
 
-struct Summer : Sums<PRODUCTS, SUMS> {
+struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
     const Call& call;
-    Shared& shared;
+    SharedStorage& shared;
     const int half;
     u32 tiles_held;
 
-    // Here `chunk` counts this summer's own.
+    // Here `chunk` counts this warpgroup's own.
     static METHOD constexpr int part_of(int chunk) { return chunk / PART_CHUNKS; }
     METHOD int place_in_part(int chunk) const { return half * PART_CHUNKS + chunk % PART_CHUNKS; }
     METHOD char* values_of(int stage, int chunk) const {
@@ -28,43 +28,43 @@ struct Summer : Sums<PRODUCTS, SUMS> {
 #pragma unroll
         for (int k = 0; k < TILE_KEYS / 16; ++k)
 #pragma unroll
-            for (int i = 0; i < PRODUCTS / 2; ++i) {
+            for (int i = 0; i < MMAS / 2; ++i) {
                 const u64 of_values = values + (2 * k * group_bytes(part) + i * BLOCK_BYTES) / 16;
                 const u64 of_weights = weights + 2 * k;
-                auto& into = sums[part * PRODUCTS / 2 + i];
-                if constexpr (WIDE) product<BFLOAT16, TRANSPOSED_SECOND, true>(into, of_weights, of_values);
-                else product<BFLOAT16, TRANSPOSED_FIRST, true>(into, of_values, of_weights);
+                auto& into = acc[part * MMAS / 2 + i];
+                if constexpr (WIDE) wgmma_ss<BFLOAT16, TRANSPOSED_SECOND, true>(into, of_weights, of_values);
+                else wgmma_ss<BFLOAT16, TRANSPOSED_FIRST, true>(into, of_values, of_weights);
             }
-        commit_products();
+        wgmma_commit();
     }
 
-    // A run's last tile keeps its stage for `end_run`. With HOLDS_BACK, the back waits until the next tile's logits are
-    // issued, so that it fills the tensor cores during that tile's softmax.
+    // A split's last tile keeps its stage for `epilogue`. With HOLDS_BACK, the back waits until the next tile's logits
+    // are issued, so that it fills the tensor cores during that tile's softmax.
     METHOD void add_tile(int stage, bool is_last) {
-        decay(shared.notes[stage]);
-        pin_sums();
-        begin_products();
+        decay(shared.meta[stage]);
+        pin_acc();
+        wgmma_fence();
         multiply(stage, FRONT);
         if constexpr (HOLDS_BACK) {
-            wait_for_products();
+            wgmma_wait();
             if (!is_last) shared.empty[stage][FRONT].arrive();
             if (!is_last) shared.logits_issued.wait(tiles_held++);
-            pin_sums();
-            begin_products();
+            pin_acc();
+            wgmma_fence();
             multiply(stage, BACK);
         } else {
             multiply(stage, BACK);
-            wait_for_products<1>();
+            wgmma_wait<1>();
             if (!is_last) shared.empty[stage][FRONT].arrive();
         }
-        wait_for_products();
+        wgmma_wait();
         if (!is_last) shared.empty[stage][BACK].arrive();
-        pin_sums();
+        pin_acc();
     }
 
     template <bool AS_BFLOAT16>
     METHOD void stage_chunk(int stage, int chunk, const float (&factors)[OWN_ROWS]) {
-        float* own = sums[chunk / PRODUCT_CHUNKS] + chunk % PRODUCT_CHUNKS * (TILE_ROWS / 2);
+        float* own = acc[chunk / MMA_CHUNKS] + chunk % MMA_CHUNKS * (TILE_ROWS / 2);
 #pragma unroll
         for (int i = 0; i < TILE_ROWS / 2; ++i) own[i] *= factors[row_index(i)];
         const u32 to = shared_address(values_of(stage, chunk));
@@ -81,7 +81,7 @@ struct Summer : Sums<PRODUCTS, SUMS> {
             const int row = TILE_ROWS / 4 * warp_in_group() + 4 * pass + threadIdx.x / 8 % 4;
             const char* block = values_of(stage, chunk) + row / 8 * group_bytes(part_of(chunk));
             const uint4 value = *reinterpret_cast<const uint4*>(block + swizzled_offset(row % 8, vector));
-            if (Element* out = shared.notes[stage].out[row]) store_vector(out + column, value);
+            if (Element* out = shared.meta[stage].out[row]) store_vector(out + column, value);
         }
     }
 
@@ -97,22 +97,22 @@ struct Summer : Sums<PRODUCTS, SUMS> {
             }
         }
         if constexpr (!WIDE) {
-            named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
+            named_wait(PV_BARRIER, 2 * WARPGROUP);
 #pragma unroll
             for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) write_chunk(stage, chunk);
         }
     }
 
-    METHOD void end_run(int stage, u32 run) {
-        shared.factors_ready[run % STAGES].wait(run / STAGES);
+    METHOD void epilogue(int stage, u32 split) {
+        shared.factors_ready[split % STAGES].wait(split / STAGES);
         float factors[OWN_ROWS];
-        read_own_rows(factors, shared.notes[stage].factor);
-        // Either way the summers meet first, so that no warp still reads the values that another overwrites.
-        if (const int slot = shared.notes[stage].tile.slot; !BATCH_INVARIANT && slot < 0) {
-            named_wait(AMONG_SUMMERS, 2 * WARPGROUP);
+        read_own_rows(factors, shared.meta[stage].factor);
+        // Either way the PV warpgroups synchronise first, so that no warp still reads what another overwrites.
+        if (const int slot = shared.meta[stage].tile.slot; !BATCH_INVARIANT && slot < 0) {
+            named_wait(PV_BARRIER, 2 * WARPGROUP);
             write_rows<BFLOAT16>(stage, factors);
         } else {
-            fit_to_float16(call, factors, shared.notes[stage], slot, shared.warp_largest[run % STAGES]);
+            fit_to_float16(call, factors, shared.meta[stage], slot, shared.warp_largest[split % STAGES]);
             write_rows<false>(stage, factors);
         }
         fence_async_proxy();
@@ -121,18 +121,18 @@ struct Summer : Sums<PRODUCTS, SUMS> {
     }
 
     METHOD void run() {
-        for (u32 step = 0, runs = 0;; ++runs) {
+        for (u32 step = 0, splits = 0;; ++splits) {
             clear();
-            for (int flags = 0; !(flags & ENDS_RUN); ++step) {
+            for (int flags = 0; !(flags & ENDS_SPLIT); ++step) {
                 const int stage = step % STAGES;
                 shared.weights_ready[stage].wait(step / STAGES);
-                flags = shared.notes[stage].tile.flags;
+                flags = shared.meta[stage].tile.flags;
                 if (flags & NO_MORE_TILES) return;
-                add_tile(stage, flags & ENDS_RUN);
+                add_tile(stage, flags & ENDS_SPLIT);
             }
-            const Folder folder{shared.notes[(step - 1) % STAGES].tile};
-            end_run((step - 1) % STAGES, runs);
-            folder.run(call);
+            const InlineCombine combine{shared.meta[(step - 1) % STAGES].tile};
+            epilogue((step - 1) % STAGES, splits);
+            combine.run(call);
         }
     }
 };

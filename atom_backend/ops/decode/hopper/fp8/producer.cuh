@@ -1,13 +1,13 @@
-// The loader brings in the block's keys, byte for byte.
+// The producer brings in the block's keys, byte for byte.
 
-#include "ops/decode/hopper/fp8/stages.cuh"
-#include "ops/decode/hopper/walk.cuh"
+#include "ops/decode/hopper/fp8/shared_storage.cuh"
+#include "ops/decode/hopper/tile_scheduler.cuh"
 
 constexpr u32 IN_FLIGHT = 2;  // more tiles would only make the first arrive later
 
-struct Loader {
+struct Producer {
     const Call& call;
-    Shared& shared;
+    SharedStorage& shared;
     u32 steps = 0;
 
     METHOD int stage() const { return steps % STAGES; }
@@ -15,7 +15,7 @@ struct Loader {
     METHOD void take_stage(const Tile& tile) {
         shared.empty[stage()].wait(steps / STAGES - 1);
         if (threadIdx.x == 0) {
-            shared.notes[stage()].tile = tile;
+            shared.meta[stage()].tile = tile;
             shared.described[stage()].arrive();
         }
     }
@@ -33,7 +33,7 @@ struct Loader {
         }
     }
 
-    METHOD void copy_in_bulk(const BulkPass& own) {
+    METHOD void copy_by_tma(const TmaPass& own) {
         if (!elect_one()) return;
         const u32 to = shared_address(shared.keys[stage()]) + own.pass * PASS_ROWS * ROW_BYTES;
         Barrier& loaded = shared.loaded[stage()];
@@ -44,13 +44,13 @@ struct Loader {
                      "l"(key_policy()) : "memory");
     }
 
-    METHOD void load_run(Tile tile, int table_row, Pages pages, int end_key) {
-        for (; !(tile.flags & ENDS_RUN); advance(tile), ++steps) {
-            if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_RUN;
+    METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
+        for (; !(tile.flags & ENDS_SPLIT); advance(tile), ++steps) {
+            if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_SPLIT;
             take_stage(tile);
             if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
             if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length)
-                copy_in_bulk(bulk_pass(call, pages, tile.first_key));
+                copy_by_tma(tma_pass(call, pages, tile.first_key));
             else gather(key_rows(call, pages, tile.first_key, tile.length));
             shared.loaded[stage()].arrive_after_copies();
             pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
@@ -58,7 +58,7 @@ struct Loader {
     }
 
     METHOD void run() {
-        walk(call, *this);
+        for_each_split(call, *this);
         take_stage({NO_MORE_TILES});
     }
 };

@@ -1,12 +1,12 @@
-// The scorer widens each tile's keys in registers, takes their logits, and leaves the summers the softmax weights.
+// The QK warpgroup widens each tile's keys in registers, computes Q K^T, and leaves the PV warpgroups the weights, P.
 
 #include "ops/decode/hopper/fp8/queries.cuh"
-#include "kernels/mla/weigher.cuh"
+#include "kernels/mla/online_softmax.cuh"
 
-struct Scorer : Weigher {
-    Shared& shared;
-    // If the next tile is there already, a tile's weights are held back until its products are nearly all issued.
-    // The summers then have the tensor cores during its softmax, when they would stand idle.
+struct QkWarpgroup : OnlineSoftmax {
+    SharedStorage& shared;
+    // If the next tile is there already, a tile's weights are held back until its wgmmas are nearly all issued.
+    // The PV warpgroups then have the tensor cores during its softmax, when they would stand idle.
     bool holds_weights;
     int held_stage;
 
@@ -24,20 +24,20 @@ struct Scorer : Weigher {
         read_chunk(bytes, keys, 0);
 #pragma unroll
         for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
-            if (chunk >= 2) wait_for_products<1>();
+            if (chunk >= 2) wgmma_wait<1>();
             u32 pairs[16];
 #pragma unroll
             for (int i = 0; i < 8; ++i) widen_fp8(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2], bytes[i]);
             pin(pairs);
             if (chunk + 1 < QUERY_CHUNKS) read_chunk(bytes, keys, chunk + 1);
-            begin_products();
+            wgmma_fence();
 #pragma unroll
             for (int k = 0; k < 4; ++k) {
                 const u64 columns = queries + (chunk * BLOCK_BYTES + k * 32) / 16;
-                if (chunk == 0 && k == 0) product_from_registers<false, false>(logits, pairs, columns);
-                else product_from_registers<false, true>(logits, pairs + 4 * k, columns);
+                if (chunk == 0 && k == 0) wgmma_rs<false, false>(logits, pairs, columns);
+                else wgmma_rs<false, true>(logits, pairs + 4 * k, columns);
             }
-            commit_products();
+            wgmma_commit();
             if (chunk == QUERY_CHUNKS - 3) release_held_weights();
         }
     }
@@ -46,19 +46,19 @@ struct Scorer : Weigher {
     METHOD void multiply_in_fp8(u32 keys, u64 queries) {
 #pragma unroll
         for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
-            if (chunk >= 2) wait_for_products<1>();
+            if (chunk >= 2) wgmma_wait<1>();
             const int steps = min(WIDTH - 128 * chunk, 128) / 32;
             u32 bytes[16];
 #pragma unroll
             for (int k = 0; k < steps; ++k) load_16x16(bytes + 4 * k, keys + 128 * chunk + 32 * k);
-            begin_products();
+            wgmma_fence();
 #pragma unroll
             for (int k = 0; k < steps; ++k) {
                 const u64 columns = queries + (chunk * BLOCK_BYTES + k * 32) / 16;
-                if (chunk == 0 && k == 0) fp8_product_from_registers<false>(logits, bytes, columns);
-                else fp8_product_from_registers<true>(logits, bytes + 4 * k, columns);
+                if (chunk == 0 && k == 0) wgmma_rs_fp8<false>(logits, bytes, columns);
+                else wgmma_rs_fp8<true>(logits, bytes + 4 * k, columns);
             }
-            commit_products();
+            wgmma_commit();
         }
         release_held_weights();
     }
@@ -69,16 +69,16 @@ struct Scorer : Weigher {
         const u64 queries = operand(shared_address(shared.queries), QUERY_GROUP_BYTES);
         if constexpr (FP8_QUERIES) multiply_in_fp8(keys, queries);
         else multiply_widened(keys, queries);
-        wait_for_products();
+        wgmma_wait();
         pin(logits);
     }
 
     METHOD void run() {
         const Factors factors = factors_of(call);
         const float of_queries = query_factor(factors.of_logits), of_products = factors.of_logits / of_queries;
-        for (u32 step = 0, runs = 0;; ++runs) {
+        for (u32 step = 0, splits = 0;; ++splits) {
             shared.described[step % STAGES].wait(step / STAGES);
-            const Tile first = shared.notes[step % STAGES].tile;
+            const Tile first = shared.meta[step % STAGES].tile;
             if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive();
             if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES))
                 stage_queries(call, shared.queries, first, of_queries);
@@ -88,22 +88,22 @@ struct Scorer : Weigher {
                 if (!holds_weights) shared.loaded[stage].wait(step / STAGES);
                 multiply(stage);
                 shared.described[stage].wait(step / STAGES);
-                const Tile tile = shared.notes[stage].tile;
+                const Tile tile = shared.meta[stage].tile;
                 scale_logits(of_products);
-                hide_unseen_keys(tile);
-                store_weights(tile, shared.notes[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
+                mask_unseen_keys(tile);
+                store_weights(tile, shared.meta[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
                 ++step;
                 const bool has_next = __all_sync(ALL_LANES, shared.loaded[step % STAGES].has_ended(step / STAGES));
-                holds_weights = has_next && !(tile.flags & ENDS_RUN);
+                holds_weights = has_next && !(tile.flags & ENDS_SPLIT);
                 held_stage = stage;
                 shared.weights_ready[stage].arrive_if(!holds_weights);
                 count_weights();
-                if (tile.flags & ENDS_RUN) {
-                    end_run(tile, shared.notes[stage], factors.of_values);
+                if (tile.flags & ENDS_SPLIT) {
+                    epilogue(tile, shared.meta[stage], factors.of_values);
                     break;
                 }
             }
-            shared.factors_ready[runs % STAGES].arrive();
+            shared.factors_ready[splits % STAGES].arrive();
         }
     }
 };

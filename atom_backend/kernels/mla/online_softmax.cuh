@@ -1,6 +1,6 @@
-// Turns a tile's logits into softmax weights, and keeps the query rows' statistics.
+// The online softmax: masks a tile's logits, turns them into weights, and ends each split with its rows' LSE.
 
-#include "kernels/mla/softmax.cuh"
+#include "kernels/mla/row_stats.cuh"
 
 constexpr int LOGITS = TILE_ROWS / 2;  // that one thread holds
 
@@ -14,9 +14,9 @@ DEVICE Factors factors_of(const Call& call) {
     return {of_queries * of_cache * call.logit_scale * LOG2_E, of_cache * call.value_scale};
 }
 
-struct Weigher {
+struct OnlineSoftmax {
     const Call& call;
-    SoftmaxMeeting& meeting;
+    SoftmaxScratch& scratch;
 #if WIDE
     WideSoftmax softmax;
 #else
@@ -29,7 +29,7 @@ struct Weigher {
         for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], factor);
     }
 
-    METHOD void hide_unseen_keys(const Tile& tile) {
+    METHOD void mask_unseen_keys(const Tile& tile) {
         const int seen_by_all = call.causal ? tile.length - tile.span.tokens + 1 : tile.length;
         if (tile.first_key + TILE_KEYS <= seen_by_all) return;
 #pragma unroll
@@ -41,21 +41,21 @@ struct Weigher {
     }
 
     // The weights take the place of the logits.
-    METHOD void weigh(const Tile& tile, StageNotes& notes) {
+    METHOD void update_softmax(const Tile& tile, StageMeta& meta) {
         float highest[OWN_ROWS];
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) highest[i] = negative_infinity();
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) highest[row_index(i)] = fmaxf(highest[row_index(i)], logits[i]);
-        const bool moved = softmax.follow(meeting, notes, highest);
-        if (threadIdx.x % 32 == 0) notes.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_RUN);
+        const bool moved = softmax.update_max(scratch, meta, highest);
+        if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_SPLIT);
 #pragma unroll
-        for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.tops[row_index(i)]);
+        for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.row_maxes[row_index(i)]);
     }
 
     // Stores the weights as an operand of TILE_ROWS rows, whose blocks lie `group_bytes` apart.
-    METHOD void store_weights(const Tile& tile, StageNotes& notes, u32 weights, u32 group_bytes) {
-        weigh(tile, notes);
+    METHOD void store_weights(const Tile& tile, StageMeta& meta, u32 weights, u32 group_bytes) {
+        update_softmax(tile, meta);
         if constexpr (WIDE) store_64_columns<BFLOAT16_WEIGHTS>(weights, group_bytes, logits);
         else store_transposed<BFLOAT16_WEIGHTS, TILE_ROWS>(weights, group_bytes, logits);
         fence_async_proxy();
@@ -63,42 +63,42 @@ struct Weigher {
 
     METHOD void count_weights() {
 #pragma unroll
-        for (int i = 0; i < LOGITS; ++i) softmax.total_of(i) += logits[i];
+        for (int i = 0; i < LOGITS; ++i) softmax.row_sum_of(i) += logits[i];
     }
 
-    METHOD void end_run(const Tile& tile, StageNotes& notes, float value_factor) {
-        end_run(tile, notes, value_factor, [&](int row) { return sink_of(call, row); });
+    METHOD void epilogue(const Tile& tile, StageMeta& meta, float value_factor) {
+        epilogue(tile, meta, value_factor, [&](int row) { return sink_of(call, row); });
     }
 
-    // Writes each row's LSE, and leaves the summers its factor and destination.
+    // Writes each row's LSE, and leaves the PV warpgroups its factor and destination.
     template <class SinkOfRow>
-    METHOD void end_run(const Tile& tile, StageNotes& notes, float value_factor, SinkOfRow sink_of_row) {
+    METHOD void epilogue(const Tile& tile, StageMeta& meta, float value_factor, SinkOfRow sink_of_row) {
         const int own = softmax.row_to_finish(), row = tile.first_row + max(own, 0);
         const float sink = tile.flags & TAKES_SINK ? sink_of_row(row) : negative_infinity();
-        const RowStats stats = softmax.finish(meeting);
+        const RowStats stats = softmax.finish(scratch);
         if (own < 0) return;
-        notes.factor[own] = 0.0f;
-        notes.out[own] = nullptr;
+        meta.factor[own] = 0.0f;
+        meta.out[own] = nullptr;
 #if BATCH_INVARIANT
-        notes.largest[own] = 0;
+        meta.largest[own] = 0;
 #endif
         if (row >= tile.span.tokens * call.heads.value) return;
 
         float lse = sink;
-        if (stats.total != 0.0f) {
-            const float keys_lse = (stats.top + __log2f(stats.total)) * LN_2, top = fmaxf(keys_lse, sink);
-            const float keys_mass = __expf(keys_lse - top), mass = keys_mass + __expf(sink - top);
-            notes.factor[own] = value_factor * __fdividef(keys_mass, mass * stats.total);
-            lse = top + __logf(mass);
+        if (stats.row_sum != 0.0f) {
+            const float keys_lse = (stats.row_max + __log2f(stats.row_sum)) * LN_2, row_max = fmaxf(keys_lse, sink);
+            const float keys_mass = __expf(keys_lse - row_max), mass = keys_mass + __expf(sink - row_max);
+            meta.factor[own] = value_factor * __fdividef(keys_mass, mass * stats.row_sum);
+            lse = row_max + __logf(mass);
         }
 #if BATCH_INVARIANT
-        notes.lse[own] = lse;
-        notes.out[own] = piece_row(call, tile.slot, own);
+        meta.lse[own] = lse;
+        meta.out[own] = partial_row(call, tile.slot, own);
 #else
         const Destination to =
             tile.slot < 0 ? destination_of(call, tile.span.first_token, row)
-                          : Destination{piece_row(call, tile.slot, own), &piece_stats(call, tile.slot, own)->lse};
-        notes.out[own] = to.out;
+                          : Destination{partial_row(call, tile.slot, own), &partial_stats(call, tile.slot, own)->lse};
+        meta.out[own] = to.out;
         if (to.lse) *to.lse = lse;
 #endif
     }

@@ -1,4 +1,4 @@
-// The shared memory and barriers through which the roles of `ops/decode/hopper/attend.cu` hand over tiles.
+// The pipeline's stages in shared memory, and the barriers through which the roles hand over tiles of 16-bit keys.
 
 #include "kernels/mla/tile.cuh"
 
@@ -19,17 +19,17 @@ DEVICE constexpr int group_bytes(int part) { return (HALF_CHUNKS + part) * BLOCK
 DEVICE constexpr int part_offset(int part, int rows) { return part * rows / 8 * group_bytes(FRONT); }
 constexpr int WEIGHTS_OFFSET = part_offset(BACK, TILE_KEYS) + HALF_CHUNKS * BLOCK_BYTES;
 
-struct Shared {
+struct SharedStorage {
     char keys[STAGES][TILE_KEYS * ROW_BYTES];
     char queries[TILE_ROWS * ROW_BYTES];
-    StageNotes notes[STAGES];
-    SoftmaxMeeting meeting;
-    u32 warp_largest[STAGES][SUMMING_WARPS];
-    Barrier loaded[STAGES][2];      // loader to scorer, for each part
-    Barrier weights_ready[STAGES];  // scorer to summers
-    Barrier empty[STAGES][2];       // summers to loader, for each part
-    Barrier logits_issued;          // scorer to summers, with HOLDS_BACK; see summer.cuh
-    Barrier queries_free;           // scorer to loader, once a run
-    Barrier factors_ready[STAGES];  // scorer to summers, for even and odd runs
+    StageMeta meta[STAGES];
+    SoftmaxScratch scratch;
+    u32 warp_largest[STAGES][PV_WARPS];
+    Barrier loaded[STAGES][2];      // producer to QK warpgroup, for each part
+    Barrier weights_ready[STAGES];  // QK warpgroup to PV warpgroups
+    Barrier empty[STAGES][2];       // PV warpgroups to producer, for each part
+    Barrier logits_issued;          // QK warpgroup to PV warpgroups, with HOLDS_BACK; see pv_warpgroup.cuh
+    Barrier queries_free;           // QK warpgroup to producer, once a split
+    Barrier factors_ready[STAGES];  // QK warpgroup to PV warpgroups, for even and odd splits
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES);

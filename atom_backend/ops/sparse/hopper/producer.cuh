@@ -1,18 +1,18 @@
-// The loader gathers the picked keys of each tile, and tells the scorer which of them count.
+// The producer gathers the picked keys of each tile, and tells the QK warpgroup which of them count.
 
 #include "kernels/mla/copies.cuh"
 #include "ops/sparse/hopper/fp8_keys.cuh"
 
-struct SparseShared : Shared {
+struct SparseSharedStorage : SharedStorage {
     alignas(4) bool seen[STAGES][TILE_KEYS];  // travels with the front
 };
-static_assert(sizeof(SparseShared) <= SHARED_BYTES);
+static_assert(sizeof(SparseSharedStorage) <= SHARED_BYTES);
 
-struct GatheringLoader {
+struct GatheringProducer {
     const SparseCall& call;
-    SparseShared& shared;
-    Walk walk{call};
-    u32 steps = 0, runs = 0;
+    SparseSharedStorage& shared;
+    TileScheduler scheduler{call};
+    u32 steps = 0, splits = 0;
 
     METHOD int stage() const { return steps % STAGES; }
     METHOD u32 stage_keys() const { return shared_address(shared.keys[stage()]); }
@@ -24,19 +24,19 @@ struct GatheringLoader {
     }
 
     METHOD void describe(const Located& tile) {
-        if (threadIdx.x == 0) shared.notes[stage()].tile = description(tile.token, tile.flags);
+        if (threadIdx.x == 0) shared.meta[stage()].tile = description(tile.token, tile.flags);
         if (threadIdx.x % 32 < WARP_KEYS) shared.seen[stage()][planned_key()] = tile.key;
     }
 
     METHOD void load_queries(int token) {
-        shared.queries_free.wait(runs++ - 1);
+        shared.queries_free.wait(splits++ - 1);
         copy_queries(call.rows, shared.queries, description(token, 0));
     }
 
     // The queries' buffer falls free only just before they are needed, so they should be near by then.
     METHOD void prefetch_queries(const Step& step) const {
-        if (!(step.flags & STARTS_RUN)) return;
-        const int head = first_row_of(0) + threadIdx.x / 32 + threadIdx.x % 32 * LOADING_WARPS;
+        if (!(step.flags & STARTS_SPLIT)) return;
+        const int head = first_row_of(0) + threadIdx.x / 32 + threadIdx.x % 32 * PRODUCER_WARPS;
         if (head >= min(first_row_of(0) + TILE_ROWS, call.rows.heads.value)) return;
         const Element* latent = call.rows.q_latent + step.token * call.rows.latent_token + head * call.rows.latent_head;
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(latent), "n"(2 * LATENT) : "memory");
@@ -44,15 +44,15 @@ struct GatheringLoader {
     }
 
     METHOD Step look_ahead() {
-        const Step step = walk.next();
+        const Step step = scheduler.next();
         prefetch_queries(step);
         return step;
     }
 
-    // Calls fill(part) as each part falls empty. A run's queries come last, since their buffer frees last.
+    // Calls fill(part) as each part falls empty. A split's queries come last, since their buffer frees last.
     template <class Fill>
     METHOD void load_tile(const Located& tile, Fill fill) {
-        const bool awaits_queries = tile.flags & STARTS_RUN && steps > 0;
+        const bool awaits_queries = tile.flags & STARTS_SPLIT && steps > 0;
 #pragma unroll
         for (int part = FRONT; part <= BACK; ++part) {
             wait_until_empty(part);
@@ -125,12 +125,12 @@ struct GatheringLoader {
     }
 
     METHOD void run() {
-        walk.ask_for_lengths();
-        if constexpr (FP8_CACHE) widen_tiles(walk.next());
-        else if constexpr (READS_COPY) copy_unpacked_tiles(walk.next());
-        else copy_tiles(walk.next());
+        scheduler.ask_for_lengths();
+        if constexpr (FP8_CACHE) widen_tiles(scheduler.next());
+        else if constexpr (READS_COPY) copy_unpacked_tiles(scheduler.next());
+        else copy_tiles(scheduler.next());
         wait_until_empty(BACK);
-        if (threadIdx.x == 0) shared.notes[stage()].tile.flags = NO_MORE_TILES;
+        if (threadIdx.x == 0) shared.meta[stage()].tile.flags = NO_MORE_TILES;
         hand_over(FRONT);
         wait_for_copies();
     }
