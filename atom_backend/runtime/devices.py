@@ -2,13 +2,14 @@
 
 import functools
 import logging
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from atom_backend import envs
 
 logger = logging.getLogger("atom_backend")
 
@@ -74,20 +75,13 @@ def _gpu(index: int) -> Processor:
     return Processor(gpu.name, "cuda", arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-# `os.environ` takes a microsecond to find that a name is unset, and the dictionary behind it a twentieth of that.
-_environment: Mapping[bytes, bytes] = getattr(os.environb, "_data", os.environb)
-
-
 def tier_setting() -> tuple[bytes | None, Processor | None]:
     """What, besides a call's arguments, decides on its kernels."""
-    return _environment.get(b"ATOM_KERNELS"), _build_target
+    return envs.unparsed_kernels(), _build_target
 
 
 def hopper_tier_allowed(processor: Processor) -> bool:
-    setting = os.environ.get("ATOM_KERNELS", "").strip().lower() or "auto"
-    if setting not in ("auto", "portable"):
-        raise ValueError(f"ATOM_KERNELS is {setting!r}; supported values are 'auto' and 'portable'")
-    return setting == "auto" and processor.is_hopper
+    return envs.KERNELS.get() == "auto" and processor.is_hopper
 
 
 @functools.cache

@@ -6,7 +6,6 @@ them, so they share no idea of the cache's format with the kernels, and run on t
 
 import copy
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 
-from atom_backend import merge_states, mla_prefill, topk_transform
+from atom_backend import envs, merge_states, mla_prefill, topk_transform
 from atom_backend.ops.decode.reference import decode_reference
 from atom_backend.ops.merge.reference import merge_reference
 from atom_backend.ops.prefill.reference import prefill_reference
@@ -78,14 +77,12 @@ class Sample:
 
 
 def why_due(engine: Engine, processor: Processor) -> str | None:
-    setting = os.environ.get("ATOM_SELF_CHECK", "").strip() or "0"
-    if setting not in ("0", "1"):
-        raise ValueError(f"ATOM_SELF_CHECK is {setting!r}; supported values are '0' and '1'")
+    asked = envs.SELF_CHECK.get()
     if not engine.is_tested:
         return f"{engine.name} {engine.version()} is untested"
     if processor.backend != "interpreter" and set(re.split(r"\W", processor.name)).isdisjoint(MEASURED_GPUS):
         return f"{processor.name} is untested"
-    return "ATOM_SELF_CHECK=1" if setting == "1" else None
+    return f"{envs.SELF_CHECK.name}=1" if asked else None
 
 
 def check_decode(
