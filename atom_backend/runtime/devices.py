@@ -5,13 +5,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from atom_backend import envs
 
 logger = logging.getLogger("atom_backend")
+
+Tier = Literal["Hopper", "portable"]
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,6 @@ def hopper_tier_allowed(processor: Processor) -> bool:
 
 
 @functools.cache
-def announce_tier(operation: str, tier: str, processor_name: str) -> None:
+def announce_tier(operation: str, tier: Tier, processor_name: str) -> None:
     """Log a launcher's choice, once."""
     logger.info("%s runs on the %s kernels (%s)", operation, tier, processor_name)

@@ -7,7 +7,7 @@ from atom_backend.ops.decode.hopper import launch as hopper
 from atom_backend.ops.decode.plan import CACHE_DTYPES, DecodePlan, check_kv_lora_rank
 from atom_backend.ops.decode.portable import launch as portable
 from atom_backend.runtime import checks
-from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import Blank, describe
 from atom_backend.runtime.placeholders import address
 
@@ -113,9 +113,11 @@ def mla_decode(
         _check_plan(plan, call, max_seqlen_q, num_splits, bool(batch_invariant))
 
     processor = processor_of(device)
-    on_hopper = hopper_tier_allowed(processor) and hopper.can_serve(call, fp8_arithmetic)
-    announce_tier("mla_decode", "Hopper" if on_hopper else "portable", processor.name)
-    if not on_hopper:
+    tier = tier_for(
+        processor, q_latent.dtype, kv_cache.dtype, kv_lora_rank, q_rope.shape[2], fp8_arithmetic, call.is_aligned()
+    )
+    announce_tier("mla_decode", tier, processor.name)
+    if tier == "portable":
         portable.launch(call, plan)
         return call.out, call.lse
     launch = hopper.Launch(call, plan)
@@ -124,6 +126,22 @@ def mla_decode(
         blanks = Blank(call.out), None if call.lse is None else Blank(call.lse)
         plan._launch_cache.keep(signature, settings, (launch, kv_lora_rank * q_latent.element_size(), *blanks))
     return call.out, call.lse
+
+
+def tier_for(
+    processor: Processor,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    kv_lora_rank: int,
+    rope_dim: int,
+    fp8_arithmetic: bool = False,
+    aligned: bool = True,
+) -> Tier:
+    """The tier that serves such calls. `dtype` is q's, and `aligned` rows are contiguous and start on 16 bytes."""
+    if dtype in checks.FP8_DTYPES and fp8_arithmetic:
+        dtype = torch.bfloat16  # as the output is
+    is_built = hopper.has_variant(dtype, kv_dtype, kv_lora_rank, rope_dim)
+    return "Hopper" if hopper_tier_allowed(processor) and is_built and aligned else "portable"
 
 
 def _check_query(q: object, kv_cache: torch.Tensor, kv_lora_rank: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,13 +2,14 @@
 
 import torch
 
-from atom_backend.ops.merge.hopper.launch import Launch, hopper_serves
+from atom_backend.ops.merge.hopper.launch import Launch, has_variant
 from atom_backend.ops.merge.layouts import check_in_place
 from atom_backend.ops.merge.portable.kernel import merge_portable
 from atom_backend.runtime import checks
-from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import Blank, LaunchCache, describe
 from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.strides import are_aligned
 
 MAX_HEAD_DIM = 2048
 _MAX_ROWS = 2**30  # the kernel counts rows in 32 bits
@@ -75,12 +76,17 @@ def merge_states(
     check_in_place("out_lse", lse, lse_a=lse_a, lse_b=lse_b)
 
     processor, a, b = processor_of(device), (out_a, lse_a), (out_b, lse_b)
-    if hopper_tier_allowed(processor) and hopper_serves(out, out_a, out_b):
-        announce_tier("merge_states", "Hopper", processor.name)
+    tier = tier_for(processor, out.dtype, head_dim, are_aligned(out, out_a, out_b))
+    announce_tier("merge_states", tier, processor.name)
+    if tier == "Hopper":
         launch = Launch(out, lse, a, b, tokens_with_context)
         launch(addresses[:-2], out.data_ptr(), address(lse))
         _launch_cache.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
     else:
-        announce_tier("merge_states", "portable", processor.name)
         merge_portable(out, lse, a, b, tokens_with_context, host_scale, device_scale)
     return out, lse
+
+
+def tier_for(processor: Processor, dtype: torch.dtype, head_dim: int, aligned: bool = True) -> Tier:
+    """The tier that serves such calls. `dtype` is out's, and `aligned` rows are contiguous and start on 16 bytes."""
+    return "Hopper" if hopper_tier_allowed(processor) and has_variant(dtype, head_dim) and aligned else "portable"

@@ -4,12 +4,13 @@ import torch
 
 from atom_backend.ops.merge.layouts import check_in_place
 from atom_backend.ops.prefill.args import PrefillCall
-from atom_backend.ops.prefill.hopper.launch import Launch, hopper_serves
+from atom_backend.ops.prefill.hopper.launch import Launch, has_variant
 from atom_backend.ops.prefill.portable.kernel import prefill_portable
 from atom_backend.runtime import checks
-from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import Blank, LaunchCache, describe
 from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.strides import are_aligned
 
 MAX_HEAD_DIM = 256
 
@@ -79,16 +80,21 @@ def mla_prefill(
 
     call = PrefillCall(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), float_sink, *earlier)
     processor = processor_of(device)
-    if hopper_tier_allowed(processor) and hopper_serves(call):
-        announce_tier("mla_prefill", "Hopper", processor.name)
+    tier = tier_for(processor, q.dtype, q.shape[2], v.shape[2], are_aligned(q, k, v, out, call.state_out))
+    announce_tier("mla_prefill", tier, processor.name)
+    if tier == "Hopper":
         launch = Launch(call, processor, may_split=not batch_invariant)
         launch(list(map(address, call.inputs)), out.data_ptr(), address(lse))
         if float_sink is sink and (state is None or state_parts is state):  # else `addresses` lacks some
             _launch_cache.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
     else:
-        announce_tier("mla_prefill", "portable", processor.name)
         prefill_portable(call)
     return out, lse
+
+
+def tier_for(processor: Processor, dtype: torch.dtype, qk_dim: int, v_dim: int, aligned: bool = True) -> Tier:
+    """The tier that serves such calls. `aligned` rows are contiguous and start on 16 bytes."""
+    return "Hopper" if hopper_tier_allowed(processor) and has_variant(dtype, qk_dim, v_dim) and aligned else "portable"
 
 
 def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:

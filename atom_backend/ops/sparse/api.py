@@ -10,7 +10,7 @@ from atom_backend.ops.sparse.hopper import launch as hopper
 from atom_backend.ops.sparse.portable import launch as portable
 from atom_backend.ops.sparse.workspace import workspace_bytes
 from atom_backend.runtime import checks
-from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 
 _MOST_PICKS = 2**24
 
@@ -75,10 +75,27 @@ def sparse_mla(
         lse=checks.check_lse_output(out_lse, return_lse, tokens, heads, device),
     )
     processor = processor_of(device)
-    on_hopper = hopper_tier_allowed(processor) and hopper.can_serve(call)
-    announce_tier("sparse_mla", "Hopper" if on_hopper else "portable", processor.name)
-    (hopper if on_hopper else portable).launch(call)
+    tier = tier_for(processor, q_latent.dtype, kv_cache.dtype, latent, q_rope.shape[2], call.is_aligned())
+    announce_tier("sparse_mla", tier, processor.name)
+    (hopper if tier == "Hopper" else portable).launch(call)
     return call.out, call.lse
+
+
+def tier_for(
+    processor: Processor,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    kv_lora_rank: int,
+    rope_dim: int,
+    aligned: bool = True,
+) -> Tier:
+    """The tier that serves such calls.
+
+    `dtype` is q's, and `aligned` rows are contiguous and start on 16 bytes. A packed cache has the `kv_dtype` uint8,
+    and its widths are in `formats.py`.
+    """
+    is_built = hopper.has_variant(dtype, kv_dtype, kv_lora_rank, rope_dim)
+    return "Hopper" if hopper_tier_allowed(processor) and is_built and aligned else "portable"
 
 
 def _check_cache(name: str, value: object, layout: KvFormat, like: torch.Tensor | None) -> torch.Tensor:

@@ -6,7 +6,7 @@ from atom_backend.ops.topk.args import MAX_K, MAX_WIDTH, SCORE_DTYPES, TopkCall
 from atom_backend.ops.topk.hopper import launch as hopper
 from atom_backend.ops.topk.portable.kernel import topk_portable
 from atom_backend.runtime import checks
-from atom_backend.runtime.devices import announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 
 _INT32 = (torch.int32,)
 
@@ -90,13 +90,18 @@ def topk_transform(
         raw_out=raw_out,
     )
     processor = processor_of(device)
-    if hopper_tier_allowed(processor) and hopper.supports(call):
-        announce_tier("topk_transform", "Hopper", processor.name)
+    tier = tier_for(processor, hopper.follows_strides(call))
+    announce_tier("topk_transform", tier, processor.name)
+    if tier == "Hopper":
         hopper.topk_hopper(call, processor)
     else:
-        announce_tier("topk_transform", "portable", processor.name)
         topk_portable(call)
     return out
+
+
+def tier_for(processor: Processor, plain_strides: bool = True) -> Tier:
+    """The tier that serves such calls. `plain_strides` are those that `hopper.follows_strides` accepts."""
+    return "Hopper" if hopper_tier_allowed(processor) and plain_strides else "portable"
 
 
 def _check_paging(

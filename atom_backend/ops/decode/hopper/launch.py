@@ -31,14 +31,6 @@ def has_variant(out_dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope
     )
 
 
-def can_serve(call: DecodeCall, fp8_arithmetic: bool) -> bool:
-    return (
-        has_variant(call.out.dtype, call.kv_cache.dtype, call.q_latent.shape[2], call.q_rope.shape[2])
-        and (fp8_arithmetic or call.q_latent.element_size() == 2)
-        and call.is_aligned()
-    )
-
-
 @functools.cache
 def _kernels(
     device: torch.device,

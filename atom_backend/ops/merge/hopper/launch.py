@@ -8,7 +8,7 @@ import torch
 
 from atom_backend.runtime.cuda_kernel import CudaKernel, divisor_fields
 from atom_backend.runtime.devices import only_building
-from atom_backend.runtime.strides import are_aligned, lse_strides
+from atom_backend.runtime.strides import lse_strides
 
 _THREADS = 128
 # How many lanes share a row, for each head size.
@@ -17,8 +17,8 @@ _STRIDES, _TAIL = struct.Struct("2q"), struct.Struct("iII2i")
 _FIELDS = f"P{_STRIDES.size}s" * 6 + f"{_TAIL.size}s"  # `Arguments` in kernel.cu
 
 
-def hopper_serves(out: torch.Tensor, out_a: torch.Tensor, out_b: torch.Tensor) -> bool:
-    return out.element_size() == 2 and out.shape[2] in _ROW_LANES and are_aligned(out, out_a, out_b)
+def has_variant(dtype: torch.dtype, head_dim: int) -> bool:
+    return dtype.itemsize == 2 and head_dim in _ROW_LANES
 
 
 @functools.cache

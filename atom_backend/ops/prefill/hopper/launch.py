@@ -9,7 +9,7 @@ import torch
 from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import Processor, only_building
-from atom_backend.runtime.strides import are_aligned, lse_strides
+from atom_backend.runtime.strides import lse_strides
 from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 
 _TILE_ROWS = 128
@@ -23,10 +23,8 @@ _FEWEST_KEYS_TO_SPLIT = 1024
 _FIELDS = "128s" * 3 + "Pqq" * 4 + "5Pf8i"  # `Arguments` in layout.cuh
 
 
-def hopper_serves(call: PrefillCall) -> bool:
-    """Whether the kernel is built for these head sizes and this dtype, and TMA can follow these strides."""
-    is_built = call.q.element_size() == 2 and (call.q.shape[2], call.v.shape[2]) in _TILE_KEYS
-    return is_built and are_aligned(call.q, call.k, call.v, call.out, call.state_out)
+def has_variant(dtype: torch.dtype, qk_dim: int, v_dim: int) -> bool:
+    return dtype.itemsize == 2 and (qk_dim, v_dim) in _TILE_KEYS
 
 
 @functools.cache

@@ -48,13 +48,12 @@ class _Variant(NamedTuple):
         return {**tile, "ROPE": self.rope, "FORMAT": self.kv_format, "FP8_CACHE": self.fp8}
 
 
-def can_serve(call: SparseCall) -> bool:
+def has_variant(dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope: int) -> bool:
     return (
-        call.out.dtype in (torch.bfloat16, torch.float16)
-        and call.cache_dtype != torch.float8_e4m3fnuz
-        and call.q_latent.shape[2] in (256, 512)
-        and call.q_rope.shape[2] in (0, 64)
-        and call.is_aligned()
+        dtype in (torch.bfloat16, torch.float16)
+        and kv_dtype != torch.float8_e4m3fnuz
+        and latent in (256, 512)
+        and rope in (0, 64)
     )
 
 

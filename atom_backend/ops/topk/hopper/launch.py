@@ -98,7 +98,7 @@ def _parts_for(kernel: CudaKernel, rows: int) -> int:
     return next((parts for parts in range(MOST_PARTS, 1, -1) if kernel.resident_clusters(parts) >= rows), 1)
 
 
-def supports(call: TopkCall) -> bool:
+def follows_strides(call: TopkCall) -> bool:
     """Scores must be contiguous within a row, and offsets within a row of the other matrices must fit 32 bits."""
     matrices = (matrix for matrix in (call.page_table, call.out, call.raw_out) if matrix is not None)
     return call.scores.stride(1) == 1 and all(max(each.shape[1], 1) * each.stride(1) < 2**31 for each in matrices)
