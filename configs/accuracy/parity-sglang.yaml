@@ -33,7 +33,10 @@ shared:
       SGLANG_JIT_DEEPGEMM_PRECOMPILE: 0
       SGLANG_OPT_DEEPGEMM_HC_PRENORM: 0  # which V4 would compile for each of many batch sizes
       SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD: 0
-  - &long_prompts {prompt_lengths: [40, 700, 2500, 4200, 6500, 8000, 9001, 12000], random_requests: 40}
+  - &long_prompts
+    prompt_lengths: [40, 700, 2500, 4200, 6500, 8000, 9001, 12000]
+    random_requests: 40
+    requests_per_prefix: 4  # a batch holds eight
 
 cases:
   - {<<: *v3, name: sglang-v3-quick, level: pr, args: *quick}

@@ -19,7 +19,10 @@ shared:
     level: nightly
     env: {VLLM_USE_FLASHINFER_SAMPLER: 0}
   - &v3 {<<: *vllm, model: random:v3, threshold: 1.25}
-  - &long_prompts {prompt_lengths: [40, 700, 2500, 4200, 6500, 8000, 9001, 12000], random_requests: 40}
+  - &long_prompts
+    prompt_lengths: [40, 700, 2500, 4200, 6500, 8000, 9001, 12000]
+    random_requests: 40
+    requests_per_prefix: 4  # a batch holds eight
 
 cases:
   - {<<: *v3, name: vllm-v3-quick, level: pr, args: *quick}
@@ -74,6 +77,15 @@ cases:
     threshold: 2
     args: [*sparse, *uncompiled, --kv-cache-dtype fp8]
     parity: *long_prompts
+
+  - <<: *vllm
+    name: vllm-v32-tp2
+    level: main
+    model: random:v32
+    threshold: 2
+    ranks: 2
+    args: [*sparse, *uncompiled, --tensor-parallel-size 2]
+    parity: {<<: *long_prompts, stock_args: [*sparse, *uncompiled], sharded_prefill: true}
 
   - <<: *vllm
     name: vllm-v32-mtp

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 RANDOM = "random:"
-RANDOM_MODELS = ("v3", "v3-tiny", "v32", "glm", "v4", "v4-h64")
+DENSE_MODELS = ("v3", "v3-tiny")
+RANDOM_MODELS = (*DENSE_MODELS, "v32", "glm", "v4", "v4-h64")
+SHARDED_PROMPT_TOKENS = 8192
 _OUR_FLAGS = ("--host", "--port", "--model", "--model-path", "--served-model-name", "--profiler-config")
 
 
@@ -84,6 +86,9 @@ class Parity(Section):
     new_tokens: Count = 128
     random_requests: Annotated[int, Field(ge=0)] = 200
     prefix_reuse: bool = True
+    prefix_groups: Annotated[int, Field(ge=0)] = 2
+    requests_per_prefix: Annotated[int, Field(ge=2, le=1024)] = 12
+    sharded_prefill: bool = False
     only_our_kernels: bool = True
     min_draft_acceptance: Annotated[float, Field(ge=0, le=1)] | None = None
 
@@ -119,6 +124,7 @@ class Case(Section):
     threshold: Annotated[float, Field(ge=0)]
     baseline: Baseline | None = None
     args: Flags = ()
+    ranks: Annotated[int, Field(ge=1, le=64)] = 1
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     start_timeout_s: Annotated[float, Field(gt=0)] = 1800
     parity: Parity = Parity()
@@ -149,6 +155,20 @@ class Case(Section):
             raise ValueError("threshold is the largest ratio of our error to the stock backend's, so at least 1")
         if self.task == "lm-eval" and self.threshold > 1 and self.lm_eval.metric.startswith(("exact_match", "acc")):
             raise ValueError(f"threshold is {self.threshold:g}, but accuracy is a fraction between 0 and 1")
+        return self
+
+    @model_validator(mode="after")
+    def _can_show_sharding(self) -> Self:
+        if not self.parity.sharded_prefill:
+            return self
+        needs = {
+            "ranks of 2 or more": self.ranks > 1,
+            "a sparse model": self.random_model not in DENSE_MODELS,
+            "prefix_reuse": self.parity.prefix_reuse,
+            f"a prompt of {SHARDED_PROMPT_TOKENS} tokens": max(self.parity.prompt_lengths) >= SHARDED_PROMPT_TOKENS,
+        }
+        if lacking := [need for need, met in needs.items() if not met]:
+            raise ValueError(f"parity.sharded_prefill needs {' and '.join(lacking)}")
         return self
 
     @property

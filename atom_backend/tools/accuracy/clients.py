@@ -11,9 +11,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import httpx
 
+from atom_backend.envs import API_KEY, STOCK_API_KEY
+
 Tokens = list[int]
 _Reply = TypeVar("_Reply")
-KEY_VARIABLE, STOCK_KEY_VARIABLE = "ATOM_API_KEY", "ATOM_STOCK_API_KEY"
 _CONCURRENCY = 32
 _HTTP = httpx.Client(
     trust_env=False,  # a proxy cannot reach our loopback
@@ -47,7 +48,7 @@ class Client(ABC):
         except httpx.RequestError as error:
             raise RequestFailed(f"{url} did not answer: {error}") from None
         if reply.status_code == httpx.codes.UNAUTHORIZED:
-            hint = f"the key for --url goes in {KEY_VARIABLE}, and that for --stock-url in {STOCK_KEY_VARIABLE}"
+            hint = f"the key for --url goes in {API_KEY.name}, and that for --stock-url in {STOCK_API_KEY.name}"
             raise RequestFailed(f"{url} answered 401, as the key is {'wrong' if key else 'missing'}; {hint}")
         if not reply.is_success:
             raise RequestFailed(f"{url} answered {reply.status_code}: {reply.text}")

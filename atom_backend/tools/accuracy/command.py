@@ -1,6 +1,5 @@
 """What `atom-backend accuracy` prints, around the runner."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from atom_backend import envs
 from atom_backend.tools.accuracy.cases import Case
 from atom_backend.tools.accuracy.catalog import BadCases
-from atom_backend.tools.accuracy.clients import KEY_VARIABLE, STOCK_KEY_VARIABLE
 from atom_backend.tools.accuracy.output_folder import claimed, set_aside
 from atom_backend.tools.accuracy.processes import interruptible
 from atom_backend.tools.accuracy.redaction import Secrets
@@ -36,14 +35,13 @@ def list_cases(cases: Sequence[Case], console: Console) -> None:
     console.print(table)
 
 
-def _base_url(option: str, url: str | None, key_variable: str) -> str | None:
+def _base_url(option: str, url: str | None, key: envs.Text) -> str | None:
     if url is None:
         return None
     if "@" in url or "?" in url:
-        raise BadCases(f"{option} takes an address without a user, password or query; a key goes in {key_variable}")
-    key = os.environ.get(key_variable, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise BadCases(f"{key_variable} must be one line of ASCII text")
+        raise BadCases(f"{option} takes an address without a user, password or query; a key goes in {key.name}")
+    if not (key.get().isascii() and key.get().isprintable()):
+        raise BadCases(f"{key.name} must be one line of ASCII text")
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     try:
         parts = urlsplit(base)
@@ -98,7 +96,7 @@ def run_cases(
     stock_url: str | None = None,
 ) -> Status:
     """The reports are rewritten after each case, and count those still to come as interrupted."""
-    url, stock_url = _base_url("--url", url, KEY_VARIABLE), _base_url("--stock-url", stock_url, STOCK_KEY_VARIABLE)
+    url, stock_url = _base_url("--url", url, envs.API_KEY), _base_url("--stock-url", stock_url, envs.STOCK_API_KEY)
     if (url or stock_url) and len(cases) > 1:
         raise BadCases(f"a server that is already up fits one case, and {len(cases)} are selected")
     if server_log and not (url and server_log.is_file()):

@@ -1,16 +1,17 @@
 """Whether a server ran our kernels, by its log and the engine's own profiler, and whether any was built late."""
 
-import gzip
-import json
 import re
-import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from atom_backend.tools.accuracy import sharding
 from atom_backend.tools.accuracy.clients import Tokens
 from atom_backend.tools.accuracy.identity import LogWitness, latest_start
+from atom_backend.tools.accuracy.parity import random_prompts
 from atom_backend.tools.accuracy.processes import read_log
+from atom_backend.tools.accuracy.profiles import Launch, profile, write_launches
 from atom_backend.tools.accuracy.results import Check
 from atom_backend.tools.accuracy.servers import Server
 
@@ -35,34 +36,6 @@ def decision_in(log: str) -> str | None:
     return next(iter(re.findall(r"atom's kernels: (.*)", log)), None)
 
 
-def profiled_kernels(server: Server, prompts: Sequence[Tokens]) -> set[str]:
-    """The names of the GPU kernels that answer these prompts, those in CUDA graphs included."""
-    folder = server.profile_folder
-    assert folder is not None
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    try:
-        server.client.start_profile(folder)
-        server.client.answer(prompts, 8, f"profile {time.time()}")
-        server.client.stop_profile()
-        return _read_traces(folder)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _read_traces(folder: Path, patience_s: float = 60) -> set[str]:
-    deadline = time.monotonic() + patience_s
-    while time.monotonic() < deadline:
-        try:
-            traces = [json.loads(gzip.decompress(path.read_bytes())) for path in folder.rglob("*.trace.json.gz")]
-        except (OSError, EOFError, ValueError):  # a rank is still writing
-            traces = []
-        if traces:
-            return {event["name"] for trace in traces for event in trace["traceEvents"] if event.get("cat") == "kernel"}
-        time.sleep(1)
-    raise RuntimeError(f"the engine's profiler wrote no trace within {patience_s:g} s")
-
-
 def judge_profile(kernels: set[str], *, only_ours: bool) -> Check:
     ours = sorted(name for name in kernels if name.startswith("atom_"))
     stock = sorted({name[:80] for name in kernels if STOCK_KERNELS.search(name)})
@@ -73,33 +46,72 @@ def judge_profile(kernels: set[str], *, only_ours: bool) -> Check:
     return Check(_RAN, True, f"a profile shows {', '.join(ours)}")
 
 
-class KernelWatch:
-    """Create it once the server is ready."""
+def judge_ranks(ranks: Sequence[Sequence[Launch]], *, only_ours: bool) -> Check:
+    for rank, launches in enumerate(ranks):
+        check = judge_profile({launch.kernel for launch in launches}, only_ours=only_ours)
+        if not check.passed:
+            return replace(check, detail=f"on rank {rank}, {check.detail}")
+    return replace(check, detail=f"on each of {len(ranks)} ranks; on the last, {check.detail}")
 
-    def __init__(self, server: Server) -> None:
-        self._server, self._witness = server, None
-        log = self._log()
+
+class KernelWatch:
+    """Create it once the server is ready. Each rank's launches are kept in `folder`."""
+
+    def __init__(self, server: Server, folder: Path | None = None) -> None:
+        self._server, self._folder, self._witness = server, folder, None
+        logs = self._logs()
         if server.process is None and server.log_path:  # it has been up for a while
             self._witness = LogWitness(server.client, server.log_path)
-            log = re.split(r"Application startup complete|The server is fired up", log)[0]
-        self._builds_when_ready = len(builds_in(log))
+            logs = re.split(r"Application startup complete|The server is fired up", logs[0])[:1]
+        self._builds_when_ready = [len(builds_in(log)) for log in logs]
 
-    def _log(self) -> str:
+    def _logs(self) -> list[str]:
         server = self._server
-        log = read_log(server.log_path) if server.log_path else ""
-        return log if server.process else latest_start(log, server.client.engine)
+        logs = [read_log(node.log_path) if node.log_path else "" for node in server.nodes]
+        return logs if server.process else [latest_start(logs[0], server.client.engine)]
 
-    def checks(self, prompts: Sequence[Tokens], *, only_ours: bool) -> list[Check]:
+    def checks(self, prompts: Sequence[Tokens], *, only_ours: bool, sharded_model: str | None = None) -> list[Check]:
+        """With the random model whose prefill must be sharded, the last prompt gives the length for that."""
         doubt = self._witness.doubt() if self._witness else None
         if doubt or self._server.log_path is None:
-            return [Check(name, None, doubt or "needs --server-log") for name in (_RAN, _NOT_LATE)]
-        log = self._log()
-        if not (decision := decision_in(log)):
-            ran = Check(_RAN, False, "the latest start does not name atom's kernels: is atom chosen, and INFO logged?")
-        elif self._server.profile_folder is None or "on Triton interpreter" in log:
-            ran = Check(_RAN, True, f"the log names {decision}")
+            checks = [Check(name, None, doubt or "needs --server-log") for name in (_RAN, _NOT_LATE)]
         else:
-            ran = judge_profile(profiled_kernels(self._server, prompts), only_ours=only_ours)
-        late = builds_in(self._log())[self._builds_when_ready :]
-        detail = f"{len(late)} built late: {'; '.join(late[:3])}" if late else f"{self._builds_when_ready} built before"
-        return [ran, Check(_NOT_LATE, not late, detail)]
+            ran, *further = self._what_ran(prompts, only_ours, sharded_model)
+            checks = [ran, self._late_builds(), *further]
+        if sharded_model and checks[-1].name != sharding.NAME:
+            checks.append(Check(sharding.NAME, None, "needs the profile of a server that this command starts on a GPU"))
+        return checks
+
+    def _what_ran(self, prompts: Sequence[Tokens], only_ours: bool, sharded_model: str | None) -> list[Check]:
+        server, logs, salt = self._server, self._logs(), f"profile {time.time()}"
+        if None in (decisions := list(map(decision_in, logs))):
+            start = f"rank {decisions.index(None)}'s log" if server.followers else "the latest start"
+            return [Check(_RAN, False, f"{start} does not name atom's kernels: is atom chosen, and INFO logged?")]
+        if server.profile_folder is None or "on Triton interpreter" in logs[0]:
+            return [Check(_RAN, True, f"the log names {decisions[0]}")]
+        if sharded_model:
+            prompts = [random_prompts([5], seed=3)[0], sharding.long_prompt(len(prompts[-1]))]
+            server.client.answer([prompts[-1][: sharding.HEAD_TOKENS]], 2, salt)
+            before = server.client.totals()
+        elif server.ranks > 2:  # so that no data-parallel rank is idle
+            prompts = [*prompts, *random_prompts([len(prompts[0])] * (server.ranks - 2), seed=6)]
+        ranks = profile(server, prompts, salt)
+        if self._folder:
+            write_launches(ranks, self._folder)
+        if server.ranks == 1:  # the flags may still start replicas, of which some stay idle
+            return [judge_profile({launch.kernel for rank in ranks for launch in rank}, only_ours=only_ours)]
+        checks = [judge_ranks(ranks, only_ours=only_ours)]
+        if sharded_model:
+            tokens = sum(map(len, prompts)) - (server.client.totals() - before)["cached"]
+            checks.append(sharding.judge_sharding(ranks, tokens, sharding.scoring_layers(sharded_model)))
+        return checks
+
+    def _late_builds(self) -> Check:
+        late = [
+            f"{build} on rank {rank}" if self._server.followers else build
+            for rank, log in enumerate(self._logs())
+            for build in builds_in(log)[self._builds_when_ready[rank] :]
+        ]
+        early = " and ".join(map(str, self._builds_when_ready))
+        detail = f"{len(late)} built late: {'; '.join(late[:3])}" if late else f"{early} built before"
+        return Check(_NOT_LATE, not late, detail)

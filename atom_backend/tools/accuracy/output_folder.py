@@ -12,7 +12,15 @@ from atom_backend.tools.accuracy.processes import uninterrupted
 
 EARLIER = "_earlier"  # no case can have this name
 _REPORTS = ("results.json", "junit.xml", "summary.md")
-_OF_A_CASE = ("atom.log", "stock.log", "lm-eval.log", "lm-eval")
+_OF_A_CASE = (
+    "atom.log",
+    "stock.log",
+    "atom-rank*.log",
+    "stock-rank*.log",
+    "kernels-rank*.jsonl",
+    "lm-eval.log",
+    "lm-eval",
+)
 
 
 @contextmanager
@@ -30,7 +38,8 @@ def set_aside(folder: Path, coming_cases: Iterable[str], in_use: Path | None = N
     with suppress(OSError, ValueError, LookupError, TypeError):  # there is no report, or it is damaged
         names |= {case["name"] for case in json.loads((folder / "results.json").read_bytes())["cases"]}
     case_folders = [path for path in folder.iterdir() if path.name in names]
-    paths = [folder / name for name in _REPORTS] + [each / name for each in case_folders for name in _OF_A_CASE]
+    paths = [folder / name for name in _REPORTS]
+    paths += [path for each in case_folders for pattern in _OF_A_CASE for path in each.glob(pattern)]
     paths = [path for path in paths if path.exists() and not (in_use and path.samefile(in_use))]
     if not paths:
         return

@@ -4,6 +4,7 @@ import math
 import random
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from atom_backend.tools.accuracy.cases import Parity
@@ -32,6 +33,13 @@ def continued(prompts: Sequence[Tokens]) -> list[Tokens]:
     longest = max(map(len, prompts))
     lengths = [min(longest, _CONTINUATIONS[place % len(_CONTINUATIONS)]) for place in range(len(prompts))]
     return [old + new for old, new in zip(prompts, random_prompts(lengths, seed=1), strict=True)]
+
+
+def sharing(prefixes: Sequence[Tokens], requests_per_prefix: int) -> list[Tokens]:
+    """The groups take turns, so that a small batch holds some of each. Each request has a few tokens of its own."""
+    longest, places = max(map(len, prefixes)), range(len(prefixes) * requests_per_prefix)
+    own = random_prompts([min(longest, 1 + 13 * place % 70) for place in places], seed=7)
+    return [prefixes[place % len(prefixes)] + own[place] for place in places]
 
 
 def mean_error(client: Client, judge: Judge, prompts: Sequence[Tokens], new_tokens: int, salt: str) -> float:
@@ -78,6 +86,16 @@ def evaluate(
     if settings.min_draft_acceptance is not None:
         enough = counts["drafted"] > 0 and counts["accepted"] >= settings.min_draft_acceptance * counts["drafted"]
         yield Check("drafts were verified", enough, f"{counts['accepted']} of {counts['drafted']} were accepted")
+
+    if settings.prefix_reuse and settings.prefix_groups:
+        prefixes = sorted(prompts, key=len)[-settings.prefix_groups :]
+        for client in ours, stock:  # a small cache may have dropped them
+            client.answer(prefixes, 1, salt)
+        before = ours.totals()
+        check = measure("sharing cached prefixes", sharing(prefixes, settings.requests_per_prefix))
+        cached, shared = (ours.totals() - before)["cached"], settings.requests_per_prefix * sum(map(len, prefixes))
+        detail = f"{check.detail}; {cached} of {shared} shared tokens came from the cache"
+        yield replace(check, passed=check.passed and cached > 0, detail=detail)
 
     progress("requests of random lengths")  # to provoke a late compile
     draw, longest = random.Random(0), max(settings.prompt_lengths)

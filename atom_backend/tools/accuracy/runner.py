@@ -1,20 +1,21 @@
 """Takes each case from starting its servers to stopping them."""
 
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from atom_backend import envs
 from atom_backend.tools.accuracy import identity, lm_evaluation, parity
-from atom_backend.tools.accuracy.cases import Case, Flags
-from atom_backend.tools.accuracy.clients import CLIENTS, KEY_VARIABLE, STOCK_KEY_VARIABLE
+from atom_backend.tools.accuracy.cases import DENSE_MODELS, Case
+from atom_backend.tools.accuracy.clients import CLIENTS
 from atom_backend.tools.accuracy.kernel_checks import KernelWatch, decision_in
 from atom_backend.tools.accuracy.models import write_model
 from atom_backend.tools.accuracy.processes import log_tail, read_log, uninterrupted
+from atom_backend.tools.accuracy.ranks import Node, nodes_for
 from atom_backend.tools.accuracy.redaction import Secrets
 from atom_backend.tools.accuracy.results import Check, Result, Status
 from atom_backend.tools.accuracy.servers import NeverCameUp, Progress, Server, start_server, with_atom
@@ -51,6 +52,10 @@ class Runner:
             except Exception as error:
                 result.stopped, reason = Status.ERROR, f"{type(error).__name__}: {error}"
                 log_path = next((server.log_path for server in servers if server.client.url in reason), None)
+            for server in servers:
+                if server.first_exit and result.stopped != Status.INTERRUPTED:  # any other error only followed from it
+                    result.stopped, (reason, log_path) = result.stopped or Status.ERROR, server.first_exit
+                    reason = reason if server is servers[0] else f"with the stock backend, {reason}"
             result.reason, result.log_tail = hide(reason)[:1200], log_tail(log_path, hide=hide) if log_path else ""
         result.seconds = time.monotonic() - started
         return result
@@ -62,33 +67,54 @@ class Runner:
 
         logs = stack.enter_context(ExitStack())  # they are copied until the servers have stopped
 
-        def serve(url: str | None, its_log: Path | None, key_variable: str, flags: Flags, log_name: str) -> Server:
-            if url:
-                servers.append(
-                    Server(CLIENTS[case.engine](url, api_key=os.environ.get(key_variable, "").strip()), its_log)
-                )
-            elif not find_spec(case.engine):
+        def start(name: str, flags: Sequence[str], ranks: int) -> Server:
+            if not find_spec(case.engine):
                 raise NeverCameUp(f"{case.engine} is not installed in this environment; --engine picks another's cases")
-            else:
-                model = self._model(case)
+            model, started = self._model(case), list[Server]()
+            nodes = stack.enter_context(nodes_for(case.engine, ranks, Node(flags, case.env), private))
+            for rank, node in enumerate(nodes):
+                log = private / (f"{name}-rank{rank}.log" if rank else f"{name}.log")
                 with uninterrupted():
-                    servers.append(start_server(case.engine, model, flags, case.env, private / log_name))
-                    stack.callback(servers[-1].stop)
-                    self.secrets.add(servers[-1].client.admin_key)
-                    logs.enter_context(self.secrets.copying_log(private / log_name, folder / log_name))
-            return servers[-1]
+                    server = start_server(case.engine, model, *node, log, profile_folder=private / f"{name}.profile")
+                    stack.callback(server.stop)
+                    self.secrets.add(server.client.admin_key)
+                    logs.enter_context(self.secrets.copying_log(log, folder / log.name))
+                started.append(server)
+            leader = started[0]
+            leader.ranks, leader.followers = ranks, started[1:]
+            if leader.followers:
+                stack.enter_context(leader.stopping_together())
+            return leader
 
-        ours = serve(self.url, self.server_log, KEY_VARIABLE, tuple(with_atom(case.args)), "atom.log")
+        def running(url: str, key: envs.Text, log: Path | None = None) -> Server:
+            return Server(CLIENTS[case.engine](url, api_key=key.get()), log)
+
+        if self.url:
+            ours = running(self.url, envs.API_KEY, self.server_log)
+        else:
+            ours = start("atom", with_atom(case.args), case.ranks)
+        servers.append(ours)
         if case.task == "parity":  # the models are small, so both servers start at once
-            stock_flags = case.args if settings.stock_args is None else settings.stock_args
-            stock = serve(self.stock_url, None, STOCK_KEY_VARIABLE, stock_flags, "stock.log")
-        ours.wait_until_ready(case.start_timeout_s, self.progress, self.secrets.hide)
+            if self.stock_url:
+                stock = running(self.stock_url, envs.STOCK_API_KEY)
+            elif settings.stock_args is None:
+                stock = start("stock", case.args, case.ranks)
+            else:
+                stock = start("stock", settings.stock_args, 1)
+            servers.append(stock)
+
+        def starting(text: str) -> None:
+            if any(server.first_exit for server in servers):
+                raise NeverCameUp("a rank exited")
+            self.progress(text)
+
+        ours.wait_until_ready(case.start_timeout_s, starting, self.secrets.hide)
         if self.url:
             identity.check_model(ours.client, case)
-        watch = KernelWatch(ours)
+        watch = KernelWatch(ours, folder)
 
         if case.task == "parity":
-            self._wait_for_stock(stock, case)
+            self._wait_for_stock(stock, case, starting)
             if self.stock_url:
                 identity.check_model(stock.client, case)
                 identity.check_distinct(ours.client, stock.client, case)
@@ -100,7 +126,9 @@ class Runner:
             profiled = [list(range(100, 105)), list(range(200, 500))]
         self.progress("looking for our kernels")
         # A released model may be a hybrid, whose other layers run the engine's kernels.
-        yield from watch.checks(profiled, only_ours=case.task == "parity" and settings.only_our_kernels)
+        only_ours = case.task == "parity" and settings.only_our_kernels
+        sharded_model = case.random_model if settings.sharded_prefill else None
+        yield from watch.checks(profiled, only_ours=only_ours, sharded_model=sharded_model)
 
     def _model(self, case: Case) -> str:
         if not (name := case.random_model):
@@ -111,10 +139,10 @@ class Runner:
             write_model(name, folder.with_name(f".{name}")).rename(folder)
         return str(folder)
 
-    def _wait_for_stock(self, stock: Server, case: Case) -> None:
+    def _wait_for_stock(self, stock: Server, case: Case, progress: Progress) -> None:
         try:
             stock.wait_until_ready(
-                case.start_timeout_s, lambda text: self.progress(f"stock server {text}"), self.secrets.hide
+                case.start_timeout_s, lambda text: progress(f"stock server {text}"), self.secrets.hide
             )
         except NeverCameUp as error:
             raise NeverCameUp(f"with the stock backend, {error}", error.log_path) from None
@@ -123,7 +151,7 @@ class Runner:
 
     def _judge(self, case: Case, stock: Server) -> parity.Judge:
         """In float32 a sparse model would pick other keys than its fp8 indexer, so the stock server judges those."""
-        if case.random_model not in ("v3", "v3-tiny"):
+        if case.random_model not in DENSE_MODELS:
             return stock.client.score
         from atom_backend.tools.accuracy.models.dense import Float32Judge
 

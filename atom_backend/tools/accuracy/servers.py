@@ -6,9 +6,11 @@ import secrets
 import socket
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from atom_backend.tools.accuracy.clients import CLIENTS, Client
@@ -24,7 +26,7 @@ _ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
 }
-_RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 Progress = Callable[[str], None]
 
@@ -44,6 +46,37 @@ class Server:
     process: ProcessGroup | None = None
     profile_folder: Path | None = None
     rendezvous_file: Path | None = None
+    ranks: int = 1
+    followers: list["Server"] = field(default_factory=list)  # ranks 1 and up, where each is a node of its own
+    first_exit: tuple[str, Path] | None = None  # what `stopping_together` saw, and that rank's log
+
+    @property
+    def nodes(self) -> list["Server"]:
+        return [self, *self.followers]
+
+    @contextmanager
+    def stopping_together(self) -> Iterator[None]:
+        """When one rank exits, the others would wait for it in a collective, and our requests for them."""
+        done, processes = threading.Event(), [node.process for node in self.nodes if node.process]
+
+        def watch() -> None:
+            while not self.first_exit:
+                last = done.wait(0.1)
+                for rank, process in enumerate(processes):
+                    if (status := process.exit_status) is not None:
+                        self.first_exit = f"rank {rank} exited with status {status}", process.log_path
+                if last:
+                    return
+            for process in processes:
+                process.stop()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
 
     def wait_until_ready(
         self, timeout_s: float, progress: Progress = lambda _: None, hide: Callable[[str], str] = str
@@ -67,7 +100,7 @@ class Server:
             self.rendezvous_file.unlink(missing_ok=True)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
@@ -87,7 +120,7 @@ def _command(engine: str, model: str, profile_folder: Path) -> list[str]:
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *quiet_and_profiled]
 
 
-def _can_meet_in_a_file(flags: dict[str, list[str]]) -> bool:
+def can_meet_in_a_file(flags: dict[str, list[str]]) -> bool:
     """Not SGLang's ranks on several nodes, nor its whole replicas, which would all take one file for their own."""
     nodes, replicas = values_of(flags, "--nnodes"), values_of(flags, "--dp-size", "--data-parallel-size")
     one_group = replicas[-1:] in ([], ["1"]) or "--enable-dp-attention" in flags
@@ -101,19 +134,20 @@ def start_server(
     environment: Mapping[str, str],
     log_path: Path,
     launcher: type[ProcessGroup] = ProcessGroup,
+    profile_folder: Path | None = None,
 ) -> Server:
     """Returns at once. In a flag, `{model}` stands for the model."""
-    port, profile_folder = _free_port(), log_path.absolute().with_suffix(".profile")
+    port, profile_folder = free_port(), profile_folder or log_path.absolute().with_suffix(".profile")
     command = [*_command(engine, model, profile_folder), *(flag.replace("{model}", model) for flag in flags)]
     admin_key = secrets.token_hex() if engine == "sglang" else None  # which its profiler asks for
     command += ["--admin-api-key", admin_key] if admin_key else []
     command += ["--host", LOOPBACK, "--port", str(port)]  # last, so that they win
     environment, settings = {**environment, **_ENVIRONMENT}, read_flags(flags)
     inherited, rendezvous = {**os.environ, **environment}, None
-    if engine == "sglang" and not inherited.get(_RENDEZVOUS) and _can_meet_in_a_file(settings):
+    if engine == "sglang" and not inherited.get(RENDEZVOUS) and can_meet_in_a_file(settings):
         # torch's TCP store listens on every interface, whatever address it is given.
         rendezvous = Path(tempfile.gettempdir(), f"atom-rendezvous-{secrets.token_hex(16)}")
-        environment[_RENDEZVOUS] = f"file://{rendezvous}"
+        environment[RENDEZVOUS] = f"file://{rendezvous}"
     api_keys = values_of(settings, "--api-key") or [inherited.get("VLLM_API_KEY", "") if engine == "vllm" else ""]
     client = CLIENTS[engine](f"http://{LOOPBACK}:{port}", admin_key, api_keys[-1])
     return Server(client, log_path, launcher(command, environment, log_path), profile_folder, rendezvous)

@@ -7,6 +7,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from atom_backend.tools.accuracy import ranks
 from atom_backend.tools.accuracy.catalog import select
 from atom_backend.tools.accuracy.servers import LOOPBACK, start_server, with_atom
 
@@ -28,3 +29,12 @@ def test_vllm_takes_both_servers_flags(parser, case, model, tmp_path):
         parsed.model = parsed.model_tag
         assert (parsed.host, parsed.attention_backend) == (LOOPBACK, backend)
         assert AsyncEngineArgs.from_cli_args(parsed).profiler_config.torch_profiler_dir == str(server.profile_folder)
+
+
+def test_vllm_takes_the_flags_of_ranks_that_share_a_gpu(parser, tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "gpu_count", lambda _: 1)
+    (case,) = select(["vllm-v32-tp2"])
+    with ranks.nodes_for("vllm", case.ranks, ranks.Node(case.args, {}), tmp_path) as nodes:
+        parsed = [parser.parse_args(["serve", "model", *node.flags]) for node in nodes]
+    assert [(each.nnodes, each.node_rank, each.headless) for each in parsed] == [(2, 0, False), (2, 1, True)]
+    assert {(each.master_addr, each.tensor_parallel_size) for each in parsed} == {(LOOPBACK, 2)}

@@ -9,7 +9,8 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-HABITS = os.environ.get("HABITS", "").split()
+RANK = sys.argv[sys.argv.index("--node-rank") + 1] if "--node-rank" in sys.argv else ""
+HABITS = [habit.removeprefix(f"{RANK}:") for habit in os.environ.get("HABITS", "").split()]
 KEY = sys.argv[sys.argv.index("--api-key") + 1] if "--api-key" in sys.argv else None
 SEEN = set()
 
@@ -22,6 +23,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         """Answers token 7. Its prefill finds each log-probability 0.01 lower than its decode."""
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "waits-for-ranks" in HABITS:
+            Path("asked").touch()
+            time.sleep(600)
         prompt, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
         cached = len(prompt) * (body["extra_key"] in SEEN and "no-cache" not in HABITS)
         SEEN.add(body["extra_key"])
@@ -50,8 +54,8 @@ workers = [subprocess.Popen(idle), subprocess.Popen(idle, start_new_session="stu
 facts = {"arguments": sys.argv[1:], "pids": [os.getpid(), *(worker.pid for worker in workers)]}
 if "tells-all" in HABITS:
     print(sys.argv, *os.environ.items(), sep="\n")
-Path("server.tmp").write_text(json.dumps(facts))
-Path("server.tmp").rename("server.json")
+Path(f"server{RANK}.tmp").write_text(json.dumps(facts))
+Path(f"server{RANK}.tmp").rename(f"server{RANK}.json")
 if "dies" in HABITS:
     sys.exit("out of memory \x1b[31m<&>\x00\n```\n# not a heading")
 if "hangs" in HABITS:
@@ -59,5 +63,9 @@ if "hangs" in HABITS:
 if "stock" not in HABITS:
     print("atom serves the MLA layers on Triton interpreter\natom's kernels: portable decode\nbuilt kernel atom_decode")
 print("The server is fired up")
+if "dies-when-asked" in HABITS:
+    while not Path("asked").exists():
+        time.sleep(0.05)
+    sys.exit("NCCL error")
 HTTPServer.request_queue_size = 64
 HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
