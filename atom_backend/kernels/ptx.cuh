@@ -21,7 +21,7 @@ constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 constexpr float LARGEST_SINK = 1e30f;  // stands in for +inf, whose LSE a merge would read as an empty side
 
-// Divides numbers below 2^31 by multiplying. `divisor_fields` in runtime/cuda_kernel.py makes one.
+// Divides numbers below 2^31 by multiplying. `divisor_fields` in runtime/structs.py makes one.
 struct Divisor {
     int value;
     u32 multiplier, shift;

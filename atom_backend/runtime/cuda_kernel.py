@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,15 +12,9 @@ from cuda.bindings import driver
 from atom_backend.runtime import builds
 from atom_backend.runtime.devices import only_building
 from atom_backend.runtime.nvrtc import compile_cubin, read_source
+from atom_backend.runtime.structs import Struct
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
-
-
-@functools.lru_cache(maxsize=1024)
-def divisor_fields(value: int) -> tuple[int, int, int]:
-    """A `Divisor` of kernels/ptx.cuh, laid out as "iII"."""
-    shift = 31 + (value - 1).bit_length()
-    return value, -(-(1 << shift) // value), shift
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -56,7 +49,7 @@ def _cluster_attribute(blocks: int) -> Any:
 class CudaKernel:
     """One variant, on one device, of an sm_90a kernel whose only parameter is a struct.
 
-    `fields` lays that struct out in the notation of the `struct` module, and `defines` become macros. A kernel that
+    The build fails unless the C++ struct is as `parameter` declares it, and `defines` become macros. A kernel that
     `starts_early` (programmatic dependent launch) must call `wait_for_previous_kernel()` before it touches global
     memory. After a kernel that gives no early signal, that costs up to 0.6 microseconds more than a plain launch.
     """
@@ -67,18 +60,16 @@ class CudaKernel:
         name: str,
         defines: Mapping[str, int],
         *,
-        fields: str,
+        parameter: Struct,
         threads: int,
         shared_bytes: int,
         device: torch.device,
         starts_early: bool = True,
     ) -> None:
         macros = "".join(f"#define {macro} {int(value)}\n" for macro, value in defines.items())
-        cubin = compile_cubin(macros + read_source(path, set()), name)
+        cubin = compile_cubin(macros + read_source(path, set()) + parameter.assertions(name), name)
         variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
-        # Makes the parameter, which kernels with the same fields can share. Its end covers the compiler's padding.
-        self.pack = struct.Struct(f"@{fields}64x").pack
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
         self._starts_early = starts_early
         self._launch_config = functools.lru_cache(maxsize=256)(self._new_launch_config)
@@ -131,11 +122,8 @@ class CudaKernel:
     def _is_current(self) -> bool:
         return bool(driver.cuCtxGetCurrent()[1] == self._context)
 
-    def __call__(self, grid: tuple[int, int], *values: bytes | float, cluster: int = 1) -> None:
-        """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
-        self.launch(grid, self.pack(*values), cluster)
-
     def launch(self, grid: tuple[int, int], parameter: bytes, cluster: int = 1) -> None:
+        """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
         if self._function is None or 0 in grid:
             return
         # The public `current_stream` builds a Stream object, which is too slow for every launch.

@@ -89,7 +89,7 @@ def _sparse_mla(attend, q, kv_cache, *args, extra=None, sink=None, **kwargs):
 def _update(update, plan, *args, **kwargs):
     """The schedule says that no request has more than two splits, so the later ones are lost."""
     update(plan, *args, **kwargs)
-    counts = plan._boundaries[:, 4]
+    counts = plan.state.boundaries[:, 4]
     counts.copy_(torch.where(_armed("split", counts.device), counts.clamp(max=1), counts))
 
 

@@ -50,7 +50,7 @@ def decode_call(**changes):
     call = random_batch([70, 3], CPU, new_tokens=[1, 1], dtype=torch.bfloat16)
     plan = DecodePlan(max_requests=2, heads=16, device=CPU, batch_invariant="batch_invariant" in changes)
     call |= {"plan": plan, "table_rows": ints([1, 0], CPU)}
-    call["plan"]._has_schedule = True  # the interpreter cannot build for a GPU
+    call["plan"].state.has_schedule = True  # the interpreter cannot build for a GPU
     call |= {"sink": torch.zeros(16), "kv_scale": torch.ones(1), "q_scale": 2.0}
     return call | {"out": torch.empty(2, 16, 512, dtype=torch.bfloat16), "out_lse": torch.empty(2, 16)} | changes
 
@@ -88,7 +88,7 @@ def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, functi
     checked = launches[:]
     forget_launches(monkeypatch)
     if "plan" in first:
-        first["plan"]._launch_cache = LaunchCache()
+        first["plan"].state.launch_cache = LaunchCache()
 
     function(**first)
     assert launches[len(checked) :] != checked
@@ -165,7 +165,7 @@ def test_a_wrong_merge_is_refused_after_a_right_one(launches):
 def test_arguments_that_need_converting_are_never_repeated(launches, changes):
     call = decode_call(**changes)
     mla_decode(**call)
-    assert not call["plan"]._launch_cache._launches
+    assert not call["plan"].state.launch_cache._launches
 
 
 def test_another_tier_or_alignment_is_no_repeat(launches, monkeypatch):

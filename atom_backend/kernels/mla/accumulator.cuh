@@ -2,14 +2,11 @@
 
 #include "kernels/mla/tile.cuh"
 
-#if BATCH_INVARIANT
-#include "ops/decode/hopper/invariant/inline_combine.cuh"
-#else
-struct InlineCombine {
+// What follows a split's epilogue, unless the operation combines its splits in the same kernel.
+struct NoInlineCombine {
     const Tile tile;
     METHOD void run(const Call&) const {}
 };
-#endif
 
 template <int MMAS, int ACC_SIZE>
 struct PvAccumulator {

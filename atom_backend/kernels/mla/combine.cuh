@@ -1,7 +1,7 @@
 // The split-KV combine: merges the partial results of one work item. The warps of the blocks at its boundaries take its
 // outputs in turn. This is all latency, so a warp asks for everything that it needs at once, and waits for no other.
 
-#include "kernels/mla/call.cuh"
+#include "kernels/mla/rows.cuh"
 
 constexpr int ROW_VECTORS = LATENT / 8;
 constexpr int WARPS = THREADS / 32;

@@ -1,7 +1,7 @@
-// The producer's ways of moving queries and keys into shared memory.
+// How a producer moves 16-bit rows, and so its queries, into shared memory.
 
 #include "kernels/mla/shared_storage.cuh"
-#include "ops/decode/hopper/tile_scheduler.cuh"
+#include "kernels/mla/passes.cuh"
 
 // Where this thread's vector of a part's first chunk goes, in a buffer of `rows` rows.
 DEVICE char* vector_of_pass(char* buffer, int rows, int part, int pass) {
@@ -26,23 +26,4 @@ DEVICE void copy_queries(const Call& call, char* queries, const Tile& tile) {
         for (int part = FRONT; part <= BACK; ++part)
             copy_row_part(vector_of_pass(queries, TILE_ROWS, part, pass), part, row.latent, row.rope, row.real);
     }
-}
-
-// For any page size.
-DEVICE void gather_keys(char* keys, int part, const KeyRows& rows) {
-#pragma unroll
-    for (int pass = 0; pass < KEY_PASSES; ++pass) {
-        const Element* latent = reinterpret_cast<const Element*>(rows.start[pass]);
-        copy_row_part(vector_of_pass(keys, TILE_KEYS, part, pass), part, latent, latent + LATENT, rows.real[pass]);
-    }
-}
-
-DEVICE void copy_keys_by_tma(const Call& call, char* keys, int part, const TmaPass& own, Barrier& loaded) {
-    if (!elect_one()) return;
-    const u32 to = shared_address(keys) + part_offset(part, TILE_KEYS) + 2 * own.pass * group_bytes(part);
-    loaded.expect(2 * group_bytes(part));
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(&call.cache_maps[part]), "r"(first_chunk(part)), "r"(own.slot / 8), "r"(own.page),
-                 "r"(shared_address(&loaded)), "l"(key_policy()) : "memory");
 }

@@ -120,6 +120,7 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
         shared.empty[stage][BACK].arrive();
     }
 
+    template <class Combine = NoInlineCombine>
     METHOD void run() {
         for (u32 step = 0, splits = 0;; ++splits) {
             clear();
@@ -130,7 +131,7 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
                 if (flags & NO_MORE_TILES) return;
                 add_tile(stage, flags & ENDS_SPLIT);
             }
-            const InlineCombine combine{shared.meta[(step - 1) % STAGES].tile};
+            const Combine combine{shared.meta[(step - 1) % STAGES].tile};
             epilogue((step - 1) % STAGES, splits);
             combine.run(call);
         }

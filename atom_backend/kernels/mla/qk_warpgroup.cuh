@@ -24,10 +24,6 @@ struct QkWarpgroup : OnlineSoftmax {
         wgmma_commit();
     }
 
-    METHOD void run() {
-        run([&](const Tile& tile, int) { mask_unseen_keys(tile); });
-    }
-
     // mask_keys(tile, stage) sets the logits of the keys that do not count to -inf.
     template <class MaskKeys>
     METHOD void run(MaskKeys mask_keys) {

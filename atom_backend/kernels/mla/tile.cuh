@@ -8,7 +8,7 @@
 // A wgmma's first operand has 64 rows. They are query rows in a WIDE variant, and otherwise keys or values (swap AB).
 
 #include "kernels/wgmma.cuh"
-#include "kernels/mla/call.cuh"
+#include "kernels/mla/rows.cuh"
 
 constexpr int TILE_KEYS = 64;
 constexpr int QK_WARPS = 4, PV_WARPS = 8;

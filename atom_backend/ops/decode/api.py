@@ -69,7 +69,7 @@ def mla_decode(
     settings = (scale, kv_lora_rank, max_seqlen_q, num_splits, *modes)
     tensors = (kv_cache, block_table, table_rows, seq_lens, cu_seqlens_q, sink, q_scale, kv_scale, out, out_lse)
     signature, addresses = describe((*q_parts, *tensors), settings)
-    if isinstance(plan, DecodePlan) and (cached := plan._launch_cache.find(signature)):
+    if isinstance(plan, DecodePlan) and (cached := plan.state.launch_cache.find(signature)):
         launch, rope_offset, new_out, new_lse = cached
         if q_parts is not q:
             addresses[1] = addresses[0] + rope_offset
@@ -118,13 +118,13 @@ def mla_decode(
     )
     announce_tier("mla_decode", tier, processor.name)
     if tier == "portable":
-        portable.launch(call, plan)
+        portable.launch(call, plan.state)
         return call.out, call.lse
-    launch = hopper.Launch(call, plan)
+    launch = hopper.Launch(call, plan.state)
     launch(list(map(address, call.inputs)), call.out.data_ptr(), address(call.lse))
     if call.sink is sink and (q_parts is q or isinstance(q, torch.Tensor)):  # else `addresses` lacks some
         blanks = Blank(call.out), None if call.lse is None else Blank(call.lse)
-        plan._launch_cache.keep(signature, settings, (launch, kv_lora_rank * q_latent.element_size(), *blanks))
+        plan.state.launch_cache.keep(signature, settings, (launch, kv_lora_rank * q_latent.element_size(), *blanks))
     return call.out, call.lse
 
 
@@ -196,7 +196,7 @@ def _plan_for(call: DecodeCall, max_seqlen_q: int | None, num_splits: int | None
         num_splits=num_splits,
         batch_invariant=batch_invariant,
     )
-    plan._max_seqlen_q = longest
+    plan.state.max_seqlen_q = longest
     plan.update(call.seq_lens, cu_seqlens_q=call.cu_seqlens_q)
     return plan
 
@@ -206,22 +206,22 @@ def _check_plan(
 ) -> None:
     if not isinstance(plan, DecodePlan):
         raise TypeError(f"plan must be a DecodePlan, not {type(plan).__name__}")
-    _, heads, kv_lora_rank = call.q_latent.shape
+    state, (_, heads, kv_lora_rank) = plan.state, call.q_latent.shape
     planned = (
-        *(plan._heads, plan._kv_lora_rank, plan._kv_dtype, plan._device),
-        *(plan._num_splits, plan._batch_invariant, plan._max_requests, plan._max_seqlen_q),
+        *(state.heads, state.kv_lora_rank, state.kv_dtype, state.device),
+        *(state.num_splits, state.batch_invariant, state.max_requests, state.max_seqlen_q),
     )
     needed = (
         *(heads, kv_lora_rank, call.kv_cache.dtype, call.out.device),
-        plan._num_splits if num_splits is None else num_splits,
-        batch_invariant or plan._batch_invariant,
-        max(call.requests, plan._max_requests),
-        max(max_seqlen_q or 0, call.seqlen_q, plan._max_seqlen_q),
+        state.num_splits if num_splits is None else num_splits,
+        batch_invariant or state.batch_invariant,
+        max(call.requests, state.max_requests),
+        max(max_seqlen_q or 0, call.seqlen_q, state.max_seqlen_q),
     )
     if planned != needed:
         name, has, needs = next(
             each for each in zip(_PLAN_SETTINGS, planned, needed, strict=True) if each[1] != each[2]
         )
         raise ValueError(f"plan was built with {name}={has}, but this call needs {needs}")
-    if not plan._has_schedule:
+    if not state.has_schedule:
         raise ValueError("plan has no schedule yet; call plan.update(seq_lens) first")

@@ -37,7 +37,7 @@ class DecodeCall:
 
     @property
     def inputs(self) -> tuple[torch.Tensor | None, ...]:
-        """In the order of `Call` in kernels/mla/call.cuh."""
+        """In the order in which the Hopper launch takes their addresses."""
         return (
             *(self.q_latent, self.q_rope, self.kv_cache),
             *(self.block_table, self.table_rows, self.seq_lens, self.cu_seqlens_q),

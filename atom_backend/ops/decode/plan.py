@@ -1,14 +1,16 @@
 """`DecodePlan`: the schedule and scratch that all layers of a step share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from atom_backend.ops.decode import invariant
-from atom_backend.ops.decode.layout import choose_layout, tile_choices
+from atom_backend.ops.decode.layout import Layout, choose_layout, tile_choices
 from atom_backend.ops.decode.schedule import BOUNDARY_INTS, atom_decode_schedule
 from atom_backend.ops.decode.tuning.lookup import Tuning, tuning_for
+from atom_backend.ops.decode.tuning.table import SplitPolicy
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.launch_cache import LaunchCache
@@ -21,6 +23,27 @@ _MOST_SPLITS = 1024
 
 def check_kv_lora_rank(value: object) -> int:
     return checks.check_choice("kv_lora_rank", checks.check_count("kv_lora_rank", value, 1), LATENT_WIDTHS)
+
+
+@dataclass(slots=True)
+class PlanState:
+    """What a `DecodePlan` holds, for this package's own use. The first eight are its checked arguments."""
+
+    max_requests: int
+    heads: int
+    max_seqlen_q: int
+    kv_lora_rank: int
+    kv_dtype: torch.dtype
+    num_splits: int | None
+    batch_invariant: bool
+    device: torch.device
+    layout: Layout
+    policy: SplitPolicy | None  # None in batch-invariant mode
+    boundaries: torch.Tensor  # the schedule: int32 [workers + 1, BOUNDARY_INTS]
+    partial_out: torch.Tensor = field(init=False)  # float32; the Hopper tier lays out the whole scratch from here
+    partial_lse: torch.Tensor = field(init=False)
+    has_schedule: bool = False
+    launch_cache: LaunchCache[Any] = field(default_factory=LaunchCache)  # of `mla_decode`
 
 
 class DecodePlan:
@@ -54,52 +77,61 @@ class DecodePlan:
         batch_invariant: bool = False,
         allocate_workspace: Callable[[int], torch.Tensor] | None = None,
     ) -> None:
-        self._max_requests = checks.check_count("max_requests", max_requests, 1)
-        self._heads = checks.check_count("heads", heads, 1)
-        self._max_seqlen_q = checks.check_count("max_seqlen_q", max_seqlen_q, 1, 2**30 // self._heads)
-        self._kv_lora_rank = check_kv_lora_rank(kv_lora_rank)
-        self._kv_dtype = checks.check_choice("kv_dtype", kv_dtype, CACHE_DTYPES)
-        self._num_splits = None if num_splits is None else checks.check_count("num_splits", num_splits, 1, _MOST_SPLITS)
-        self._batch_invariant = bool(batch_invariant)
+        max_requests = checks.check_count("max_requests", max_requests, 1)
+        heads = checks.check_count("heads", heads, 1)
+        max_seqlen_q = checks.check_count("max_seqlen_q", max_seqlen_q, 1, 2**30 // heads)
+        kv_lora_rank = check_kv_lora_rank(kv_lora_rank)
+        kv_dtype = checks.check_choice("kv_dtype", kv_dtype, CACHE_DTYPES)
+        num_splits = None if num_splits is None else checks.check_count("num_splits", num_splits, 1, _MOST_SPLITS)
+        batch_invariant = bool(batch_invariant)
         if batch_invariant and num_splits is not None:
             raise ValueError(f"num_splits={num_splits} was given with batch_invariant=True; drop one of them")
         processor = processor_of(torch.device(device))
-        max_requests, heads, max_seqlen_q = self._max_requests, self._heads, self._max_seqlen_q
         tokens = max_requests * max_seqlen_q if max_tokens is None else checks.check_count("max_tokens", max_tokens, 0)
         tiles = tile_choices(processor, heads * max_seqlen_q, kv_dtype)
         if batch_invariant:  # a tile can affect the bits, so no table is even read
-            tile_rows = tiles[0]
+            tile_rows, policy = tiles[0], None
         else:
-            tuning = self._tuning(processor)
+            tuning = self._tuning(processor, heads, kv_dtype)
             tile_rows = tuning.tile_for(heads * max_seqlen_q, tiles)
-            self._policy = tuning.policies[tile_rows]
-        self._layout = layout = choose_layout(
-            processor, max_requests, heads, max_seqlen_q, tokens, tile_rows, self._num_splits, self._batch_invariant
+            policy = tuning.policies[tile_rows]
+        layout = choose_layout(
+            processor, max_requests, heads, max_seqlen_q, tokens, tile_rows, num_splits, batch_invariant
         )
-        self._boundaries = torch.empty(layout.workers + 1, BOUNDARY_INTS.value, dtype=torch.int32, device=device)
-        self._device = self._boundaries.device
-        self._has_schedule = False
-        self._launch_cache: LaunchCache[Any] = LaunchCache()  # of `mla_decode`
+        boundaries = torch.empty(layout.workers + 1, BOUNDARY_INTS.value, dtype=torch.int32, device=device)
+        self.state = PlanState(
+            max_requests=max_requests,
+            heads=heads,
+            max_seqlen_q=max_seqlen_q,
+            kv_lora_rank=kv_lora_rank,
+            kv_dtype=kv_dtype,
+            num_splits=num_splits,
+            batch_invariant=batch_invariant,
+            device=boundaries.device,
+            layout=layout,
+            policy=policy,
+            boundaries=boundaries,
+        )
 
-        out_floats = layout.partial_rows * self._kv_lora_rank
+        out_floats = layout.partial_rows * kv_lora_rank
         scratch = self._allocate(allocate_workspace)[: self.workspace_bytes].view(torch.float32)
-        self._partial_out, self._partial_lse = scratch[:out_floats], scratch[out_floats:]
+        self.state.partial_out, self.state.partial_lse = scratch[:out_floats], scratch[out_floats:]
 
     @property
     def workspace_bytes(self) -> int:
         """The size of the scratch. It does not depend on the lengths."""
-        layout, latent = self._layout, self._kv_lora_rank
+        layout, latent = self.state.layout, self.state.kv_lora_rank
         # The portable tier stores float32 and an LSE; the Hopper tier float16, an LSE and a scale.
         return max(layout.partial_rows * (4 * latent + 4), layout.float16_rows * (2 * latent + 8))
 
-    def _tuning(self, processor: Processor) -> Tuning:
-        return tuning_for(processor, self._kv_dtype in checks.FP8_DTYPES)
+    def _tuning(self, processor: Processor, heads: int, kv_dtype: torch.dtype) -> Tuning:
+        return tuning_for(processor, kv_dtype in checks.FP8_DTYPES)
 
     def _allocate(self, allocate_workspace: Callable[[int], torch.Tensor] | None) -> torch.Tensor:
         if allocate_workspace is None:
-            return torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
+            return torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.state.device)
         name, size = "allocate_workspace's result", self.workspace_bytes
-        workspace = checks.check_tensor(name, allocate_workspace(size), ["bytes"], (torch.uint8,), self._device)
+        workspace = checks.check_tensor(name, allocate_workspace(size), ["bytes"], (torch.uint8,), self.state.device)
         if len(workspace) < size or workspace.data_ptr() % 16 or not workspace.is_contiguous():
             raise ValueError(f"{name} has {len(workspace)} bytes; it needs {size}, contiguous and aligned to 16")
         return workspace
@@ -112,28 +144,28 @@ class DecodePlan:
         Give the query tokens of each request as offsets, or as one count `seqlen_q`, by default `max_seqlen_q`.
         Calls with other lengths than these are still correct, but share their work less evenly.
         """
-        requests = len(checks.check_index_vector("seq_lens", seq_lens, "requests", self._device))
-        checks.check_count("len(seq_lens)", requests, 0, self._max_requests)
+        state = self.state
+        requests = len(checks.check_index_vector("seq_lens", seq_lens, "requests", state.device))
+        checks.check_count("len(seq_lens)", requests, 0, state.max_requests)
         if cu_seqlens_q is None:
-            seqlen_q = self._max_seqlen_q if seqlen_q is None else seqlen_q
-            seqlen_q = checks.check_count("seqlen_q", seqlen_q, 0, self._max_seqlen_q)
+            seqlen_q = state.max_seqlen_q if seqlen_q is None else seqlen_q
+            seqlen_q = checks.check_count("seqlen_q", seqlen_q, 0, state.max_seqlen_q)
         elif seqlen_q is None:
-            checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, requests + 1, self._device)
+            checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, requests + 1, state.device)
         else:
             raise ValueError(f"seqlen_q={seqlen_q} was given with cu_seqlens_q; drop one of them")
-        layout = self._layout
+        layout = state.layout
         step = (
-            *(self._boundaries, seq_lens, or_placeholder(cu_seqlens_q, torch.int32, self._device)),
-            *(-1 if seqlen_q is None else seqlen_q, requests, self._heads, layout.group_rows, layout.workers),
+            *(state.boundaries, seq_lens, or_placeholder(cu_seqlens_q, torch.int32, state.device)),
+            *(-1 if seqlen_q is None else seqlen_q, requests, state.heads, layout.group_rows, layout.workers),
         )
         grid = (layout.workers + 1,)
-        if self._batch_invariant:
+        if (policy := state.policy) is None:
             costs = (invariant.SPLIT_COSTS[layout.tile_rows], invariant.OVERLOADS[layout.tile_rows])
             invariant.atom_decode_invariant_schedule(
                 grid, *step, layout.split_tiles, *costs, layout.pool_rows, num_warps=4
             )
         else:
-            policy = self._policy
             constants = (policy.least_tiles, policy.slack, policy.start_cost, policy.margin)
-            atom_decode_schedule(grid, *step, self._num_splits or 0, *constants, num_warps=4)
-        self._has_schedule = True
+            atom_decode_schedule(grid, *step, state.num_splits or 0, *constants, num_warps=4)
+        state.has_schedule = True

@@ -49,6 +49,15 @@ class SparseCall:
         tiles = sum(-(-source.indices.shape[1] // TILE_KEYS) for source in self.sources)
         return 1 if self.batch_invariant else max(tiles, 1)
 
+    @property
+    def inputs(self) -> tuple[torch.Tensor | None, ...]:
+        """In the order in which the Hopper launch takes their addresses."""
+        first, second = self.sources
+        return (
+            *(self.q_latent, self.q_rope, first.cache, first.indices, first.lengths),
+            *(second.cache, second.indices, second.lengths, self.sink, self.kv_scale),
+        )
+
     def is_aligned(self) -> bool:
         for source in self.sources:
             cache = source.cache

@@ -32,8 +32,8 @@ class _TrialPlan(DecodePlan):
         self._trial = trial
         super().__init__(**settings)
 
-    def _tuning(self, processor: Processor) -> Tuning:
-        return Tuning({self._trial.tile_rows: self._trial.policy}, {self._heads: self._trial.tile_rows})
+    def _tuning(self, processor: Processor, heads: int, kv_dtype: torch.dtype) -> Tuning:
+        return Tuning({self._trial.tile_rows: self._trial.policy}, {heads: self._trial.tile_rows})
 
 
 def _fastest_us(graph: timing.Captured, copies: int) -> float:
@@ -83,9 +83,9 @@ class _Batch:
         plan, graph = self.capture(trials[0], None)
         seq_lens, by_schedule, outcomes = self._inputs.seq_lens, dict[bytes, Outcome](), {}
         for trial in trials:
-            plan._policy = trial.policy
+            plan.state.policy = trial.policy
             plan.update(seq_lens)
-            places = plan._boundaries.cpu().numpy()[:, :3]
+            places = plan.state.boundaries.cpu().numpy()[:, :3]
             if places.tobytes() not in by_schedule:
                 splits = 1 + int((places[:, 2] > 0).sum()) / len(seq_lens)
                 by_schedule[places.tobytes()] = Outcome(self.time_us(graph, f"policy {trial}"), round(splits, 2))

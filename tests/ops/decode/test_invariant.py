@@ -49,7 +49,7 @@ def replanned(batch, plan):
 
 
 def boundaries_inside(plan):
-    return int((plan._boundaries[:, 2] > 0).sum())
+    return int((plan.state.boundaries[:, 2] > 0).sum())
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_request_is_the_same_alone_among_others_and_beside_a_long_one(device, 
     among_short = replanned(batch, plan)
     assert_same_bits(tail(among_short, len(batch["q"]) - new_tokens), tail(beside_long, len(batch["q"]) - new_tokens))
     assert_same_bits(replanned(last_request(batch, new_tokens), plan), tail(beside_long, new_tokens))
-    assert boundaries_inside(plan) >= plan._layout.workers // 2, "a lone request must be shared"
+    assert boundaries_inside(plan) >= plan.state.layout.workers // 2, "a lone request must be shared"
 
 
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -187,7 +187,7 @@ def test_a_prompt_is_the_same_whole_and_in_chunks(device):
 def test_no_worker_of_a_lone_request_gets_more_than_its_largest_split(device):
     plan = DecodePlan(max_requests=1, heads=16, device=device, batch_invariant=True)
     plan.update(ints([70_000], device))
-    assert plan._boundaries[:, 2].diff().max() == 12 or plan._layout.workers < 132
+    assert plan.state.boundaries[:, 2].diff().max() == 12 or plan.state.layout.workers < 132
 
 
 @pytest.mark.parametrize(
@@ -203,8 +203,8 @@ def test_no_worker_gets_two_splits_that_nearly_fill_a_share(
     plan = DecodePlan(max_requests=128, heads=16, max_seqlen_q=max_seqlen_q, device=device, batch_invariant=True)
     plan.update(lengths, seqlen_q=1)
     starts = torch.nn.functional.pad(lengths.cumsum(0) // 64, (1, 0))
-    places = starts[plan._boundaries[:, 0].clamp(max=len(lengths))] + plan._boundaries[:, 2]
-    assert places.diff().max() <= most_tiles or plan._layout.workers < 132
+    places = starts[plan.state.boundaries[:, 0].clamp(max=len(lengths))] + plan.state.boundaries[:, 2]
+    assert places.diff().max() <= most_tiles or plan.state.layout.workers < 132
 
 
 def test_scratch_does_not_grow_with_the_capacity(device):

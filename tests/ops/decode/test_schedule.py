@@ -17,13 +17,13 @@ def splits_of(lengths, new_tokens, device, **settings):
     """For each work item, its splits as (worker, tiles), after checking that the boundaries agree with one another."""
     plan = DecodePlan(max_requests=len(lengths), heads=16, device=device, max_seqlen_q=max(1, *new_tokens), **settings)
     plan.update(ints(lengths, device), cu_seqlens_q=ints([0, *new_tokens], device).cumsum(0).int())
-    boundaries = plan._boundaries[:, :5].tolist()
+    boundaries = plan.state.boundaries[:, :5].tolist()
     places = [tuple(boundary[:3]) for boundary in boundaries]
     assert places == sorted(places)
 
     splits, worker = {}, 0
     for request, (length, tokens) in enumerate(zip(lengths, new_tokens, strict=True)):
-        for group in range(math.ceil(16 * tokens / plan._layout.group_rows)):
+        for group in range(math.ceil(16 * tokens / plan.state.layout.group_rows)):
             assert places[0] <= (request, group, 0)
             while places[worker + 1] <= (request, group, 0):
                 worker += 1

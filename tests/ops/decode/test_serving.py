@@ -64,7 +64,7 @@ def test_graph_captured_short_replays_long(device, own_plan):
     graph.replay()
     assert_attention_close(*result, *decode_reference(**batch))
     if plan:
-        assert (plan._boundaries[:, 2] > 0).sum() >= 0.8 * plan._layout.workers
+        assert (plan.state.boundaries[:, 2] > 0).sum() >= 0.8 * plan.state.layout.workers
 
     before = [tensor.clone() for tensor in result]
     q, offsets = torch.randn(8192, 16, 192, dtype=torch.bfloat16, device=device), ints([0, 8192], device)

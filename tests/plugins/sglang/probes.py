@@ -112,7 +112,7 @@ class Probes:
 
         def broken_update(plan, *args, **kwargs):
             update(plan, *args, **kwargs)
-            plan._boundaries[:, 4].clamp_(max=1)
+            plan.state.boundaries[:, 4].clamp_(max=1)
 
         self._plant("atom_backend.DecodePlan.update", broken_update)
 

@@ -56,7 +56,7 @@ def test_a_real_sweep_writes_a_table_that_plans_use(command, graphs, folder, dev
     assert result.exit_code == 0, result.output
     table = table_in(folder)
     assert torch.__version__.startswith(table.versions["torch"])
-    assert DecodePlan(max_requests=1, heads=16, device=device)._policy == table.decode[16] == BEST
+    assert DecodePlan(max_requests=1, heads=16, device=device).state.policy == table.decode[16] == BEST
     point = Point.model_validate_json(next(folder.glob("*.points")).read_text().splitlines()[1])
     assert list(point.forced_us) == [1, 2, 3] and point.outcome(Trial(16, fit.POLICIES[1])).splits == 3
 
@@ -69,7 +69,7 @@ def test_the_fit_finds_the_best_policy_and_tile(command, measured, folder, devic
     assert (table.held_out.shapes, table.held_out.worst_loss) == (2 * len(shapes.HELD_OUT), 0.01)
     for settings, tile_rows in (({}, 32), ({"batch_invariant": True}, 64)):
         plan = DecodePlan(max_requests=1, heads=64, kv_dtype=torch.float8_e4m3fn, device=device, **settings)
-        assert plan._layout.tile_rows == tile_rows
+        assert plan.state.layout.tile_rows == tile_rows
 
 
 def test_no_checked_shape_is_fitted():

@@ -84,14 +84,14 @@ def test_a_batch_invariant_plan_ignores_a_damaged_table(folder, device):
     (folder / "mine.json").write_text("{")
     plan = DecodePlan(max_requests=1, heads=16, batch_invariant=True, device=device)
     plan.update(torch.tensor([100], dtype=torch.int32, device=device))
-    assert plan._layout.tile_rows == 16
+    assert plan.state.layout.tile_rows == 16
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_splits": 2}, {"max_tokens": 3}])
 def test_a_plan_takes_numpy_sizes(folder, device, settings):
     sizes = {"max_requests": 2, "heads": 4, "max_seqlen_q": 2, "kv_lora_rank": 512} | settings
     plan = DecodePlan(**{name: np.int64(size) for name, size in sizes.items()}, device=device)
-    assert plan._layout == DecodePlan(**sizes, device=device)._layout
+    assert plan.state.layout == DecodePlan(**sizes, device=device).state.layout
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_an_unknown_gpu_gets_every_policy_but_no_tile(folder, is_fp8):
 
 def test_a_tile_that_cannot_serve_the_rows_is_ignored(folder, device):
     write_own(folder / "mine.json", processor_of(device), tile_rows={"16": 64})
-    assert DecodePlan(max_requests=1, heads=16, device=device)._layout.tile_rows == 16
+    assert DecodePlan(max_requests=1, heads=16, device=device).state.layout.tile_rows == 16
 
 
 def test_show_prints_what_a_server_would_use(command, folder, device):

@@ -4,7 +4,7 @@
 #include "kernels/mla/combine.cuh"
 #include "ops/decode/hopper/padding.cuh"
 
-DEVICE SplitItem find_item(const Call& call) {
+DEVICE SplitItem find_item(const DecodeCall& call) {
     const Boundary boundary = call.boundaries[blockIdx.x];
     if (boundary.tile == 0 || boundary.request >= call.requests) return {};
     const QuerySpan span = query_span(call, boundary.request);
@@ -13,7 +13,8 @@ DEVICE SplitItem find_item(const Call& call) {
     return {int(blockIdx.x) - boundary.rank, boundary.count, boundary.rank, span.first_token, first_row, rows};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_decode_hopper_combine(const __grid_constant__ Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    atom_decode_hopper_combine(const __grid_constant__ DecodeCall call) {
     // Only the partial results come from the kernel before this one, and it has waited for all earlier ones.
     let_next_kernel_start();
     const SplitItem item = find_item(call);

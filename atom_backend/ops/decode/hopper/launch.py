@@ -1,22 +1,36 @@
 """Builds and launches the Hopper decode kernels."""
 
 import functools
-import struct
 from collections.abc import Sequence
 
 import torch
 
+from atom_backend.kernels.structs import CALL, call_shape_fields
 from atom_backend.ops.decode import invariant
 from atom_backend.ops.decode.args import DecodeCall
-from atom_backend.ops.decode.plan import DecodePlan
-from atom_backend.runtime.cuda_kernel import CudaKernel, divisor_fields
+from atom_backend.ops.decode.plan import PlanState
+from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import H100, only_building
-from atom_backend.runtime.strides import lse_strides
+from atom_backend.runtime.structs import DIVISOR, I64, INT, POINTER, TENSOR_MAP, Packer, Struct, divisor_fields
 from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, plain_tensor_map, swizzled_tensor_map
 
-_HEAD_FIELDS, _TAIL_FIELDS = "128s128s13P", "2P12qiIIiII9i2f"  # only the head differs between a step's layers
-CALL_FIELDS = _HEAD_FIELDS + _TAIL_FIELDS  # `Call` in kernels/mla/call.cuh
-_HEAD, _TAIL = struct.Struct(_HEAD_FIELDS), struct.Struct(f"{_TAIL_FIELDS}64x")  # with room for the compiler's padding
+DECODE_CALL = Struct(  # in call.cuh
+    "DecodeCall",
+    CALL,
+    **dict.fromkeys(("table", "table_rows", "seq_lens", "cu_seqlens_q"), POINTER),
+    cache_maps=[TENSOR_MAP] * 2,
+    cache=POINTER,
+    boundaries=POINTER,
+    **dict.fromkeys(("cache_page", "cache_slot", "table_row", "table_step"), I64),
+    has_cache_maps=INT,
+    page_size=DIVISOR,
+    **dict.fromkeys(("tokens", "seqlen_q", "pages", "table_height", "most_keys", "causal", "requests"), INT),
+)
+_PACKER = Packer(
+    DECODE_CALL,
+    *("q_latent", "q_rope", "cache", "table", "table_rows", "seq_lens", "cu_seqlens_q", "sink", "q_scale", "kv_scale"),
+    *("out", "lse", "cache_maps[0]", "cache_maps[1]"),
+)
 _STAGE_META_BYTES, _SOFTMAX_SCRATCH_BYTES = 1280, 2560  # bound the rest of `SharedStorage`
 _MOST_FP8_STAGES = 5
 _FP8_ROW_PADDING = 16  # see fp8/shared_storage.cuh
@@ -64,7 +78,7 @@ def _kernels(
         "ops/decode/hopper/fp8/attend.cu" if fp8 else "ops/decode/hopper/attend.cu",
         "atom_decode_hopper_fp8" if fp8 else "atom_decode_hopper",
         variant | roles | {"ROPE": rope, "SHARED_BYTES": shared_bytes},
-        fields=CALL_FIELDS,
+        parameter=DECODE_CALL,
         threads=512,
         shared_bytes=shared_bytes,
         device=device,
@@ -74,7 +88,7 @@ def _kernels(
         "ops/decode/hopper/invariant/combine.cu" if split_tiles else "ops/decode/hopper/combine.cu",
         "atom_decode_hopper_invariant_combine" if split_tiles else "atom_decode_hopper_combine",
         variant | {"THREADS": threads},
-        fields=CALL_FIELDS,
+        parameter=DECODE_CALL,
         threads=threads,
         shared_bytes=0,
         device=device,
@@ -104,39 +118,45 @@ def _cache_maps(
 class Launch:
     """Serves every call that differs from this one only in its tensors' addresses."""
 
-    def __init__(self, call: DecodeCall, plan: DecodePlan) -> None:
-        layout, cache, partials = plan._layout, call.kv_cache, plan._partial_out.data_ptr()
-        tokens, heads, latent = call.q_latent.shape
+    def __init__(self, call: DecodeCall, plan: PlanState) -> None:
+        layout, cache, partials = plan.layout, call.kv_cache, plan.partial_out.data_ptr()
+        tokens, _, latent = call.q_latent.shape
         (pages, page_size, width), element_bytes = cache.shape, cache.element_size()
         is_fp8, fp8_queries, building = element_bytes == 1, call.q_latent.element_size() == 1, only_building()
         variant = (call.out.dtype, is_fp8, fp8_queries, latent, width - latent, layout.tile_rows, layout.split_tiles)
         self._attend, self._combine = _kernels(cache.device, *variant, building)
         self._combines = layout.partial_rows > 0 or call.cu_seqlens_q is not None  # else nothing to combine or pad
-        self._grid, self._boundaries = (
-            (layout.workers if tokens else 0, layout.group_tiles),
-            plan._boundaries.data_ptr(),
-        )
+        self._grid = (layout.workers if tokens else 0, layout.group_tiles)
         self._cache = (cache.device.index, tuple(cache.shape), cache.stride(), is_fp8, latent, building)
-        query_strides = (*call.q_latent.stride()[:2], *call.q_rope.stride()[:2])
-        self._tail = _TAIL.pack(
-            *(partials, partials + 2 * latent * layout.float16_rows),  # the statistics follow the outputs
-            *([stride // 2 for stride in query_strides] if fp8_queries else query_strides),
-            *(stride * element_bytes for stride in cache.stride()[:2]),
-            *call.block_table.stride(),
-            *call.out.stride()[:2],
-            *lse_strides(call.lse),
-            *divisor_fields(heads),
-            *divisor_fields(page_size),
-            *(layout.workers, call.requests, tokens, call.seqlen_q, pages),
-            *(call.block_table.shape[0], call.most_keys, call.causal),
-            _cache_maps(cache.data_ptr(), *self._cache) is not None,
-            *(call.logit_scale, call.value_scale),
+        self._pack = _PACKER.bind(
+            {
+                **call_shape_fields(call.q_latent, call.q_rope, call.out, call.lse),
+                "partial_out": partials,
+                "partial_stats": partials + 2 * latent * layout.float16_rows,  # they follow the outputs
+                "logit_scale": call.logit_scale,
+                "value_scale": call.value_scale,
+                "workers": layout.workers,
+                "boundaries": plan.boundaries.data_ptr(),
+                "cache_page": cache.stride(0) * element_bytes,
+                "cache_slot": cache.stride(1) * element_bytes,
+                "table_row": call.block_table.stride(0),
+                "table_step": call.block_table.stride(1),
+                "has_cache_maps": _cache_maps(cache.data_ptr(), *self._cache) is not None,
+                **divisor_fields("page_size", page_size),
+                "tokens": tokens,
+                "seqlen_q": call.seqlen_q,
+                "pages": pages,
+                "table_height": call.block_table.shape[0],
+                "most_keys": call.most_keys,
+                "causal": call.causal,
+                "requests": call.requests,
+            }
         )
 
     def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
         """`inputs` are the addresses that `DecodeCall.inputs` lists."""
         front, back = _cache_maps(inputs[2], *self._cache) or (NO_TENSOR_MAP, NO_TENSOR_MAP)
-        parameter = _HEAD.pack(front, back, *inputs, self._boundaries, out, lse) + self._tail
+        parameter = self._pack((*inputs, out, lse, front, back))
         self._attend.launch(self._grid, parameter)
         if self._combines:
             self._combine.launch(self._grid, parameter)

@@ -1,9 +1,9 @@
 // Fills the rows that belong to no request.
 
-#include "kernels/mla/call.cuh"
+#include "ops/decode/hopper/call.cuh"
 
 // Tokens before the first offset, and from the highest on, are padding. A warp fills a row at a time.
-DEVICE void fill_padding(const Call& call) {
+DEVICE void fill_padding(const DecodeCall& call) {
     constexpr int WARPS = THREADS / 32, ROW_VECTORS = LATENT / 8;
     const int lane = threadIdx.x % 32, start = min(max(call.cu_seqlens_q[0], 0), call.tokens);
     int end = max(call.cu_seqlens_q[call.requests], start);

@@ -1,27 +1,12 @@
 // Walks a block's stretch of the schedule, and finds its keys and queries in global memory.
 
-#include "kernels/mla/tile.cuh"
+#include "kernels/mla/passes.cuh"
+#include "ops/decode/hopper/call.cuh"
 #if BATCH_INVARIANT
 #include "ops/decode/hopper/invariant/load_splits.cuh"
 #endif
 
-// A pass moves 16 rows: eight neighbouring threads take the eight vectors of one row's chunk.
-constexpr int PASS_ROWS = 16;
 constexpr int KEY_PASSES = TILE_KEYS / PASS_ROWS;
-
-DEVICE int row_of_pass(int pass) { return pass * PASS_ROWS + threadIdx.x % WARPGROUP / 8; }
-
-struct QueryRow {
-    const Element *latent, *rope;
-    bool real;
-};
-
-DEVICE QueryRow query_row(const Call& call, const Tile& tile, int pass) {
-    const int row = tile.first_row + row_of_pass(pass);
-    const int token = tile.span.first_token + call.heads.quotient(row), head = call.heads.remainder(row);
-    return {call.q_latent + token * call.latent_token + head * call.latent_head,
-            call.q_rope + token * call.rope_token + head * call.rope_head, row < tile.span.tokens * call.heads.value};
-}
 
 // The pages of this thread's keys in one tile.
 struct Pages {
@@ -29,7 +14,7 @@ struct Pages {
 };
 
 // Bounded by the table, not the length, so that the two are fetched side by side.
-DEVICE Pages look_up_pages(const Call& call, int table_row, int first_key) {
+DEVICE Pages look_up_pages(const DecodeCall& call, int table_row, int first_key) {
     Pages pages;
 #pragma unroll
     for (int pass = 0; pass < KEY_PASSES; ++pass) {
@@ -46,7 +31,7 @@ struct KeyRows {
     bool real[KEY_PASSES];
 };
 
-DEVICE KeyRows key_rows(const Call& call, const Pages& pages, int first_key, int length) {
+DEVICE KeyRows key_rows(const DecodeCall& call, const Pages& pages, int first_key, int length) {
     KeyRows rows;
 #pragma unroll
     for (int pass = 0; pass < KEY_PASSES; ++pass) {
@@ -66,7 +51,7 @@ struct TmaPass {
     u32 slot;
 };
 
-DEVICE TmaPass tma_pass(const Call& call, const Pages& pages, int first_key) {
+DEVICE TmaPass tma_pass(const DecodeCall& call, const Pages& pages, int first_key) {
     const int pass = __shfl_sync(ALL_LANES, warp_in_group(), 0);
     const int* of_pass = pages.of_pass;
     const int page = pass < 2 ? (pass == 0 ? of_pass[0] : of_pass[1]) : pass == 2 ? of_pass[2] : of_pass[3];
@@ -81,7 +66,7 @@ DEVICE void advance(Tile& tile) {
 // Calls producer.load_split(first tile, row of the table, the tile's pages, end of the keys) for each split.
 // A split must get at least one tile, if only a masked one, so that its rows are always written.
 template <class Producer>
-DEVICE void for_each_split(const Call& call, Producer& producer) {
+DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
     const int worker = blockIdx.x;
     const Boundary start = load_place(call.boundaries + worker), end = load_place(call.boundaries + worker + 1);
     int request = start.request, group = start.group, first_key = start.tile * TILE_KEYS;

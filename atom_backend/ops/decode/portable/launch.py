@@ -3,7 +3,7 @@
 import torch
 
 from atom_backend.ops.decode.args import DecodeCall
-from atom_backend.ops.decode.plan import DecodePlan
+from atom_backend.ops.decode.plan import PlanState
 from atom_backend.ops.decode.portable.attend import atom_decode_portable
 from atom_backend.ops.decode.portable.combine import atom_decode_portable_combine
 from atom_backend.runtime.checks import FP8_DTYPES
@@ -30,8 +30,8 @@ def _tiling(processor: Processor, tile_rows: int, dtype: torch.dtype, aligned: b
     return {"STEP_KEYS": step_keys, "num_warps": 8, "num_stages": 2}
 
 
-def launch(call: DecodeCall, plan: DecodePlan) -> None:
-    layout, device = plan._layout, call.out.device
+def launch(call: DecodeCall, plan: PlanState) -> None:
+    layout, device = plan.layout, call.out.device
     tokens, heads, latent = call.q_latent.shape
     shared = (
         call.out,
@@ -41,9 +41,9 @@ def launch(call: DecodeCall, plan: DecodePlan) -> None:
         call.lse is not None,
         or_placeholder(call.sink, torch.float32, device),
         call.sink is not None,
-        plan._partial_out,
-        plan._partial_lse,
-        plan._boundaries,
+        plan.partial_out,
+        plan.partial_lse,
+        plan.boundaries,
         or_placeholder(call.cu_seqlens_q, torch.int32, device),
         call.seqlen_q,
         call.requests,

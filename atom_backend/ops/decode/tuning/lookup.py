@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from atom_backend import envs
 from atom_backend.ops.decode.tuning.table import DamagedTable, SplitPolicy, TuningTable, UnknownFormat, read_table
 from atom_backend.runtime.devices import Processor
 from atom_backend.runtime.folders import config_folder
@@ -30,7 +31,7 @@ class Tuning:
 
 
 def _named_folder() -> str:
-    return os.environ.get("ATOM_TUNING_DIR", "").strip()
+    return envs.TUNING_DIR.get()
 
 
 def user_folder() -> Path:

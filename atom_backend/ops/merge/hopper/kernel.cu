@@ -4,7 +4,7 @@
 
 #include "kernels/merge.cuh"
 
-struct Arguments {
+struct Arguments {  // `ARGUMENTS` in launch.py
     Strided<Element> out, a, b;
     Strided<float> out_lse, a_lse, b_lse;
     Divisor heads;

@@ -1,20 +1,27 @@
 """Launches the Hopper merge kernel, `kernel.cu`."""
 
 import functools
-import struct
 from collections.abc import Sequence
 
 import torch
 
-from atom_backend.runtime.cuda_kernel import CudaKernel, divisor_fields
+from atom_backend.kernels.structs import STRIDED_LSE, STRIDED_ROWS, strided_fields
+from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import only_building
-from atom_backend.runtime.strides import lse_strides
+from atom_backend.runtime.structs import DIVISOR, INT, Packer, Struct, divisor_fields
 
 _THREADS = 128
 # How many lanes share a row, for each head size.
 _ROW_LANES = {128: 16, 192: 8, 256: 8, 512: 16}
-_STRIDES, _TAIL = struct.Struct("2q"), struct.Struct("iII2i")
-_FIELDS = f"P{_STRIDES.size}s" * 6 + f"{_TAIL.size}s"  # `Arguments` in kernel.cu
+ARGUMENTS = Struct(  # in kernel.cu
+    "Arguments",
+    **dict.fromkeys(("out", "a", "b"), STRIDED_ROWS),
+    **dict.fromkeys(("out_lse", "a_lse", "b_lse"), STRIDED_LSE),
+    heads=DIVISOR,
+    tokens=INT,
+    tokens_with_context=INT,
+)
+_PACKER = Packer(ARGUMENTS, "a.first", "a_lse.first", "b.first", "b_lse.first", "out.first", "out_lse.first")
 
 
 def has_variant(dtype: torch.dtype, head_dim: int) -> bool:
@@ -32,7 +39,7 @@ def _kernel(head_dim: int, dtype: torch.dtype, device: torch.device, _only_build
             "THREADS": _THREADS,
             "ROW_LANES": _ROW_LANES[head_dim],
         },
-        fields=_FIELDS,
+        parameter=ARGUMENTS,
         threads=_THREADS,
         shared_bytes=0,
         device=device,
@@ -54,13 +61,10 @@ class Launch:
         tokens, heads, head_dim = out.shape
         self._kernel = _kernel(head_dim, out.dtype, out.device, only_building())
         self._grid = (-(-tokens * heads * _ROW_LANES[head_dim] // _THREADS), 1)
-        strides = (*(each.stride()[:2] for each in (out, a[0], b[0])), *map(lse_strides, (out_lse, a[1], b[1])))
-        self._strides = [_STRIDES.pack(*each) for each in strides]
-        self._tail = _TAIL.pack(*divisor_fields(heads), tokens, tokens_with_context)
+        strides = strided_fields(out=out, a=a[0], b=b[0], out_lse=out_lse, a_lse=a[1], b_lse=b[1])
+        counts = {**divisor_fields("heads", heads), "tokens": tokens, "tokens_with_context": tokens_with_context}
+        self._pack = _PACKER.bind(strides | counts)
 
     def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
         """`inputs` are the addresses of side a's output and LSE, and of side b's."""
-        a, a_lse, b, b_lse = inputs
-        of_out, of_a, of_b, of_lse, of_a_lse, of_b_lse = self._strides
-        fields = out, of_out, a, of_a, b, of_b, lse, of_lse, a_lse, of_a_lse, b_lse, of_b_lse, self._tail
-        self._kernel.launch(self._grid, self._kernel.pack(*fields))
+        self._kernel.launch(self._grid, self._pack((*inputs, out, lse)))

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from atom_backend.kernels.structs import STRIDED_LSE, STRIDED_ROWS, strided_fields
 from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import Processor, only_building
-from atom_backend.runtime.strides import lse_strides
+from atom_backend.runtime.structs import FLOAT, INT, POINTER, TENSOR_MAP, Packer, Struct
 from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 
 _TILE_ROWS = 128
@@ -20,7 +21,21 @@ _TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
 # Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
 _SPLIT_WAVES = 3
 _FEWEST_KEYS_TO_SPLIT = 1024
-_FIELDS = "128s" * 3 + "Pqq" * 4 + "5Pf8i"  # `Arguments` in layout.cuh
+ARGUMENTS = Struct(  # in layout.cuh
+    "Arguments",
+    **dict.fromkeys(("q", "k", "v"), TENSOR_MAP),
+    **dict.fromkeys(("out", "state"), STRIDED_ROWS),
+    **dict.fromkeys(("out_lse", "state_lse"), STRIDED_LSE),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "sink", "counters", "partials"), POINTER),
+    scale_log2=FLOAT,
+    **dict.fromkeys(("causal", "requests", "q_tokens", "k_tokens", "state_tokens"), INT),
+    **dict.fromkeys(("heads", "heads_per_kv_head", "sm_count"), INT),
+)
+_PACKER = Packer(
+    ARGUMENTS,
+    *("q", "k", "v", "out.first", "state.first", "out_lse.first", "state_lse.first"),
+    *("cu_seqlens_q", "cu_seqlens_k", "sink", "counters", "partials"),
+)
 
 
 def has_variant(dtype: torch.dtype, qk_dim: int, v_dim: int) -> bool:
@@ -46,7 +61,7 @@ def _kernel(qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device, _
         "ops/prefill/hopper/kernel.cu",
         "atom_prefill_hopper",
         defines,
-        fields=_FIELDS,
+        parameter=ARGUMENTS,
         threads=384,
         shared_bytes=shared_bytes,
         device=device,
@@ -84,14 +99,19 @@ class Launch:
             self._counters = 1
         tile_keys = _TILE_KEYS[qk_dim, v_dim]
         self._maps = _tensor_map(call.q, _TILE_ROWS), _tensor_map(call.k, tile_keys), _tensor_map(call.v, tile_keys)
-        self._strides = (
-            *(call.out.stride()[:2], call.state_out.stride()[:2]),
-            *(lse_strides(call.out_lse), lse_strides(call.state_lse)),
-        )
-        self._tail = (
-            call.scale * math.log2(math.e),
-            *(call.causal, call.requests, tokens, k_tokens, call.state_tokens, heads, heads // kv_heads),
-            processor.sm_count,
+        self._pack = _PACKER.bind(
+            {
+                **strided_fields(out=call.out, state=call.state_out, out_lse=call.out_lse, state_lse=call.state_lse),
+                "scale_log2": call.scale * math.log2(math.e),
+                "causal": call.causal,
+                "requests": call.requests,
+                "q_tokens": tokens,
+                "k_tokens": k_tokens,
+                "state_tokens": call.state_tokens,
+                "heads": heads,
+                "heads_per_kv_head": heads // kv_heads,
+                "sm_count": processor.sm_count,
+            }
         )
 
     def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
@@ -106,11 +126,8 @@ class Launch:
             self._kernel.clear(scratch, self._counters)
             counters = scratch.data_ptr()
             partials = counters + 4 * counter_words if self._partial_floats else 0
-        maps, strides = self._maps, self._strides
-        self._kernel(
-            (self._blocks, 1),
-            *(maps[0](q), maps[1](k), maps[2](v)),
-            *(out, *strides[0], state_out or out, *strides[1], lse, *strides[2], state_lse, *strides[3]),
-            *(cu_seqlens_q, cu_seqlens_k, sink, counters, partials),
-            *self._tail,
+        maps = self._maps
+        tensors = maps[0](q), maps[1](k), maps[2](v), out, state_out or out, lse, state_lse
+        self._kernel.launch(
+            (self._blocks, 1), self._pack((*tensors, cu_seqlens_q, cu_seqlens_k, sink, counters, partials))
         )

@@ -19,7 +19,7 @@ constexpr int V_PANELS = V_DIM / PANEL_COLUMNS;
 
 DEVICE u32 swizzled(u32 panel, int row, int vector) { return panel + row * ROW_BYTES + (vector ^ row % 8) * 16; }
 
-struct Arguments {
+struct Arguments {  // `ARGUMENTS` in launch.py
     TensorMap q, k, v;
     Strided<Element> out, state;
     Strided<float> out_lse, state_lse;

@@ -43,10 +43,10 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
         GatheringProducer{call, shared}.run();
     } else if (role == 1) {
         if constexpr (ACC_NEEDS_REGISTERS) lower_registers<QK_REGISTERS>();
-        QkWarpgroup qk{{call.rows, shared.scratch}, shared};
+        QkWarpgroup qk{{call, shared.scratch}, shared};
         qk.run([&](const Tile&, int stage) { mask_skipped_keys(qk.logits, shared.seen[stage]); });
     } else {
         if constexpr (ACC_NEEDS_REGISTERS) raise_registers<160>();
-        PvWarpgroup{{}, call.rows, shared, role - 2}.run();
+        PvWarpgroup{{}, call, shared, role - 2}.run();
     }
 }

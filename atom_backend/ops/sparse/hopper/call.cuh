@@ -38,9 +38,8 @@ struct TokenSchedule {
     Divisor split_workers;
 };
 
-// `launch.py` fills this in, in this order.
-struct SparseCall {
-    Call rows;  // the queries, outputs and partial results, as the main loop takes them
+// `SPARSE_CALL` in parameter.py.
+struct SparseCall : Call {
     Source sources[2];
     TokenSchedule schedule;
     u64 key_policy;  // for L2

@@ -39,7 +39,7 @@ struct Fp8Part {
 
     // In place of a skipped key, queries are read: the compiler would wait for a predicated load at once.
     METHOD void read(const SparseCall& call, const Located& tile) {
-        const u64 harmless = u64(call.rows.q_latent + max(tile.token, 0) * call.rows.latent_token);
+        const u64 harmless = u64(call.q_latent + max(tile.token, 0) * call.latent_token);
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
             const u64 key = of_pass(tile.key ? tile.key : harmless, pass);

@@ -1,26 +1,21 @@
 """Builds and launches the Hopper sparse kernels."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
 
-from atom_backend.ops.decode.hopper.launch import CALL_FIELDS as DENSE_FIELDS
-from atom_backend.ops.sparse.args import Source, SparseCall
-from atom_backend.ops.sparse.formats import KvFormat, slot_stride
+from atom_backend.ops.sparse.args import SparseCall
+from atom_backend.ops.sparse.formats import KvFormat
+from atom_backend.ops.sparse.hopper.parameter import PACKER, SPARSE_CALL, schedule_fields, shape_fields
 from atom_backend.ops.sparse.hopper.schedule import schedule_tokens
-from atom_backend.ops.sparse.hopper.unpacking import UnpackedCopy, copy_for, groups_of
+from atom_backend.ops.sparse.hopper.unpacking import UnpackedCopy, copy_for
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_for
-from atom_backend.runtime.cuda_kernel import CudaKernel, divisor_fields
+from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import only_building, processor_of
 from atom_backend.runtime.placeholders import address
-from atom_backend.runtime.strides import lse_strides
-from atom_backend.runtime.tensor_map import NO_TENSOR_MAP
 
-_SOURCE_FIELDS = "3P4qiII3i"
-_CALL_FIELDS = f"{DENSE_FIELDS}{-struct.calcsize(DENSE_FIELDS) % 64}x{2 * _SOURCE_FIELDS}2iiIIQ5P3i"  # see call.cuh
-_NO_COPY = (0,) * 7
+_NO_COPY = (0,) * 5
 _META_BYTES = 5 * 1024  # what `SparseSharedStorage` holds beside keys and queries
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
@@ -79,7 +74,7 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _META_BYTES
         # Holding back gains nothing on V4's short key lists, which are those without a rope.
         roles |= {"READS_COPY": variant.reads_copy, "HOLDS_BACK": rows == 64 and variant.rope > 0 and not variant.fp8}
-    build = functools.partial(CudaKernel, fields=_CALL_FIELDS, device=device)
+    build = functools.partial(CudaKernel, parameter=SPARSE_CALL, device=device)
     macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
     attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)
     threads = 512 if rows == 64 else 256
@@ -93,22 +88,11 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
 def _unpacking_kernels(device: torch.device, variant: _Variant, building: bool) -> list[CudaKernel]:
     """In the order of their launches."""
     macros = {**variant.macros, "WIDE": False, "THREADS": 512}
-    build = functools.partial(CudaKernel, fields=_CALL_FIELDS, threads=512, shared_bytes=0, device=device)
+    build = functools.partial(CudaKernel, parameter=SPARSE_CALL, threads=512, shared_bytes=0, device=device)
     return [
         build(f"ops/sparse/hopper/unpack/{name}.cu", f"atom_sparse_hopper_{name}", macros, starts_early=name != "mark")
         for name in ("mark", "place", "fill")
     ]
-
-
-def _source_fields(source: Source, kv_format: KvFormat, first_group: int) -> tuple[int, ...]:
-    cache, indices = source.cache, source.indices
-    return (
-        *(cache.data_ptr(), indices.data_ptr(), address(source.lengths)),
-        *(cache.stride(0) * cache.element_size(), slot_stride(cache, kv_format) * cache.element_size()),
-        *indices.stride(),
-        *divisor_fields(cache.shape[1]),
-        *(source.slots, indices.shape[1], first_group),
-    )
 
 
 class _Attention:
@@ -122,24 +106,19 @@ class _Attention:
         self._workspace = workspace_for(call) if schedule.split_tokens else None
         partials, partial_rows = address(self._workspace), row_tiles * 2 * schedule.workers * variant.tile_rows
         reads_keys_once = row_tiles == 1 and tokens <= _MOST_DECODE_ROUNDS * sm_count
-        self.parameter = self._attend.pack(
-            # Dense decode's `Call`, without its cache, table and schedule.
-            *(NO_TENSOR_MAP, NO_TENSOR_MAP),
-            *(call.q_latent.data_ptr(), call.q_rope.data_ptr(), 0, 0, 0, 0, 0),
-            *(address(call.sink), 0, address(call.kv_scale), 0, call.out.data_ptr(), address(call.lse)),
-            *(partials, partials + 2 * latent * partial_rows),  # the statistics follow the outputs
-            *(*call.q_latent.stride()[:2], *call.q_rope.stride()[:2], 0, 0, 0, 0),
-            *(*call.out.stride()[:2], *lse_strides(call.lse)),
-            *(*divisor_fields(heads), 0, 0, 0),
-            *(schedule.workers, 0, 0, 0, 0, 0, 0, 0, 0),
-            *(call.logit_scale, call.value_scale),
-            *_source_fields(call.sources[0], call.kv_format, 0),
-            *_source_fields(call.sources[1], call.kv_format, groups_of(call.sources[0])),
-            *(schedule.whole_tokens, schedule.split_tokens, *divisor_fields(schedule.split_workers)),
-            _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
-            *(copy.fields if copy else _NO_COPY),
-            variant.reads_copy,
+        fields = {
+            "key_policy": _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
+            "copy.all_groups": copy.all_groups if copy else 0,
+            "copy.capacity": copy.capacity if copy else 0,
+            "reads_copy": variant.reads_copy,
+        }
+        pack = PACKER.bind(shape_fields(call) | schedule_fields(schedule) | fields)
+        scratch = (
+            partials,
+            partials + 2 * latent * partial_rows,
+            *(copy.addresses(copy.workspace.data_ptr()) if copy else _NO_COPY),
         )
+        self.parameter = pack((*map(address, (*call.inputs, call.out, call.lse)), *scratch))
 
     def launch(self) -> None:
         self._attend.launch((self._schedule.workers, self._row_tiles), self.parameter)

@@ -30,17 +30,17 @@ struct GatheringProducer {
 
     METHOD void load_queries(int token) {
         shared.queries_free.wait(splits++ - 1);
-        copy_queries(call.rows, shared.queries, description(token, 0));
+        copy_queries(call, shared.queries, description(token, 0));
     }
 
     // The queries' buffer falls free only just before they are needed, so they should be near by then.
     METHOD void prefetch_queries(const Step& step) const {
         if (!(step.flags & STARTS_SPLIT)) return;
         const int head = first_row_of(0) + threadIdx.x / 32 + threadIdx.x % 32 * PRODUCER_WARPS;
-        if (head >= min(first_row_of(0) + TILE_ROWS, call.rows.heads.value)) return;
-        const Element* latent = call.rows.q_latent + step.token * call.rows.latent_token + head * call.rows.latent_head;
+        if (head >= min(first_row_of(0) + TILE_ROWS, call.heads.value)) return;
+        const Element* latent = call.q_latent + step.token * call.latent_token + head * call.latent_head;
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(latent), "n"(2 * LATENT) : "memory");
-        if (ROPE) prefetch_line(call.rows.q_rope + step.token * call.rows.rope_token + head * call.rows.rope_head);
+        if (ROPE) prefetch_line(call.q_rope + step.token * call.rope_token + head * call.rope_head);
     }
 
     METHOD Step look_ahead() {

@@ -9,7 +9,17 @@ from atom_backend.ops.topk.args import MAX_K, TopkCall, strides_of
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import Processor, only_building
 from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.structs import I64, INT, POINTER, Packer, Struct
 
+_ADDRESSES = ("vectors_end", "scores", "lengths", "row_starts", "page_table", "table_rows", "offsets", "out", "raw_out")
+PARAMS = Struct(  # in row.cuh
+    "Params",
+    **dict.fromkeys(_ADDRESSES, POINTER),
+    **dict.fromkeys(("score_stride", "table_stride", "out_stride", "raw_stride"), I64),
+    **dict.fromkeys(("table_step", "out_step", "raw_step", "width", "k", "page_size", "table_height", "longest"), INT),
+    **dict.fromkeys(("draft_rows", "compress_ratio", "lengths_are_ends"), INT),
+)
+_PACKER = Packer(PARAMS, *_ADDRESSES)
 SOLO_COLUMNS = 32_768  # a row of up to this many is left to one block of its cluster
 MOST_PARTS = 16
 
@@ -85,7 +95,7 @@ def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, build
         "ops/topk/hopper/kernel.cu",
         "atom_topk",
         defines,
-        fields="9P4q11i",
+        parameter=PARAMS,
         threads=variant.threads,
         shared_bytes=shared_bytes,
         device=device,
@@ -117,14 +127,20 @@ def topk_hopper(call: TopkCall, processor: Processor) -> None:
 def launch(kernel: CudaKernel, call: TopkCall, parts: int) -> None:
     scores = call.scores
     inputs = (scores, call.lengths, call.row_starts, call.page_table, call.table_rows, call.offsets)
-    strides, steps = zip(*map(strides_of, (call.page_table, call.out, call.raw_out)), strict=True)
+    fields = {
+        "score_stride": scores.stride(0),
+        "width": scores.shape[1],
+        "k": call.k,
+        "page_size": call.page_size,
+        "table_height": call.table_height,
+        "longest": call.longest,
+        "draft_rows": call.draft_rows,
+        "compress_ratio": call.compress_ratio,
+        "lengths_are_ends": call.lengths_are_ends,
+    }
+    fields["table_stride"], fields["table_step"] = strides_of(call.page_table)
+    fields["out_stride"], fields["out_step"] = strides_of(call.out)
+    fields["raw_stride"], fields["raw_step"] = strides_of(call.raw_out)
     storage = scores.untyped_storage()
-    kernel(
-        (len(scores) * parts, 1),
-        (storage.data_ptr() + storage.nbytes()) // 16 * 16,
-        *map(address, (*inputs, call.out, call.raw_out)),
-        *(scores.stride(0), *strides, *steps),
-        *(scores.shape[1], call.k, call.page_size, call.table_height, call.longest),
-        *(call.draft_rows, call.compress_ratio, call.lengths_are_ends),
-        cluster=parts,
-    )
+    addresses = (storage.data_ptr() + storage.nbytes()) // 16 * 16, *map(address, (*inputs, call.out, call.raw_out))
+    kernel.launch((len(scores) * parts, 1), _PACKER.bind(fields)(addresses), parts)

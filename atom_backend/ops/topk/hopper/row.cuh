@@ -2,7 +2,7 @@
 
 #include "ops/topk/hopper/select.cuh"
 
-struct Params {  // `launch.py` packs this
+struct Params {  // `PARAMS` in launch.py
     const Score *vectors_end, *scores;  // the first is where the storage's last whole 16 bytes end
     const int *lengths, *row_starts, *page_table, *table_rows, *offsets;  // all but the first may be null
     int *out, *raw_out;                                                   // and so may raw_out

@@ -6,7 +6,7 @@
 constexpr u32 IN_FLIGHT = 2;  // more tiles would only make the first arrive later
 
 struct Producer {
-    const Call& call;
+    const DecodeCall& call;
     SharedStorage& shared;
     u32 steps = 0;
 

@@ -86,6 +86,7 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
         }
     }
 
+    template <class Combine = NoInlineCombine>
     METHOD void run() {
         for (u32 step = 0, splits = 0;; ++splits) {
             clear();
@@ -98,7 +99,7 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
                 if (flags & ENDS_SPLIT) break;
                 shared.empty[stage].arrive();
             }
-            const InlineCombine combine{shared.meta[step % STAGES].tile};
+            const Combine combine{shared.meta[step % STAGES].tile};
             epilogue(shared.meta[step % STAGES], splits);  // the last tile keeps its stage for the metadata
             shared.empty[step++ % STAGES].arrive();
             combine.run(call);

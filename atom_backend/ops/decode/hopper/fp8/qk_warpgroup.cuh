@@ -73,7 +73,9 @@ struct QkWarpgroup : OnlineSoftmax {
         pin(logits);
     }
 
-    METHOD void run() {
+    // mask_keys(tile, stage) sets the logits of the keys that do not count to -inf.
+    template <class MaskKeys>
+    METHOD void run(MaskKeys mask_keys) {
         const Factors factors = factors_of(call);
         const float of_queries = query_factor(factors.of_logits), of_products = factors.of_logits / of_queries;
         for (u32 step = 0, splits = 0;; ++splits) {
@@ -90,7 +92,7 @@ struct QkWarpgroup : OnlineSoftmax {
                 shared.described[stage].wait(step / STAGES);
                 const Tile tile = shared.meta[stage].tile;
                 scale_logits(of_products);
-                mask_unseen_keys(tile);
+                mask_keys(tile, stage);
                 store_weights(tile, shared.meta[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
                 ++step;
                 const bool has_next = __all_sync(ALL_LANES, shared.loaded[step % STAGES].has_ended(step / STAGES));

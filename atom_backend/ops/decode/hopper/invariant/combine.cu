@@ -15,14 +15,14 @@ DEVICE OrderedSum sum_of_lane(const OrderedSum& own, int lane) {
 }
 
 // As `for_each_split` counts them for this block's rows.
-DEVICE int visible_keys(const Call& call, int request, int rows_left) {
+DEVICE int visible_keys(const DecodeCall& call, int request, int rows_left) {
     const int table_row = call.table_rows ? call.table_rows[request] : request, keys = call.seq_lens[request];
     const int length = u32(table_row) < call.table_height ? min(max(keys, 0), call.most_keys) : 0;
     return call.causal ? length - call.heads.quotient(max(rows_left - TILE_ROWS, 0)) : length;
 }
 
 // Teams of lanes fetch a split group each, as far as there are idle lanes for that.
-DEVICE void combine_item(const Call& call, const Boundary& boundary) {
+DEVICE void combine_item(const DecodeCall& call, const Boundary& boundary) {
     const QuerySpan span = query_span(call, boundary.request);
     const int first_row = first_row_of(boundary.group), rows_left = span.tokens * call.heads.value - first_row;
     const int splits = splits_for(visible_keys(call, boundary.request, rows_left));
@@ -53,7 +53,7 @@ DEVICE void combine_item(const Call& call, const Boundary& boundary) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    atom_decode_hopper_invariant_combine(const __grid_constant__ Call call) {
+    atom_decode_hopper_invariant_combine(const __grid_constant__ DecodeCall call) {
     // Only the partial results come from the kernel before this one, and it has waited for all earlier ones.
     let_next_kernel_start();
     const Boundary boundary = call.boundaries[blockIdx.x];

@@ -5,7 +5,7 @@
 
 // `look_up(key)` gives the pages of the tile that starts there. `end_tile` is 0 if this block holds the item's end.
 template <class Producer, class Pages, class LookUp>
-DEVICE void load_fixed_splits(const Call& call, Producer& producer, Tile tile, int table_row, Pages pages,
+DEVICE void load_fixed_splits(const DecodeCall& call, Producer& producer, Tile tile, int table_row, Pages pages,
                               LookUp look_up, int visible, int end_tile) {
     const int first = split_of(tile.first_key / TILE_KEYS), splits = splits_for(visible);
     int end = splits, first_slot = -1, partial_rows = 0;

@@ -1,6 +1,7 @@
 // Where a batch-invariant work item's splits begin, and where their results are stored. See ops/decode/invariant.py.
 
-#include "kernels/mla/call.cuh"
+#include "kernels/mla/rows.cuh"
+#include "ops/decode/hopper/call.cuh"
 
 DEVICE int first_tile_of(int split) {
     if (split < FIRST_SPLITS) return split * SPLIT_TILES;

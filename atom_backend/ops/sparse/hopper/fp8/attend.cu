@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
         Producer{call, shared}.run();
     } else if (warp < PRODUCER_WARPS + QK_WARPS) {
         raise_registers<240>();
-        QkWarpgroup{{call.rows, shared.scratch}, shared}.run(call.schedule);
+        QkWarpgroup{{call, shared.scratch}, shared}.run(call.schedule);
     } else {
         lower_registers<96>();
         PvWarpgroup{{}, call, shared, warp % PV_WARPS}.run();

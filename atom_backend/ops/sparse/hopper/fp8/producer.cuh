@@ -10,14 +10,13 @@ struct Producer {
     // Eight neighbouring threads take a row.
     METHOD void load_queries(int token) {
         shared.queries_free.wait(splits++ - 1);
-        const Call& rows = call.rows;
         const int row = threadIdx.x / 8, head = first_row_of(0) + row, column = threadIdx.x % 8 * 8;
-        const Element* latent = rows.q_latent + token * rows.latent_token + head * rows.latent_head;
-        const Element* rope = rows.q_rope + token * rows.rope_token + head * rows.rope_head;
+        const Element* latent = call.q_latent + token * call.latent_token + head * call.latent_head;
+        const Element* rope = call.q_rope + token * call.rope_token + head * call.rope_head;
 #pragma unroll
         for (int start = 0; start < LATENT + ROPE; start += 64)
             copy_vector(shared_address(shared.queries[row]) + 2 * (start + column),
-                        (start < LATENT ? latent + start : rope) + column, head < rows.heads.value);
+                        (start < LATENT ? latent + start : rope) + column, head < call.heads.value);
         shared.queries_loaded.arrive_after_copies();
     }
 

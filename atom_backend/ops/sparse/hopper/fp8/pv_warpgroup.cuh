@@ -85,7 +85,7 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
         if (const int slot = meta.tile.slot; slot < 0) {
             write_rows<BFLOAT16>(meta, factors);
         } else {
-            fit_to_float16(call.rows, factors, meta, slot, shared.warp_largest[split % STAGES]);
+            fit_to_float16(call, factors, meta, slot, shared.warp_largest[split % STAGES]);
             write_rows<false>(meta, factors);
         }
     }

@@ -1,0 +1,40 @@
+// The body of a decode kernel. It follows one of the two `roles.cuh`, for a 16-bit or an fp8 cache.
+
+#include "ops/decode/hopper/mask.cuh"
+#if BATCH_INVARIANT
+#include "ops/decode/hopper/invariant/inline_combine.cuh"
+#else
+using InlineCombine = NoInlineCombine;
+#endif
+
+DEVICE SharedStorage& shared_storage() {
+    extern __shared__ __align__(1024) char memory[];
+    return *reinterpret_cast<SharedStorage*>(memory);
+}
+
+// Touches no global memory, so it overlaps the kernel before.
+DEVICE void set_up_block(const DecodeCall& call) {
+    init_barriers(call, shared_storage());
+    __syncthreads();
+}
+
+DEVICE void wait_for_schedule() {
+    wait_for_previous_kernel();
+    let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own
+}
+
+DEVICE void run_roles(const DecodeCall& call) {
+    SharedStorage& shared = shared_storage();
+    const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
+    if (role == 0) {
+        if constexpr (ACC_NEEDS_REGISTERS) lower_registers<PRODUCER_REGISTERS>();
+        Producer{call, shared}.run();
+    } else if (role == 1) {
+        if constexpr (ACC_NEEDS_REGISTERS) lower_registers<QK_REGISTERS>();
+        QkWarpgroup qk{{call, shared.scratch}, shared};
+        qk.run([&](const Tile& tile, int) { mask_unseen_keys(call, qk.logits, tile); });
+    } else {
+        if constexpr (ACC_NEEDS_REGISTERS) raise_registers<PV_REGISTERS>();
+        pv_warpgroup(call, shared, role - 2).run<InlineCombine>();
+    }
+}
