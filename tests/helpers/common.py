@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from atom_backend.runtime import builds
+from tests.helpers import cold_start
 
 # The relative error of a row. Weights and outputs are each rounded once to the dtype.
 ROW_TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
@@ -37,7 +38,11 @@ def assert_attention_close(out, lse, want_out, want_lse):
 
 @contextmanager
 def new_builds():
-    """Yields a list that holds, afterwards, the kernel variants built inside the block."""
+    """Yields a list that holds, afterwards, the kernel variants built inside the block.
+
+    Each test of a module that imports this starts with no kernel built.
+    """
+    assert not cold_start.inherits_kernels, "import new_builds in the test's own module, so that the test starts cold"
     built, before = [], len(builds.history)
     yield built
     built.extend(builds.history[before:])

@@ -8,13 +8,17 @@ import torch
 from atom_backend import mla_decode
 from atom_backend.ops.decode.warmup import warm_up_decode
 from tests.helpers.common import new_builds, run_without_interpreter
+from tests.helpers.selection import in_full
 from tests.ops.decode.batches import ints, plan_for, random_batch
 
 BUILD_FOR = """
 import json, torch
 from atom_backend import DecodePlan
 from atom_backend.runtime import builds, devices
+from atom_backend.runtime.triton_kernel import TritonKernel
 from atom_backend.ops.decode.warmup import warm_up_decode
+if not {with_triton}:
+    TritonKernel.__call__ = lambda *args, **constants: None
 with devices.building_for({processor}):
     for tokens, dtype, kv_dtype, latent, rope in {models}:
         settings = dict(max_seqlen_q=tokens, kv_lora_rank=latent, kv_dtype=kv_dtype, batch_invariant={invariant})
@@ -26,20 +30,22 @@ BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 INVARIANT_ON_GPU = pytest.param(FP16, True, marks=pytest.mark.gpu)
 
 
-def built_for(processor, models, invariant=False):
-    code = BUILD_FOR.format(processor=processor, models=models, invariant=invariant)
+def built_for(processor, models, invariant=False, with_triton=True):
+    code = BUILD_FOR.format(processor=processor, models=models, invariant=invariant, with_triton=with_triton)
     return json.loads(run_without_interpreter(code))
 
 
-def test_hopper_kernels_compile():
+@pytest.mark.parametrize("with_triton", [False, in_full(True)])
+def test_hopper_kernels_compile(with_triton):
+    """The warm-up also builds the portable tier's general variants, which take most of the time."""
     models = [(tokens, BF16, kv_dtype, 512, 64) for tokens in (1, 2, 4) for kv_dtype in (BF16, FP8)]
     models += [(1, FP16, FP16, 256, 64), (4, FP16, FP16, 256, 0), (4, FP16, FP8, 256, 0), (4, FP8, FP8, 512, 64)]
-    built = built_for("devices.H100", models)
+    built = built_for("devices.H100", models, with_triton=with_triton)
     assert sum(kernel in ("atom_decode_hopper", "atom_decode_hopper_fp8") for kernel, _, _ in built) == len(models)
     assert all(size > 0 and shared_bytes <= 232_448 for _, shared_bytes, size in built)
 
 
-@pytest.mark.parametrize(("arch", "shared_bytes"), [(80, 166_912), (86, 101_376), (100, 232_448)])
+@pytest.mark.parametrize(("arch", "shared_bytes"), [(86, 101_376), in_full(80, 166_912), in_full(100, 232_448)])
 def test_portable_kernels_compile_within_shared_memory(arch, shared_bytes):
     processor = f"devices.Processor('another GPU', 'cuda', {arch}, 100, {shared_bytes})"
     built = built_for(processor, [(4, BF16, BF16, 512, 64), (4, BF16, FP8, 512, 64)])

@@ -1,4 +1,4 @@
-"""Which merge kernels are built, and when. Each test has a head size of its own, so that it starts cold."""
+"""Which merge kernels are built, and when."""
 
 import random
 

@@ -8,12 +8,12 @@ import torch
 from atom_backend import mla_prefill
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from tests.helpers.common import new_builds, run_without_interpreter
+from tests.helpers.selection import in_full
 from tests.ops.merge.layouts import LAYOUTS, laid_out
 from tests.ops.prefill.cases import random_call, random_state
 
 
 def test_nothing_is_built_after_warm_up(device, tier):
-    """No other test has these head sizes in this dtype, so only the warm-up can have built their kernels."""
     warm_up_prefill(qk_dim=128, v_dim=128, dtype=torch.float16, device=device)
     with new_builds() as built:
         for tokens, heads, layout in zip((4099, 1, 2, 16, 17), (1, 1, 2, 16, 3), LAYOUTS, strict=True):
@@ -43,13 +43,11 @@ print(json.dumps([(build.kernel, build.shared_bytes) for build in builds.history
     return json.loads(printed)
 
 
-@pytest.mark.parametrize(
-    "target", [(90, 232_448), (80, 166_912), (89, 101_376)], ids=["H100", "A100", "a GPU with little shared memory"]
-)
-def test_portable_tiles_fit_in_shared_memory(target):
-    built = builds_for(target, [(192, 128), (256, 256)], torch.bfloat16)
+@pytest.mark.parametrize(("arch", "limit"), [(89, 101_376), in_full(80, 166_912), in_full(90, 232_448)])
+def test_portable_tiles_fit_in_shared_memory(arch, limit):
+    built = builds_for((arch, limit), [(192, 128), (256, 256)], torch.bfloat16)
     assert [name for name, _ in built] == ["atom_prefill_portable"] * 2
-    assert all(0 < shared_bytes <= target[1] for _, shared_bytes in built)
+    assert all(0 < shared_bytes <= limit for _, shared_bytes in built)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -8,6 +8,7 @@ import torch
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from tests.helpers.common import new_builds, run_without_interpreter
+from tests.helpers.selection import in_full
 from tests.ops.sparse.batches import CACHES, random_batch
 
 BUILD_FOR = """
@@ -43,7 +44,11 @@ def test_the_kernels_that_unpack_a_prefills_keys_compile():
 
 @pytest.mark.parametrize(
     ("arch", "shared_bytes", "models"),
-    [(80, 166_912, [("v4", 64, 512)]), (86, 101_376, [("v4", 64, 512), ("v32", 64, 576), ("bf16", 64, 576)])],
+    [
+        (86, 101_376, [("v32", 64, 576)]),
+        in_full(86, 101_376, [("v4", 64, 512), ("bf16", 64, 576)]),
+        in_full(80, 166_912, [("v4", 64, 512)]),
+    ],
 )
 def test_portable_kernels_compile_within_shared_memory(arch, shared_bytes, models):
     built = built_for(f"devices.Processor('another GPU', 'cuda', {arch}, 100, {shared_bytes})", models)
