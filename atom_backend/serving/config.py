@@ -2,23 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-# The sparse architectures that atom serves, drafts included, and whose attention each has.
-_SPARSE_FAMILIES = {
-    **dict.fromkeys(["DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel"], "V3.2"),
-    **dict.fromkeys(["DeepseekV3ForCausalLMNextN", "GlmMoeDsaForCausalLMNextN"], "V3.2"),
-    **dict.fromkeys(["DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DeepseekV4ForCausalLMNextN"], "V4"),
-}
+from atom_backend.serving import models
 
 
 @dataclass(frozen=True)
 class ServingConfig:
     """The defaults describe a DeepSeek-V3 that atom serves, so a plugin gives only what it knows so far."""
 
-    engine: Literal["vLLM", "SGLang"]
+    engine: str = "the engine"
 
     # The model
     model: str = "this model"
@@ -43,18 +38,24 @@ class ServingConfig:
     on_hopper: bool = True
     platform: str = field(default_factory=lambda: "rocm" if torch.version.hip else "cuda")  # later sm_90, gfx942...
     is_draft: bool = False
-    speculative_method: str | None = None
+    speculative_method: str | None = None  # in the engine's spelling
+    batch_invariant: bool = False
+    host_cache: bool = False  # HiSparse
     context_parallel: bool = False
-    flags: Mapping[str, Any] = field(default_factory=dict)  # other settings, by their command-line names
+    flags: Mapping[str, Any] = field(default_factory=dict)  # other settings, which only the engine's plugin reads
 
     @property
-    def sparse_family(self) -> str | None:
+    def sparse_family(self) -> models.Family | None:
         """None for a dense model, and for a sparse one that atom does not serve."""
-        return _SPARSE_FAMILIES.get(self.model) if self.sparse and self.model_type != "deepseek_v41" else None
+        return models.sparse_family(self.model, self.model_type) if self.sparse else None
 
     @property
-    def batch_invariant(self) -> bool:
-        return bool(self.flags.get("--enable-deterministic-inference"))
+    def sparse_attention(self) -> models.SparseAttention | None:
+        return self.sparse_family.sparse if self.sparse_family else None
+
+    @property
+    def has_expanded_form(self) -> bool:
+        return self.sparse_attention is None or self.sparse_attention.expands_short_prompts
 
     @property
     def on_amd(self) -> bool:

@@ -2,7 +2,7 @@
 
 A name that the engine has dropped fails silently: the engine's own code runs, while the log says atom. So nothing is
 listed by hand. Overrides and assignments to `self` are read from the plugin's source, and every other change to the
-engine goes through `Contract.patch` or `Contract.assign`.
+engine goes through `Contract.patch`, `replace` or `assign`.
 
 Each name that a subclass of an engine class defines or assigns must be the engine's, unless the subclass declares it:
 
@@ -16,11 +16,13 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from atom_backend.serving.engine import Engine
 
 _DECLARATIONS = {"OWN_NAMES", "READ_BY"}
+_SELVES = {"self", "cls"}
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,11 @@ class Contract:
     engine_package: str
     plugin_package: str
 
-    def check_subclasses(self) -> None:
-        """Every subclass of an engine class, in the plugin's modules that have been imported."""
+    def check_subclasses(self, family: str | None = None) -> None:
+        """Every subclass of an engine class in the plugin's imported modules; of those in `models`, only that one."""
+        models = f"{self.plugin_package}.models."
         for name, module in list(sys.modules.items()):
-            if _is_in(self.plugin_package, name):
+            if _is_in(self.plugin_package, name) and (not name.startswith(models) or name == f"{models}{family}"):
                 for _, ours in inspect.getmembers(module, inspect.isclass):
                     if ours.__module__ == name and self._engine_classes(ours):
                         self._check_subclass(ours)
@@ -42,22 +45,51 @@ class Contract:
         self._require_attribute(type(instance), name, may_be_read_elsewhere=read_by is not None)
         if read_by:
             self.require_read(name, by=read_by)
+        if inspect.isroutine(value) and inspect.isroutine(stock := getattr(instance, name, None)):
+            self._require_parameters(f"{type(instance).__name__}.{name}", stock, value)
         setattr(instance, name, value)
 
     def patch(self, target: str, wrap: Callable[[Any], Any], *, read_by: str) -> None:
-        """Replace the function at `module:name` with `wrap(function)`. `read_by` must look it up at each call."""
+        """Replace the function at `module:name` with `wrap(function)`, which takes on its name and attributes."""
+        stock = self.engine.find(target)
+        replacement = wrap(stock)
+        self.replace(target, replacement, read_by=read_by)
+        functools.update_wrapper(replacement, stock, assigned=(*functools.WRAPPER_ASSIGNMENTS, "cache_clear"))
+
+    def replace(self, target: str, replacement: Any, *, read_by: str) -> None:
+        """Replace the function at `module:name`. `read_by` must look it up at each call."""
         stock, (module, _, path) = self.engine.find(target), target.partition(":")
         owner, _, name = path.rpartition(".")
-        replacement = wrap(stock)
         self._require_parameters(target, stock, replacement)
         self.require_read(name, by=read_by)
-        if read_by != module and vars(self.engine.find(read_by)).get(name) is stock:
+        if read_by != module and getattr(sys.modules.get(read_by), name, None) is stock:
             raise self.engine.error(target, f"was copied by {read_by} when it was imported")
-        setattr(self.engine.find(f"{module}:{owner}"), name, functools.wraps(stock)(replacement))
+        setattr(self.engine.find(f"{module}:{owner}"), name, replacement)
+
+    def load_family(self, module: str) -> Any:
+        """The plugin's module for a sparse family, checked. It lists in `USED` what it calls or reads of the engine's.
+
+        It may list in `REPLACED` the functions that one of its own stands in for, where no override shows that.
+        """
+        family = self.engine.find(f"{self.plugin_package}.models.{module}:")
+        self.engine.require_all(getattr(family, "REPLACED", {}), family.USED)
+        self.check_subclasses(module)
+        return family
 
     def require_read(self, name: str, *, by: str) -> None:
-        if name not in _names_read(inspect.getsource(self.engine.find(by))):
+        if name not in _names_read(self._file_of(by)):
             raise self.engine.error(by, f"does not use {name}")
+
+    def _file_of(self, module: str) -> str:
+        """Without importing the module: an entry point may run in the middle of the engine's own imports."""
+        if module in sys.modules:
+            return inspect.getfile(sys.modules[module])
+        package, *parts = module.split(".")
+        stem = Path(inspect.getfile(self.engine.find(package))).parent.joinpath(*parts)
+        for file in (stem / "__init__.py", stem.with_suffix(".py")):
+            if file.is_file():
+                return str(file)
+        raise self.engine.error(module, "is missing")
 
     def _engine_classes(self, cls: type) -> list[type]:
         return [base for base in cls.__mro__ if _is_in(self.engine_package, base.__module__)]
@@ -111,16 +143,17 @@ class _ClassBody:
 
 def _body_of(cls: type) -> _ClassBody:
     """From the source, which also shows the attributes that only some GPUs or flags get."""
-    return _class_bodies(inspect.getsource(sys.modules[cls.__module__]))[cls.__name__]
+    return _class_bodies(inspect.getfile(cls))[cls.__name__]
 
 
 @functools.cache
-def _class_bodies(source: str) -> dict[str, _ClassBody]:
+def _class_bodies(file: str) -> dict[str, _ClassBody]:
+    source = Path(file).read_bytes()
     return {node.name: _read_class(node) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ClassDef)}
 
 
 def _read_class(cls: ast.ClassDef) -> _ClassBody:
-    uses = [n for n in ast.walk(cls) if isinstance(n, ast.Attribute) and getattr(n.value, "id", None) == "self"]
+    uses = [n for n in ast.walk(cls) if isinstance(n, ast.Attribute) and getattr(n.value, "id", None) in _SELVES]
     assigned = {use.attr for use in uses if isinstance(use.ctx, ast.Store)}
     methods = {node.name for node in cls.body if isinstance(node, ast.FunctionDef) and not node.name.endswith("__")}
     statements = [node for node in cls.body if isinstance(node, ast.Assign | ast.AnnAssign) and node.value]
@@ -131,10 +164,10 @@ def _read_class(cls: ast.ClassDef) -> _ClassBody:
 
 
 @functools.cache
-def _names_read(source: str) -> set[str]:
+def _names_read(file: str) -> set[str]:
     """Variables, attributes, and strings such as `getattr` takes."""
     names = set()
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(ast.parse(Path(file).read_bytes())):
         match node:
             case (
                 ast.Name(id=name, ctx=ast.Load())

@@ -1,6 +1,5 @@
 """Which requests take the decode kernel, and the plans that serve them."""
 
-import os
 from dataclasses import dataclass
 
 import torch
@@ -30,13 +29,6 @@ class DecodeShape:
     batch_invariant: bool
     device: torch.device
     fp8_queries: bool = False
-
-
-def fp8_queries_allowed() -> bool:
-    setting = os.environ.get("ATOM_FP8_QUERIES", "").strip() or "0"
-    if setting not in ("0", "1"):
-        raise ValueError(f"ATOM_FP8_QUERIES is {setting!r}; supported values are '0' and '1'")
-    return setting == "1"
 
 
 def _tiles_give_equal_bits(shape: DecodeShape) -> bool:

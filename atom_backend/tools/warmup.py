@@ -11,6 +11,7 @@ import torch
 import triton
 from rich.console import Console
 
+from atom_backend import envs
 from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.ops.sparse.warmup import warm_up_sparse
@@ -19,9 +20,10 @@ from atom_backend.runtime import builds
 from atom_backend.runtime.caches import nvrtc_cache_folder
 from atom_backend.runtime.devices import Processor, building_for, hopper_tier_allowed, processor_of
 from atom_backend.runtime.platforms import PLATFORMS, fp8_dtype
-from atom_backend.serving import support
 from atom_backend.serving.config import ServingConfig
-from atom_backend.serving.plans import DecodePlans, DecodeShape, fp8_queries_allowed
+from atom_backend.serving.models import SPARSE_FAMILIES
+from atom_backend.serving.plans import DecodePlans, DecodeShape
+from atom_backend.serving.support import Support
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _CARDS = {
@@ -67,48 +69,46 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
     dtype = dtype.lower() if dtype.lower() != "auto" else config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     if dtype not in _DTYPES:
         raise CannotWarmUp(f"the dtype is {dtype}; give --dtype {' or '.join(_DTYPES)}")
-    is_v4 = config.get("model_type") == "deepseek_v4"
+    attention = next((each.sparse for each in SPARSE_FAMILIES if each.model_type == config.get("model_type")), None)
+    has_fixed_sizes = attention is not None and attention.always_packed  # by its cache format
     known: dict[str, Any] = {
         "model": (config.get("architectures") or ["this model"])[0],
         "model_type": config.get("model_type", ""),
-        "sparse": is_v4 or bool(config.get("index_topk")),
+        "sparse": has_fixed_sizes or bool(config.get("index_topk")),
         "dtype": _DTYPES[dtype],
         "cache": cache.lower(),
         "on_hopper": processor_of(device).is_hopper,
     }
-    if not is_v4:
+    if not has_fixed_sizes:
         rope = _size(config, "qk_rope_head_dim")
         known |= {"kv_lora_rank": _size(config, "kv_lora_rank"), "rope_dim": rope, "v_dim": _size(config, "v_head_dim")}
         known["qk_dim"] = _size(config, "qk_nope_head_dim") + rope
-    # For a dense model only SGLang's rows are complete; vLLM makes some of those checks itself.
-    serving = ServingConfig("vLLM" if known["sparse"] else "SGLang", **known)
-    if reason := support.refusal(serving):
-        raise CannotWarmUp(reason)
+    serving = ServingConfig(**known)
+    if reasons := Support().reasons(serving):
+        raise CannotWarmUp(reasons[0])
     return serving
 
 
 def build_kernels(
     serving: ServingConfig, heads: int, tp: int, index_topk: int, batch_invariant: bool, device: torch.device
 ) -> None:
-    dtype = serving.dtype
+    dtype, latent, rope, attention = serving.dtype, serving.kv_lora_rank, serving.rope_dim, serving.sparse_attention
     kv_dtype = fp8_dtype(processor_of(device)) if serving.fp8_cache else dtype
-    if serving.sparse:
-        warm_up_topk(k=index_topk, dtype=torch.float32, device=device)
-    if serving.sparse_family == "V4":
-        return warm_up_sparse(device, heads=heads, dtype=dtype, kv_format="deepseek_v4")
-    latent, rope = serving.kv_lora_rank, serving.rope_dim
-    if not serving.sparse:
+    if attention is None:
         shape = DecodeShape(1, 1 << 20, 1, heads, latent, rope, dtype, kv_dtype, batch_invariant, device)
         DecodePlans(shape).warm_up()
-        if fp8_queries_allowed() and serving.fp8_cache and hopper_tier_allowed(processor_of(device)):
+        if envs.FP8_QUERIES.get() and serving.fp8_cache and hopper_tier_allowed(processor_of(device)):
             DecodePlans(replace(shape, fp8_queries=True)).warm_up()
     else:
-        for count in sorted({heads, heads * tp}):  # a rank attends its shard of a prefill with every rank's heads
-            if serving.fp8_cache:  # which is packed, unless vLLM gives it to FlashInfer
-                warm_up_sparse(device, heads=count, dtype=dtype, kv_format="deepseek_v32")
-            warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
-    warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=dtype, device=device)
-    warm_up_merge(head_dim=serving.v_dim, dtype=dtype, device=device)
+        warm_up_topk(k=index_topk, dtype=torch.float32, device=device)
+        for count in sorted({heads, heads * tp}) if attention.shards_queries else [heads]:
+            if serving.fp8_cache or attention.always_packed:
+                warm_up_sparse(device, heads=count, dtype=dtype, kv_format=attention.packed_format)
+            if not attention.always_packed:  # vLLM may also keep an fp8 cache under one scale
+                warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
+    if serving.has_expanded_form:
+        warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=dtype, device=device)
+        warm_up_merge(head_dim=serving.v_dim, dtype=dtype, device=device)
 
 
 def _prepare_folders() -> list[Path]:

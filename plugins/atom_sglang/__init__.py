@@ -4,8 +4,6 @@ import logging
 
 logger = logging.getLogger("atom_backend")
 
-NAME = "atom"
-
 
 def register() -> None:
     """Make `--attention-backend atom` available. Safe to repeat; imports no kernel and touches no GPU."""

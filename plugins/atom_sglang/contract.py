@@ -40,36 +40,6 @@ _BATCH_FIELDS = (
     "lora_ids attn_attend_prefix_cache mha_one_shot mha_return_lse prefix_chunk_cu_seq_lens prefix_chunk_idx"
 )
 
-# For the sparse models, checked only when one is served: a function that ours stands in for, and what we use.
-_ATTENTION = "sglang.srt.layers.attention"
-_V32 = f"{_ATTENTION}.dsa_backend:DeepseekSparseAttn"
-_V4 = f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4"
-_SPARSE_REPLACED: dict[str, dict[str, str]] = {
-    "V3.2": {},
-    "V4": {
-        f"{_ATTENTION}.dsv4.indexer:topk_transform_flashinfer_fused": (
-            "scores seq_lens page_tables out_page_indices page_size out_raw_indices"
-        ),
-    },
-}
-_SPARSE_USED = {
-    "V3.2": {
-        f"{_V32}Backend": "speculative_step_id topk speculative_num_steps seed_dsa_topk_from_draft_extend",
-        f"{_V32}MultiStepBackend": "topk speculative_num_steps seed_dsa_topk_from_draft_extend",
-        f"{_ATTENTION}.dsa_backend:DSAMetadata": (
-            "real_page_table page_size token_to_batch_idx cu_seqlens_q cu_seqlens_k max_seq_len_q"
-        ),
-        f"{_ATTENTION}.dsa.dsa_topk_backend:DSATopKBackend.topk_transform": (
-            "logits lengths topk topk_transform_method attn_metadata row_starts batch_idx_list force_unfused_topk"
-        ),
-    },
-    "V4": {f"{_V4}AttnBackend": "speculative_step_id topk speculative_num_steps"},
-}
-
-
-def check_sparse(family: str) -> None:
-    SGLANG.require_all(_SPARSE_REPLACED[family], _SPARSE_USED[family])
-
 
 @functools.cache
 def check_all() -> None:

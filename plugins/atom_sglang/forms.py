@@ -6,8 +6,9 @@ from sglang.srt.models.deepseek_common import attention_backend_handler as handl
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 from sglang.srt.runtime_context import get_exec
 
-from atom_sglang import NAME, lora
-from atom_sglang.support import has_sinks
+from atom_sglang import lora
+from atom_sglang.config import has_sinks
+from atom_sglang.names import NAME
 
 # Saves about 0.3 ms a layer on an H200, which is the order of the host's time to launch a layer without a graph.
 _LARGE_SAVING_FLOPS = 1.5e11

@@ -7,8 +7,9 @@ import torch
 from sglang.srt.runtime_context import attention_backends
 
 from atom_backend.serving import plans
-from atom_sglang import NAME, contract, sparse, startup
+from atom_sglang import contract, models, sparse, startup
 from atom_sglang.contract import CONTRACT, SGLANG
+from atom_sglang.names import NAME
 
 _RUNNER = "sglang.srt.model_executor.model_runner"
 
@@ -32,7 +33,7 @@ def reserve_after_loading() -> None:
 
 def _reserve(runner: Any) -> None:
     contract.check_all()
-    if sparse.module_for(runner):
+    if models.module_for(runner):
         sparse.reserve_scratch(runner)
     else:
         plans.reserve_scratch(startup.decode_shape(runner, startup.describe_loaded(runner)))

@@ -8,10 +8,11 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import attention_backends
 
 from atom_backend import merge_states
-from atom_sglang import NAME, sparse
+from atom_sglang import models
 from atom_sglang.backend import AtomBackend
 from atom_sglang.contract import CONTRACT, SGLANG
 from atom_sglang.drafts import AtomDraftSteps
+from atom_sglang.names import NAME
 
 _DRAFT_UTILS = "sglang.srt.speculative.draft_utils"
 
@@ -52,7 +53,7 @@ def _with_our_drafts(stock: Any) -> Any:
     ) -> Any:
         def ours() -> tuple[str, Any]:
             runner = self.draft_model_runner
-            if family := sparse.module_for(runner):
+            if family := models.module_for(runner):
                 return NAME, family.draft_backend(self, for_loop=stamps_children)
             return NAME, AtomDraftSteps(runner, self.speculative_num_steps) if stamps_children else AtomBackend(runner)
 

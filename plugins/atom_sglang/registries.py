@@ -3,8 +3,10 @@
 import functools
 from typing import Any
 
-from atom_sglang import NAME, contract, support
+from atom_backend.serving.models import DEEPSEEK_V4
+from atom_sglang import config, contract
 from atom_sglang.contract import SGLANG
+from atom_sglang.names import NAME
 
 _CHOICES = "sglang.srt.arg_groups.choices"
 _HOOKS = "sglang.srt.plugins.hook_registry"
@@ -22,10 +24,10 @@ NAME_LISTS = (
 @functools.cache
 def offer_name() -> None:
     around = SGLANG.require("sglang.srt.arg_groups.resolution_hooks:register_resolution_hook", ["name"])
-    around("handle_model_specific_adjustments")(support.check_before)
-    around("handle_model_capability_adjustments")(support.check_after)
+    around("handle_model_specific_adjustments")(config.check_before)
+    around("handle_model_capability_adjustments")(config.check_after)
     override = SGLANG.require("sglang.srt.arg_groups.model_override_base:register_model_override_predicate", [])
-    override(lambda architecture: architecture == "DeepseekV4ForCausalLM")(support.keep_our_name)
+    override(lambda architecture: architecture == DEEPSEEK_V4.architectures[0])(config.keep_our_name)
     register = SGLANG.require("sglang.srt.layers.attention.attention_registry:register_attention_backend", ["name"])
     register(NAME)(_create_backend)
     hook = SGLANG.require(f"{_HOOKS}:HookRegistry.register", ["target", "hook", "hook_type"])
@@ -36,7 +38,7 @@ def offer_name() -> None:
 
 def _prepare_scheduler(context: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
     """Runs when a process has been given its arguments, and before it loads a model."""
-    if kwargs.get("role") == "scheduler" and support.is_named(server_args):
+    if kwargs.get("role") == "scheduler" and config.is_named(server_args):
         from atom_sglang import memory
 
         memory.reserve_after_loading()
@@ -49,11 +51,11 @@ def _create_backend(runner: Any) -> Any:
             raise SGLANG.error(name_list, f"lacks {NAME!r}")
     contract.check_all()
 
-    from atom_sglang import backend, forms, memory, patches, sparse
+    from atom_sglang import backend, forms, memory, models, patches
 
     contract.CONTRACT.check_subclasses()
     memory.require_reserved(runner)
-    forms.register(support.target_model(runner.server_args))
+    forms.register(config.target_model(runner.server_args))
     patches.install()
-    family = sparse.module_for(runner)
+    family = models.module_for(runner)
     return family.Backend(runner) if family else backend.AtomBackend(runner)

@@ -9,11 +9,12 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.runtime.devices import processor_of
-from atom_backend.serving import self_check, support
+from atom_backend.serving import self_check
 from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.plans import DecodePlans, DecodeShape
-from atom_sglang import support as sglang_support
+from atom_sglang import config
 from atom_sglang.contract import SGLANG
+from atom_sglang.support import SUPPORT
 
 # SGLang pads batches beyond its own limit on requests, and a plan's size does not depend on this one.
 _MOST_REQUESTS = 1 << 20
@@ -40,20 +41,20 @@ def _expanded_layer(runner: Any) -> Any:
 
 def describe_loaded(runner: Any) -> ServingConfig:
     """Refuses a model that we cannot serve. Needs no cache."""
-    serving = sglang_support.describe(runner.server_args, runner.model_config)
-    support.check(serving)  # a draft model has not been seen before
+    serving = config.describe(runner.server_args, runner.model_config)
+    SUPPORT.check(serving)  # a draft model has not been seen before
 
     layers = attention_layers(runner)
     serving = dataclasses.replace(
         serving,
         sliding_window=any(layer.sliding_window_size > 0 for layer in layers),
-        sinks=any(map(sglang_support.has_sinks, runner.model.modules())),
+        sinks=any(map(config.has_sinks, runner.model.modules())),
         scaled_cache=any(layer.k_scale_float not in (None, 1.0) for layer in layers),
         cache=_cache_name(runner),
     )
     if (expanded := _expanded_layer(runner)) is not None:
         serving = dataclasses.replace(serving, qk_dim=expanded.qk_head_dim, v_dim=expanded.v_head_dim)
-    support.admit(serving, processor_of(device_of(runner)))
+    SUPPORT.admit(serving, processor_of(device_of(runner)))
     return serving
 
 

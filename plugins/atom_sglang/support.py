@@ -1,128 +1,127 @@
-"""Describes SGLang's arguments and models to the support check, which refuses by name what the plugin cannot serve."""
+"""What atom refuses in SGLang, beyond the shared refusals. Imports nothing of SGLang's."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+import torch
 
-from atom_backend.serving import support
-from atom_backend.serving.config import ServingConfig
-from atom_sglang import NAME
-from atom_sglang.contract import SGLANG
+from atom_backend.serving import models, support
+from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 
-_OVERRIDES = "sglang.srt.arg_groups.model_override_base"
-_MODEL_CONFIG = "sglang.srt.configs.model_config"
-_SPARSE_KERNEL_FLAGS = ("dsa_prefill_backend", "dsa_decode_backend", "dsv4_attn_backend", "dsv4_prefill_backend")
+_ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
+_NO_CONTEXT_PARALLELISM = "drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --attn-dp-size"
 
 
-def has_sinks(attn: Any) -> bool:
-    return getattr(attn, "learnable_sink_param", None) is not None
+def _flag(flag: str, feature: str) -> Refusal:
+    return Refusal(lambda s: s.flags.get(flag), f"atom does not serve {feature}", f"drop {flag}, or {DROP_ATOM}")
 
 
-def target_model(server_args: Any) -> Any:
-    return SGLANG.find(f"{_OVERRIDES}:model_config_of")(server_args)
+_REFUSALS = (
+    # Beside other backends
+    Refusal(
+        lambda s: s.flags.get("replacement"),
+        "with these flags SGLang runs {model} on its {flags[replacement]} backend, not on atom",
+    ),
+    Refusal(
+        lambda s: s.is_draft and not s.has_mla,
+        "atom serves MLA layers, and the draft model {model} has none",
+        "add --speculative-draft-attention-backend triton",
+    ),
+    Refusal(
+        lambda s: s.sinks and not s.our_decode,
+        "this model has attention sinks, which only atom's decode applies",
+        "drop --decode-attention-backend",
+    ),
+    Refusal(
+        lambda s: s.scaled_cache and not (s.our_prefill and s.our_decode),
+        "this checkpoint has KV scales, which another backend would apply to a cache that atom keeps unscaled",
+        _ATOM_FOR_BOTH,
+    ),
+    Refusal(
+        lambda s: s.batch_invariant and s.other_backend == "flashinfer",
+        "flashinfer chooses its form of attention by the batch, so its results are not batch-invariant",
+        f"{_ATOM_FOR_BOTH}, and use --attention-backend atom",
+    ),
+    # Sparse models
+    Refusal(
+        lambda s: s.sparse and s.speculative_method not in (None, "EAGLE", "NEXTN"),
+        "atom does not serve sparse attention with {speculative_method} drafts",
+        "use --speculative-algorithm EAGLE",
+    ),
+    Refusal(
+        lambda s: s.sparse and not (s.our_prefill and s.our_decode),
+        "atom serves the prefill and the decode of {model} together, or neither",
+        _ATOM_FOR_BOTH,
+    ),
+    Refusal(
+        lambda s: s.sparse and s.flags.get("sparse kernel flag"),
+        "{flags[sparse kernel flag]} chooses among SGLang's sparse attention kernels, which atom replaces",
+        f"drop it, or {DROP_ATOM}",
+    ),
+    Refusal(
+        lambda s: s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),
+        "with DP attention, SGLang keeps the all-reduce of {model} safe in graphs only for its own backend",
+        f"serve it without DP attention, or {DROP_ATOM}",
+    ),
+    Refusal(
+        lambda s: s.sparse_family is models.DEEPSEEK_V4 and s.batch_invariant,
+        "atom does not serve {model} in batch-invariant mode, since SGLang splits its hyper-connections by the batch",
+        "drop --enable-deterministic-inference",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.batch_invariant and not s.our_topk,
+        "batch-invariant mode needs atom's top-k, whose picks come in a fixed order",
+        "drop --dsa-topk-backend and --speculative-dsa-topk-backend",
+    ),
+    # AMD's model code
+    Refusal(
+        lambda s: s.on_amd and s.platform not in ("rocm", "gfx942") and s.flags.get("SGLANG_USE_AITER"),
+        "on {platform} with AITER, SGLang leaves the rope to a fused kernel that it does not run for atom",
+        f"set SGLANG_USE_AITER=0, or {DROP_ATOM}",
+    ),
+    Refusal(
+        lambda s: s.on_amd and s.dtype != torch.bfloat16,
+        "on ROCm, SGLang's MLA layer computes its queries in bfloat16, and the model's dtype is {dtype}",
+        "use --dtype bfloat16",
+    ),
+    # Speculative decoding
+    Refusal(
+        lambda s: not s.sparse and s.speculative_method not in (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
+        "atom does not serve --speculative-algorithm {speculative_method}",
+        "use EAGLE, EAGLE3, NEXTN or STANDALONE",
+    ),
+    Refusal(
+        lambda s: s.speculative_method and (s.flags.get("--speculative-eagle-topk") or 1) > 1,
+        "atom does not serve tree drafts",
+        "use --speculative-eagle-topk 1",
+    ),
+    _flag("--enable-multi-layer-eagle", "multi-layer EAGLE"),
+    # Other ways to lay out the cache, or to run a step
+    Refusal(
+        lambda s: not s.sparse and s.context_parallel,
+        "atom does not serve context parallelism in SGLang",
+        _NO_CONTEXT_PARALLELISM,
+    ),
+    _flag("--enable-kv-cache-sharding", "a sharded cache"),
+    _flag("--enable-unified-memory", "the unified memory pool"),
+    _flag("--enable-page-major-kv-layout", "a page-major cache"),
+    _flag("--prefill-only-disable-kv-cache", "prefill without a cache"),
+    _flag("--enable-pdmux", "prefill and decode on concurrent streams"),
+    _flag("--enable-mis", "the masks of multi-item scoring"),
+    _flag("--dllm-algorithm", "diffusion decoding"),
+    _flag("--enable-nvidia-megakernel", "a megakernel, which has its own attention"),
+    _flag("--enable-amd-monokernel", "a monokernel, which has its own attention"),
+    Refusal(
+        lambda s: s.our_prefill and s.flags.get("--cuda-graph-backend-prefill") == "full",
+        "atom does not serve full prefill graphs",
+        "use --cuda-graph-backend-prefill breakable",
+    ),
+)
 
-
-def _resolved(server_args: Any) -> Any:
-    """`server_args` itself keeps what the user typed."""
-    return SGLANG.find(f"{_OVERRIDES}:resolved_view")(server_args)
-
-
-def _chosen(args: Any) -> tuple[str | None, str | None]:
-    """The prefill backend and the decode backend."""
-    return (
-        args.prefill_attention_backend or args.attention_backend,
-        args.decode_attention_backend or args.attention_backend,
-    )
-
-
-def is_named(server_args: Any) -> bool:
-    """For either phase, or for the draft."""
-    return NAME in (*_chosen(server_args), server_args.speculative_draft_attention_backend)
-
-
-def describe(server_args: Any, model: Any) -> ServingConfig:
-    """As much as is known before any layer is built."""
-    args = _resolved(server_args)
-    fields = SGLANG.find("sglang.srt.arg_groups.arg_utils:record_fields")(type(server_args))
-    flags = {"--" + field.name.replace("_", "-"): getattr(args, field.name) for field in fields}
-    flags["--cuda-graph-backend-prefill"] = args.cuda_graph_config.prefill.backend  # however it was given
-    flags["SGLANG_USE_AITER"] = SGLANG.find("sglang.srt.environ:envs").SGLANG_USE_AITER.get()
-    prefill, decode = _chosen(args)
-    if model.is_draft_model and args.speculative_draft_attention_backend:
-        prefill = decode = args.speculative_draft_attention_backend
-    serving = ServingConfig(
-        "SGLang",
-        model=model.hf_config.architectures[0],
-        model_type=model.hf_text_config.model_type,
-        has_mla=model.attention_arch.name == "MLA",
-        sparse=any(SGLANG.find(f"{_MODEL_CONFIG}:is_deepseek_{kind}")(model.hf_config) for kind in ("dsa", "v4")),
-        sliding_window=model.is_hybrid_swa,
-        dtype=model.dtype,
-        cache=args.kv_cache_dtype,
-        our_prefill=prefill == NAME,
-        our_decode=decode == NAME,
-        other_backend=next((name for name in (prefill, decode) if name != NAME), None),
-        is_draft=model.is_draft_model,
-        speculative_method=args.speculative_algorithm and args.speculative_algorithm.upper(),
-        context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,
-        flags=flags,
-    )
-    if serving.sparse:
-        return _as_sparse(serving, server_args)
-    if serving.has_mla:
-        return dataclasses.replace(serving, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
-    return serving
-
-
-def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
-    typed = (flag for flag in _SPARSE_KERNEL_FLAGS if getattr(server_args, flag, None) not in (None, "auto"))
-    topk = "--speculative-dsa-topk-backend" if serving.is_draft else "--dsa-topk-backend"
-    derived = {
-        "sparse kernel flags": next((f"--{flag.replace('_', '-')}" for flag in typed), None),
-        "DP attention": serving.flags.get("--enable-dp-attention") or (serving.flags.get("--attn-dp-size") or 1) > 1,
-    }
-    return dataclasses.replace(
-        serving,
-        has_mla=True,  # SGLang counts V4 as a model with one KV head and a sliding window
-        sliding_window=False,
-        on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
-        our_topk=serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or ""),  # the default
-        flags={**serving.flags, **derived},
-    )
-
-
-def keep_our_name(server_args: Any, hf_config: Any) -> dict[str, str]:
-    """Runs after SGLang's overrides for DeepSeek V4, which name its own backend whatever the user chose."""
-    return {"attention_backend": NAME} if NAME in _chosen(server_args) else {}
-
-
-def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
-    """Ahead of SGLang's adjustments for the model, which replace our name for DeepSeek V4."""
-    if NAME in _chosen(server_args):
-        support.check(describe(server_args, target_model(server_args)))
-    if server_args.speculative_draft_attention_backend == NAME:  # its model is checked when it has been loaded
-        target = describe(server_args, target_model(server_args))
-        support.check(
-            ServingConfig(
-                "SGLang",
-                speculative_method=target.speculative_method,
-                context_parallel=target.context_parallel,
-                flags=target.flags,
-            )
-        )
-    adjust(server_args)
-
-
-def check_after(server_args: Any, adjust: Callable[[Any], None]) -> None:
-    """Once SGLang has filled in its defaults and made its last choice of backend."""
-    adjust(server_args)
-    if NAME not in _chosen(server_args):
-        return
-    serving = describe(server_args, target_model(server_args))
-    for asked, given in zip(_chosen(server_args), _chosen(_resolved(server_args)), strict=True):
-        if asked == NAME != given:
-            raise ValueError(
-                f"with these flags SGLang runs {serving.model} on its {given} backend, not on atom; "
-                "drop --attention-backend atom"
-            )
-    support.check(serving)
+SUPPORT = Support(
+    _REFUSALS,
+    ways_out={
+        support.WIDE_HEADS: "name another --prefill-attention-backend",
+        support.SINKS_IN_OTHER_PREFILL: "drop --prefill-attention-backend",
+        support.SPARSE_CONTEXT_PARALLEL: _NO_CONTEXT_PARALLELISM,
+        support.HOST_CACHE: f"drop --enable-hisparse, or {DROP_ATOM}",
+    },
+    merges=lambda serving: serving.our_prefill and not serving.sparse,
+)

@@ -1,6 +1,6 @@
 """One layer's attention: the absorbed form for short queries, the expanded form for long ones."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import vllm._custom_ops as vllm_ops
@@ -15,9 +15,11 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import max_decode_query_len
 
 from atom_backend import mla_decode, mla_prefill
+from atom_backend.envs import FP8_QUERIES
 from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend.serving import plans
-from atom_vllm import device, lora, memory, names, patches, support
+from atom_vllm import device, layer_patches, lora, memory, names
+from atom_vllm.config import admit_layer
 from atom_vllm.prefill import AtomPrefill
 
 # The longest query that takes the absorbed form. That form spends 3.4 times the arithmetic on a pair of tokens, but
@@ -27,15 +29,21 @@ _LONGEST_ABSORBED_FP8 = 32
 
 
 class AtomAttention(MLACommonImpl):
+    OWN_NAMES = (
+        *("sinks", "adapters", "decode_shape", "_fp8_cache", "_expansion_bytes", "_temporary_bytes"),
+        *("use_adapters_of", "reserve_all_temporaries", "_longest_absorbed_query", "_peak_bytes", "_gather", "_expand"),
+    )
+    READ_BY: ClassVar[dict[str, str]] = {"supports_quant_query_input": MLACommonImpl.__module__}
+
     can_return_lse_for_decode = True
     supports_dcp = True
-    adapters: Any = None  # set by the metadata builder, once vLLM has wrapped the layers
+    adapters: Any = None
 
     def __init__(self, *, sinks: torch.Tensor | None = None, **layer: Any) -> None:
         super().__init__(**layer)
         config = get_current_vllm_config()
         names.choose_prefill(config.attention_config)  # the layer selects its prefill backend next
-        support.admit_layer(
+        admit_layer(
             config,
             self,
             sliding_window=layer["sliding_window"],
@@ -46,7 +54,7 @@ class AtomAttention(MLACommonImpl):
         self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
         dtype, gpu = config.model_config.dtype, device.worker_device(config)
         self.supports_quant_query_input = (
-            plans.fp8_queries_allowed()
+            FP8_QUERIES.get()
             and self._fp8_cache
             and dtype == torch.bfloat16  # which fp8 queries give as output
             and hopper_tier_allowed(processor_of(gpu))
@@ -65,9 +73,12 @@ class AtomAttention(MLACommonImpl):
             fp8_queries=self.supports_quant_query_input,
         )
         self._expansion_bytes, self._temporary_bytes = self._peak_bytes(config)
-        patches.use_our_merge()
-        patches.profile_our_temporaries()
+        layer_patches.install()
         plans.reserve_scratch(self.decode_shape)
+
+    def use_adapters_of(self, layer: Any) -> None:
+        """Once vLLM has wrapped the layers."""
+        self.adapters = lora.adapters_of(layer)
 
     def _longest_absorbed_query(self, config: Any) -> int:
         if self.dcp_world_size > 1:

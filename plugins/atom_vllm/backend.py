@@ -6,10 +6,11 @@ import torch
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import MultipleOf
 
-from atom_vllm import support
+from atom_backend.serving.config import ServingConfig
 from atom_vllm.attention import AtomAttention
 from atom_vllm.metadata import AtomMetadataBuilder
 from atom_vllm.names import NAME
+from atom_vllm.support import SUPPORT
 
 
 class AtomBackend(MLACommonBackend):
@@ -48,12 +49,15 @@ class AtomBackend(MLACommonBackend):
         return False  # the builder picks a plan by the host's query lengths
 
     @classmethod
-    def validate_configuration(cls, **layer: Any) -> list[str]:
+    def validate_configuration(cls, *args: Any, **layer: Any) -> list[str]:
         """vLLM's reasons to refuse a layer, with the offending value or the way out where its own words lack them."""
         supported = ", ".join(cls.supported_kv_cache_dtypes)
         blocks = cls.get_supported_kernel_block_sizes()[0].base
         clearer = {
-            "sliding window not supported": support.SLIDING_WINDOW,
+            "sliding window not supported": SUPPORT.reasons(ServingConfig(sliding_window=True))[0],
+            "device-cpu query lens mismatch not supported, this is needed for adaptive verification": SUPPORT.reasons(
+                ServingConfig(flags={"enable_adaptive_verification": True})
+            )[0],
             "kv_cache_dtype not supported": f"the cache dtype is {layer['kv_cache_dtype']}; atom supports {supported}",
             "dtype not supported": f"the model's dtype is {layer['dtype']}; atom supports bfloat16 and float16",
             "block_size not supported": f"the block size is {layer['block_size']}; atom supports multiples of {blocks}",
@@ -61,7 +65,7 @@ class AtomBackend(MLACommonBackend):
                 f"latent plus rope is {layer['head_size']} wide; atom supports {cls.get_supported_head_sizes()}"
             ),
         }
-        reasons = [clearer.get(reason, reason) for reason in super().validate_configuration(**layer)]
+        reasons = [clearer.get(reason, reason) for reason in super().validate_configuration(*args, **layer)]
         cache_dtype = layer["kv_cache_dtype"]
         if cache_dtype in ("float16", "bfloat16") and layer["dtype"] != getattr(torch, cache_dtype):
             reasons.append(f"the cache dtype is {cache_dtype}; a 16-bit cache must have the model's, {layer['dtype']}")

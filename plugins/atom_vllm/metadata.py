@@ -13,12 +13,14 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 from atom_backend import DecodePlan
 from atom_backend.serving.plans import DecodePlans
-from atom_vllm import lora, self_check
+from atom_vllm import self_check
 from atom_vllm.prefill import warm_up_merges
 
 
 @dataclass
 class AtomDecodeMetadata(MLACommonDecodeMetadata):
+    OWN_NAMES = ("update_plan",)
+
     plan: DecodePlan
     longest_query: int
     cu_seqlens_q: torch.Tensor | None  # None where every request has `longest_query` tokens
@@ -31,6 +33,8 @@ class AtomDecodeMetadata(MLACommonDecodeMetadata):
 
 
 class AtomMetadataBuilder(MLACommonMetadataBuilder):
+    OWN_NAMES = ("_plans",)
+
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.UNIFORM_BATCH
     query_len_support: ClassVar[Any] = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode: ClassVar[bool] = True
@@ -43,7 +47,7 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         for name in layer_names:
             layer = vllm_config.compilation_config.static_forward_context[name]
-            layer.impl.adapters = lora.adapters_of(layer)
+            layer.impl.use_adapters_of(layer)
         self._plans = DecodePlans(impl.decode_shape)
         self._plans.warm_up()
         self_check.check_dense(impl, kv_cache_spec, self._plans)

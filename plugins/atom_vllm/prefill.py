@@ -10,6 +10,7 @@ from atom_backend import merge_states, mla_prefill
 from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_vllm import self_check
+from atom_vllm.contract import CONTRACT
 from atom_vllm.device import worker_device
 from atom_vllm.names import NAME
 
@@ -26,6 +27,7 @@ class AtomPrefill(MLAPrefillBackend):
 
     def clone(self) -> Any:
         """Each metadata builder clones its layer's backend at start-up, whichever backend does the decoding."""
+        CONTRACT.check_subclasses()
         warm_up_prefill(
             qk_dim=self.qk_nope_head_dim + self.qk_rope_head_dim,
             v_dim=self.v_head_dim,

@@ -1,89 +1,77 @@
-"""Describes vLLM's models and layers to the support check, which refuses by name what the plugin cannot serve."""
+"""What atom refuses in vLLM, beyond the shared refusals. Imports nothing of vLLM's."""
 
-from dataclasses import replace
-from typing import Any
-
-from vllm import envs
-from vllm.platforms import current_platform
-
-from atom_backend.runtime.devices import processor_of
 from atom_backend.serving import support
-from atom_backend.serving.config import ServingConfig
-from atom_vllm.device import worker_device
-from atom_vllm.names import is_atom
+from atom_backend.serving.models import KIMI_LINEAR
+from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 
-# For vLLM's own validation, which asks about a layer and names no model.
-SLIDING_WINDOW = str(support.refusal(ServingConfig("vLLM", sliding_window=True)))
+_NO_CONTEXT_PARALLELISM = "drop --decode-context-parallel-size and --prefill-context-parallel-size"
 
+_REFUSALS = (
+    # Sparse models
+    Refusal(
+        lambda s: s.sparse and s.speculative_method not in (None, "mtp"),
+        "atom does not serve sparse attention with {speculative_method} drafts",
+        "use the method mtp",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.batch_invariant,
+        "atom does not serve sparse attention in batch-invariant mode, which vLLM's indexer refuses",
+        "unset VLLM_BATCH_INVARIANT",
+    ),
+    # Kimi's own layer. AMD's other dense layers call the backend as NVIDIA's do.
+    Refusal(
+        lambda s: s.model_type == KIMI_LINEAR.model_type and s.fp8_cache and s.on_amd,
+        "on ROCm, Kimi's layer takes an fp8 cache past atom's interface",
+        "drop --kv-cache-dtype",
+    ),
+    Refusal(
+        lambda s: s.on_amd and s.flags.get("decode_backend") == "latency_specialized",
+        "on ROCm, Kimi's latency_specialized decode runs its own attention kernels",
+        f"drop decode_backend from --additional-config, or {DROP_ATOM}",
+    ),
+    Refusal(
+        lambda s: s.model_type == KIMI_LINEAR.model_type and s.fp8_cache and s.our_prefill and not s.on_amd,
+        "over an fp8 cache Kimi's layer needs an fp8 prefill, which atom lacks",
+        "drop --kv-cache-dtype, or name one as mla_prefill_backend",
+    ),
+    # Context parallelism
+    Refusal(
+        lambda s: s.context_parallel and s.batch_invariant,
+        "with context parallelism, a prompt's results depend on how it is cut into chunks, so are not batch-invariant",
+        f"unset VLLM_BATCH_INVARIANT, or {_NO_CONTEXT_PARALLELISM}",
+    ),
+    Refusal(
+        lambda s: s.context_parallel and s.speculative_method,
+        "atom does not serve multi-token context-parallel decode",
+        "drop --speculative-config or --decode-context-parallel-size",
+    ),
+    Refusal(
+        lambda s: s.context_parallel and s.sinks,
+        "atom does not serve attention sinks with context parallelism",
+        "drop --decode-context-parallel-size",
+    ),
+    # Other ways to run a step
+    Refusal(
+        lambda s: s.flags.get("enable_adaptive_verification"),
+        "atom does not serve adaptive verification, which changes the lengths of drafts on the device",
+        "drop enable_adaptive_verification from --speculative-config",
+    ),
+    Refusal(
+        lambda s: s.flags.get("--monokernel"),
+        "--monokernel runs its own attention kernels",
+        "drop it or --attention-backend atom",
+    ),
+)
 
-def _is_sparse(text_config: Any) -> bool:
-    if text_config.model_type.startswith("hy_v4"):  # has an index_topk even when no layer uses it
-        return any("sparse" in kind or "indexed" in kind for kind in getattr(text_config, "layer_types", None) or ())
-    return any(getattr(text_config, field, None) for field in ("index_topk", "compress_ratios", "compress_rates"))
-
-
-def check_model(vllm_config: Any, model: Any) -> None:
-    """Refuse what vLLM's own validation would not see, such as models that never ask it for a backend."""
-    support.check(_describe_model(vllm_config, model))
-
-
-def sparse_family(vllm_config: Any) -> str | None:
-    return _describe_model(vllm_config, vllm_config.model_config).sparse_family
-
-
-def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
-    prefill, extra = vllm_config.attention_config.mla_prefill_backend, vllm_config.additional_config
-    parallel = vllm_config.parallel_config
-    serving = ServingConfig(
-        "vLLM",
-        model=model.architecture,
-        model_type=model.hf_text_config.model_type,
-        has_mla=model.use_mla,
-        cache=vllm_config.cache_config.cache_dtype,
-        our_prefill=prefill is None or is_atom(prefill),
-        context_parallel=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        flags={
-            "--monokernel": vllm_config.kernel_config.monokernel,
-            "decode_backend": extra.get("decode_backend") if isinstance(extra, dict) else None,
-            "--enable-deterministic-inference": envs.VLLM_BATCH_INVARIANT,  # by SGLang's name
-        },
-    )
-    return _as_sparse(serving, vllm_config, model) if _is_sparse(model.hf_text_config) else serving
-
-
-def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingConfig:
-    return replace(
-        serving,
-        sparse=True,
-        dtype=model.dtype,
-        on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
-        our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
-        speculative_method=getattr(vllm_config.speculative_config, "method", None),
-        flags={**serving.flags, "--enable-hisparse": vllm_config.attention_config.hisparse_config is not None},
-    )
-
-
-def admit_sparse_layer(vllm_config: Any, **layer: Any) -> None:
-    """Refuse the layer, or log the kernels that will serve it. `layer` has the `ServingConfig` fields it settles."""
-    model = vllm_config.model_config
-    serving = _as_sparse(_describe_model(vllm_config, model), vllm_config, model)
-    support.admit(replace(serving, **layer), processor_of(worker_device(vllm_config)))
-
-
-def admit_layer(vllm_config: Any, impl: Any, *, sliding_window: int | None, has_sinks: bool, our_prefill: bool) -> None:
-    """Refuse the layer, or log the kernels that will serve it."""
-    serving = ServingConfig(
-        "vLLM",
-        sliding_window=sliding_window is not None,
-        sinks=has_sinks,
-        dtype=vllm_config.model_config.dtype,
-        kv_lora_rank=impl.kv_lora_rank,
-        rope_dim=impl.qk_rope_head_dim,
-        qk_dim=impl.qk_nope_head_dim + impl.qk_rope_head_dim,
-        v_dim=impl.v_head_dim,
-        cache=impl.kv_cache_dtype,
-        our_prefill=our_prefill,
-        speculative_method=getattr(vllm_config.speculative_config, "method", None),
-        context_parallel=vllm_config.parallel_config.decode_context_parallel_size > 1,
-    )
-    support.admit(serving, processor_of(worker_device(vllm_config)))
+SUPPORT = Support(
+    _REFUSALS,
+    ways_out={
+        support.SLIDING_WINDOW: "give them another backend with "
+        """--attention-config '{"backend_per_kind": {"sliding_window_mla": "TRITON_MLA"}}'""",
+        support.WIDE_HEADS: "name another mla_prefill_backend",
+        support.SINKS_IN_OTHER_PREFILL: "drop mla_prefill_backend",
+        support.SPARSE_CACHE: "use auto, fp8 or fp8_ds_mla",
+        support.SPARSE_CONTEXT_PARALLEL: _NO_CONTEXT_PARALLELISM,
+        support.HOST_CACHE: f"drop hisparse_config, or {DROP_ATOM}",
+    },
+)

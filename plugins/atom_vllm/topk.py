@@ -7,16 +7,26 @@ import torch
 from atom_backend import topk_transform
 from atom_backend.ops.topk.warmup import warm_up_topk
 from atom_backend.serving import self_check
-from atom_vllm import patches
-from atom_vllm.contract import VLLM
+from atom_vllm import names
+from atom_vllm.contract import CONTRACT, VLLM
 
 
 def choose_topk(indexer: Any, device: torch.device) -> None:
     """Make a layer's indexer, if it has one, pick with our top-k, unless the user named one of vLLM's."""
     if indexer is not None and indexer.indexer_op.topk_backend == "auto":
-        patches.use_our_topk(indexer.indexer_op, decode=pick_for_decode, prefill=pick_for_prefill)
+        _use_our_selector(indexer.indexer_op)
         warm_up_topk(k=indexer.topk_tokens, dtype=torch.float32, device=device)  # vLLM widens bfloat16 scores
         self_check.check_topk(VLLM, k=indexer.topk_tokens, device=device)
+
+
+def _use_our_selector(operator: Any) -> None:
+    """An indexer's operator names its selector, and vLLM keeps one for each name. Ours is one more; none is changed."""
+    indexer = "vllm.model_executor.layers.sparse_attn_indexer"
+    CONTRACT.require_read("get_indexer_topk", by=indexer)
+    selector = VLLM.require("vllm.model_executor.layers.indexer_topk:get_indexer_topk", ["backend"])(names.NAME)
+    CONTRACT.assign(selector, "forward", pick_for_decode, read_by="torch.nn.modules.module")
+    CONTRACT.assign(selector, "forward_prefill", pick_for_prefill, read_by=indexer)
+    CONTRACT.assign(operator, "topk_backend", names.NAME, read_by=indexer)
 
 
 def pick_for_decode(

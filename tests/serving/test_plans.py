@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from atom_backend import envs
 from atom_backend.runtime import devices
 from atom_backend.serving import plans, scratch
 
@@ -14,7 +15,7 @@ def layer_plans(device, monkeypatch):
 
 
 def test_a_step_gets_the_narrowest_plan_that_fits(layer_plans):
-    assert [layer_plans.for_query_len(length)._max_seqlen_q for length in (1, 2, 3, 4, 5, 128)] == [
+    assert [layer_plans.for_query_len(length).state.max_seqlen_q for length in (1, 2, 3, 4, 5, 128)] == [
         1,
         2,
         4,
@@ -25,7 +26,7 @@ def test_a_step_gets_the_narrowest_plan_that_fits(layer_plans):
 
 
 def test_all_share_one_buffer(layer_plans):
-    assert len({layer_plans.for_query_len(length)._partial_out.data_ptr() for length in (1, 2, 4, 128)}) == 1
+    assert len({layer_plans.for_query_len(length).state.partial_out.data_ptr() for length in (1, 2, 4, 128)}) == 1
 
 
 @pytest.mark.parametrize(
@@ -36,10 +37,10 @@ def test_an_invariant_step_gets_a_narrow_tile_only_from_the_hopper_tier(monkeypa
     monkeypatch.setenv("ATOM_KERNELS", kernels)
     shape = plans.DecodeShape(8, 8192, 1, 16, latent, 64, torch.bfloat16, torch.bfloat16, True, torch.device("cpu"))
     with devices.building_for(devices.H100):
-        assert plans.DecodePlans(shape).for_query_len(1)._layout.tile_rows == tile_rows
+        assert plans.DecodePlans(shape).for_query_len(1).state.layout.tile_rows == tile_rows
 
 
 def test_a_misspelt_setting_is_named(monkeypatch):
     monkeypatch.setenv("ATOM_FP8_QUERIES", "yes")
     with pytest.raises(ValueError, match="ATOM_FP8_QUERIES is 'yes'"):
-        plans.fp8_queries_allowed()
+        envs.FP8_QUERIES.get()

@@ -12,6 +12,19 @@ from atom_sglang import lora, self_check, sparse
 from atom_sglang.contract import CONTRACT
 from atom_sglang.topk import V32Topk
 
+_ATTENTION = "sglang.srt.layers.attention"
+_STOCK = f"{_ATTENTION}.dsa_backend:DeepseekSparseAttn"
+USED = {
+    f"{_STOCK}Backend": "speculative_step_id topk speculative_num_steps seed_dsa_topk_from_draft_extend",
+    f"{_STOCK}MultiStepBackend": "topk speculative_num_steps seed_dsa_topk_from_draft_extend",
+    f"{_ATTENTION}.dsa_backend:DSAMetadata": (
+        "real_page_table page_size token_to_batch_idx cu_seqlens_q cu_seqlens_k max_seq_len_q"
+    ),
+    f"{_ATTENTION}.dsa.dsa_topk_backend:DSATopKBackend.topk_transform": (
+        "logits lengths topk topk_transform_method attn_metadata row_starts batch_idx_list force_unfused_topk"
+    ),
+}
+
 
 class Backend(DeepseekSparseAttnBackend):
     OWN_NAMES = ("_kv_format", "_our_topk", "_batch_invariant", "_mla_layers")

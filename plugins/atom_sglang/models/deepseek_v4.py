@@ -10,6 +10,14 @@ from atom_backend.serving import scratch
 from atom_sglang import self_check, sparse
 from atom_sglang.topk import V4Topk
 
+_ATTENTION = "sglang.srt.layers.attention"
+REPLACED = {
+    f"{_ATTENTION}.dsv4.indexer:topk_transform_flashinfer_fused": (
+        "scores seq_lens page_tables out_page_indices page_size out_raw_indices"
+    ),
+}
+USED = {f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_step_id topk speculative_num_steps"}
+
 
 class Backend(DeepseekV4AttnBackend):
     OWN_NAMES = ("_heads", "_attend")

@@ -1,1 +1,4 @@
-"""A module for each family of sparse models."""
+"""A module for each kind of sparse attention, under the name that the families' records give it.
+
+A worker that will build such a model calls the module's `install`.
+"""

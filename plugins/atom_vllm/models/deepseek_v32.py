@@ -1,9 +1,13 @@
 """The sparse layers of DeepSeek V3.2 and GLM-5. vLLM writes the cache, scores the keys and maps picks to its rows."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.attention.sparse_mla_attention import (
     SparseMLACommonImpl,
     SparseMLACommonMetadata,
@@ -16,16 +20,29 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
-from atom_vllm import device, memory, names, patches, self_check, support
+from atom_vllm import device, layer_patches, memory, names, self_check
 from atom_vllm.backend import AtomBackend
+from atom_vllm.config import admit_sparse_layer
+from atom_vllm.contract import CONTRACT
 from atom_vllm.prefill import warm_up_merges
 from atom_vllm.topk import choose_topk
+
+USED = {
+    "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonMetadata": (
+        "num_decode_tokens query_start_loc req_id_per_token shardq"
+    ),
+    "vllm.v1.attention.backends.mla.sparse_utils:flat_kv_row_view": "kv_cache block_size",
+    "vllm.v1.attention.backends.mla.sparse_utils:align_blocks_to_rows": "spec",
+    "vllm.v1.attention.ops.metadata:compute_token_to_req_indices": "query_start_loc out num_mapped_tokens num_tokens",
+}
 
 # A longer query, in a context that top-k keeps whole, takes the expanded form. See `attention._LONGEST_ABSORBED`.
 _LONGEST_ABSORBED = 128
 
 
 class AtomSparseAttention(SparseMLACommonImpl):
+    OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries")
+
     supports_pcp = False
     supports_shardq = True  # a rank then attends its share of a long prefill's tokens, with every rank's heads
     group_conversion_decode_only = True  # map picks on a second stream only where several layers share the result
@@ -34,8 +51,15 @@ class AtomSparseAttention(SparseMLACommonImpl):
         super().__init__(**layer)
         config = get_current_vllm_config()
         names.choose_prefill(config.attention_config)  # for prompts so short that top-k keeps every key
-        support.admit_sparse_layer(config, cache=self.kv_cache_dtype, qk_dim=self.qk_head_dim, v_dim=self.v_head_dim)
-        patches.use_our_merge()
+        admit_sparse_layer(
+            config,
+            cache=self.kv_cache_dtype,
+            kv_lora_rank=self.kv_lora_rank,
+            rope_dim=self.qk_rope_head_dim,
+            qk_dim=self.qk_head_dim,
+            v_dim=self.v_head_dim,
+        )
+        layer_patches.install()
         gpu, dtype = device.worker_device(config), config.model_config.dtype
         choose_topk(layer["indexer"], gpu)
         packed = self.kv_cache_dtype == "fp8_ds_mla"
@@ -57,7 +81,6 @@ class AtomSparseAttention(SparseMLACommonImpl):
         rows = max(heads * most for heads, most in tokens_by_heads.items())
         self._device = gpu
         self._temporary_bytes = max(rows * self.kv_lora_rank * dtype.itemsize, memory.PREFILL_SCRATCH_BYTES)
-        patches.profile_our_temporaries()
 
     def reserve_workspace(self) -> None:
         """In vLLM's memory profile, take for a moment what our output, or a short prompt's prefill, can need."""
@@ -92,6 +115,8 @@ class AtomSparseAttention(SparseMLACommonImpl):
 
 
 class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
+    READ_BY: ClassVar[dict[str, str]] = {"metadata_cls": SparseMLACommonMetadataBuilder.__module__}
+
     metadata_cls = SparseMLACommonMetadata
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
@@ -109,6 +134,8 @@ class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
 
 
 class AtomSparseBackend(AtomBackend):
+    OWN_NAMES = ("packs_fp8",)
+
     packs_fp8 = True  # any fp8 cache means fp8_ds_mla, as it does to FlashMLA
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"]
@@ -150,3 +177,48 @@ class AtomPerTensorSparseBackend(AtomSparseBackend):
     """For the flags with which vLLM's own choice keeps an fp8 cache under one scale."""
 
     packs_fp8 = False
+
+
+@functools.cache
+def install() -> None:
+    """The layer turns fp8 into fp8_ds_mla by the backend's name."""
+
+    def wrap(stock: Any) -> Any:
+        def cache_format(attn_backend: Any, kv_cache_dtype: str) -> Any:
+            packs = getattr(attn_backend, "packs_fp8", False) and kv_cache_dtype.startswith("fp8")
+            return "fp8_ds_mla" if packs else stock(attn_backend, kv_cache_dtype)
+
+        return cache_format
+
+    layer = mla_attention.__name__
+    CONTRACT.patch(f"{layer}:_canonicalize_sparse_mla_kv_cache_dtype", wrap, read_by=layer)
+
+
+def select_backend(select: Callable[[Any], Any], cache_dtype: str | None) -> Any:
+    """`select` is vLLM's selector for this layer. It takes a member of the registry, or None for its own choice."""
+    install()
+    return select(_Choice(AtomPerTensorSparseBackend if _keeps_one_scale(select, cache_dtype) else AtomSparseBackend))
+
+
+def _keeps_one_scale(select: Callable[[Any], Any], cache_dtype: str | None) -> bool:
+    """Whether vLLM's own choice would store this as per-tensor fp8. Where it has none, we take the exacter format."""
+    if cache_dtype not in ("fp8", "fp8_e4m3"):
+        return False
+    try:
+        stock = select(None)
+    except ValueError:
+        return False
+    return bool(mla_attention._canonicalize_sparse_mla_kv_cache_dtype(stock, cache_dtype) == cache_dtype)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """Stands in for our member of vLLM's registry, which has room for one class a name."""
+
+    backend: type[AtomSparseBackend]
+
+    def __str__(self) -> str:
+        return names.NAME
+
+    def get_class(self) -> Any:
+        return self.backend

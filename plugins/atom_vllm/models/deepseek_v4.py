@@ -1,5 +1,6 @@
 """DeepSeek V4's layer. Decode and prefill both pass the packed caches on, so vLLM makes no dequantised copy."""
 
+import functools
 from typing import Any
 
 import torch
@@ -16,8 +17,28 @@ from vllm.utils.math_utils import cdiv, round_up
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
-from atom_vllm import device, memory, self_check, support
+from atom_vllm import device, memory, names, self_check
+from atom_vllm.config import admit_sparse_layer
+from atom_vllm.contract import CONTRACT
 from atom_vllm.topk import choose_topk
+
+_V4 = "vllm.models.deepseek_v4"
+USED = {
+    f"{_V4}.common.ops:compute_global_topk_indices_and_lens": (
+        "topk_indices token_to_req_indices block_table block_size is_valid_token"
+    ),
+    f"{_V4}.sparse_mla:build_c128a_topk_metadata": (
+        "positions compress_ratio num_decode_tokens token_to_req_indices block_table block_size slot_mapping"
+        " global_decode_buffer decode_lens_buffer prefill_buffer max_compressed_tokens"
+    ),
+    f"{_V4}.sparse_mla:DeepseekV4FlashMLAMetadata": (
+        "block_table block_size c128a_global_decode_topk_indices c128a_decode_topk_lens"
+    ),
+    "vllm.v1.attention.backends.mla.sparse_swa:DeepseekSparseSWAMetadata": (
+        "num_decode_tokens num_prefill_tokens is_valid_token token_to_req_indices"
+        " decode_swa_indices decode_swa_lens prefill_swa_indices prefill_swa_lens"
+    ),
+}
 
 # The head counts for which vLLM's kernel that prepares the queries is compiled.
 _QUERY_HEADS = (8, 16, 32, 64, 128)
@@ -53,11 +74,13 @@ class AtomV4Backend(DeepseekV4FlashMLABackend):
 
 
 class AtomV4Attention(DeepseekV4FlashMLAAttention):
+    OWN_NAMES = ("_device", "_most_compressed_picks", "_compressed_slots")
+
     backend_cls = AtomV4Backend
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
-        support.admit_sparse_layer(vllm_config, cache=self.kv_cache_dtype)
+        admit_sparse_layer(vllm_config, cache=self.kv_cache_dtype)
         self._device = gpu = device.worker_device(vllm_config)
         choose_topk(self.indexer, gpu)
         warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
@@ -124,3 +147,16 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
             window.is_valid_token,
         )
         return slots, counts
+
+
+@functools.cache
+def install() -> None:
+    """The model picks its layer's class from a fixed list."""
+
+    def wrap(stock: Any) -> Any:
+        def select_layer(vllm_config: Any) -> Any:
+            return AtomV4Attention if names.is_chosen(vllm_config.attention_config) else stock(vllm_config)
+
+        return select_layer
+
+    CONTRACT.patch(f"{_V4}.nvidia.model:_select_dsv4_attn_cls", wrap, read_by=f"{_V4}.nvidia.model")

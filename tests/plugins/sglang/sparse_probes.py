@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import statistics
 from unittest import mock
 
@@ -176,6 +177,7 @@ def _compare_v32(agreement):
 
     attend, pick = deepseek_v32.Backend._forward_fa3, topk.V32Topk.topk_transform
 
+    @functools.wraps(attend)  # the contract checks the parameters
     def compared(backend, **call):
         out = attend(backend, **call)
         q, cache, slots = torch.cat([call["q_nope"], call["q_rope"]], -1), call["kv_cache"], call["page_table"]
@@ -217,6 +219,7 @@ def _compare_v4(agreement):
 
     attend, pick = deepseek_v4.Backend._attend, topk.V4Topk.transform
 
+    @functools.wraps(attend)  # the contract checks the parameters
     def compared(backend, **call):
         (out,), heads = attend(backend, **call), slice(backend._heads)
         stock, _ = flash_mla_with_kvcache(**call | {"tile_scheduler_metadata": get_mla_metadata()[0]})

@@ -16,7 +16,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from atom_backend.serving.engine import ContractError
-from atom_sglang import contract, registries, support
+from atom_sglang import config, contract, registries
 from tests.plugins.sglang import without_gpu
 from tests.plugins.sglang.worker import worker
 
@@ -28,8 +28,8 @@ LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "head_dim
 
 
 def write_config(model, folder, **changes):
-    config = json.loads((model.folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
+    entries = json.loads((model.folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(entries | changes))
     return str(folder)
 
 
@@ -56,7 +56,7 @@ assert ATTENTION_BACKEND_CHOICES.count("atom") == 1
 atom_sglang.register()
 assert ATTENTION_BACKEND_CHOICES.count("atom") == 1
 ours = {name for name in sys.modules if name.startswith("atom_backend.") and ".serving" not in name}
-assert ours <= {f"atom_backend.runtime{part}" for part in ("", ".devices", ".platforms")}, ours
+assert ours <= {"atom_backend.envs"} | {f"atom_backend.runtime{part}" for part in ("", ".devices", ".platforms")}, ours
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
@@ -128,7 +128,7 @@ def test_a_launch_stops_if_sglang_replaces_our_name(launch):
     arguments = launch(ATOM)
     arguments._resolution_finished = False
     with pytest.raises(ValueError, match="on its triton backend, not on atom"):
-        support.check_after(arguments, replace)
+        config.check_after(arguments, replace)
 
 
 def prepare_as_a_draft(runner, folder):

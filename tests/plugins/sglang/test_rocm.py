@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from atom_backend.runtime.platforms import PLATFORMS
-from atom_backend.serving import support
 from tests.plugins.sglang.worker import mla_layer, new_batch, worker
 
 pytestmark = pytest.mark.sglang_on_cpu
@@ -39,7 +38,8 @@ def _with_aiter_on_gfx950(runner):
     """Whether SGLang would apply the rope, and what the support check says."""
     from sglang.srt.environ import envs
 
-    from atom_sglang import support as sglang_support
+    from atom_sglang.config import describe
+    from atom_sglang.support import SUPPORT
 
     layer, batch = mla_layer(runner), new_batch(runner, "DECODE", [3], [1])
     layer.dispatch_attn_forward_method(batch)
@@ -47,7 +47,7 @@ def _with_aiter_on_gfx950(runner):
     with mock.patch.multiple(f"{_COMMON}.attention_forward_methods.forward_mla_rocm", **flags):
         applies_rope = getattr(layer, "_applies_rope_in_prepare", lambda _: None)(batch)  # inline before SGLang 1.0
     with envs.SGLANG_USE_AITER.override(True), pytest.raises(ValueError) as refusal:
-        support.admit(sglang_support.describe(runner.server_args, runner.model_config), PLATFORMS["gfx950"])
+        SUPPORT.admit(describe(runner.server_args, runner.model_config), PLATFORMS["gfx950"])
     return SimpleNamespace(applies_rope=applies_rope, message=str(refusal.value))
 
 

@@ -5,7 +5,8 @@ import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import override_platform
 
-from atom_sglang import support
+from atom_backend.serving import models
+from atom_sglang import config
 from tests.helpers.sparse_models import write_config
 from tests.plugins.sglang.test_launch import ATOM, EAGLE, resolve
 
@@ -28,7 +29,7 @@ def launch(tmp_path, monkeypatch):
     def resolved(name, flags, on_hopper=True, **changes):
         with override_platform(is_sm90=on_hopper):
             arguments = resolve(write_config(tmp_path, name, **changes), flags)
-            return support._resolved(arguments), support.describe(arguments, support.target_model(arguments))
+            return config._resolved(arguments), config.describe(arguments, config.target_model(arguments))
 
     return resolved
 
@@ -36,7 +37,7 @@ def launch(tmp_path, monkeypatch):
 def test_the_launch_that_operators_use_for_v4_keeps_our_name(launch):
     resolved, serving = launch("v4", f"{ATOM} {V4_LAUNCH}", num_attention_heads=64, o_groups=8)
     assert (resolved.attention_backend, resolved.page_size, resolved.tp_size) == ("atom", 256, 8)
-    assert serving.sparse_family == "V4" and serving.our_topk
+    assert serving.sparse_family is models.DEEPSEEK_V4 and serving.our_topk
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_the_launch_that_operators_use_for_v4_keeps_our_name(launch):
 def test_v32_and_glm_keep_our_name(launch, name, flags):
     resolved, serving = launch(name, f"{ATOM} {flags}")
     assert (resolved.attention_backend, resolved.page_size) == ("atom", 64)
-    assert serving.sparse_family == "V3.2" and serving.our_topk
+    assert name in serving.sparse_family.random_models and serving.our_topk
 
 
 def test_without_the_flag_v4_keeps_sglangs_backend(launch):

@@ -40,10 +40,10 @@ def sparse_worker(folder, name, *arguments, **changes):
 def _load_sparse(arguments):
     from sglang.srt.layers.rotary_embedding import rope_variant
 
-    from atom_sglang import support
+    from atom_sglang import config
 
-    describe = support.describe
-    support.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
+    describe = config.describe
+    config.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
     torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: (9, 0), lambda: "cpu"
     _load(arguments)
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -55,12 +56,14 @@ def _compare_picks(agreement):
 
     decode, prefill = topk.pick_for_decode, topk.pick_for_prefill
 
+    @functools.wraps(decode)  # the contract checks the parameters
     def pick_for_decode(logits, seq_lens, next_n, out, k, max_seq_len):
         decode(logits, seq_lens, next_n, out, k, max_seq_len)
         selector, stock = get_indexer_topk("auto"), torch.empty_like(out)
         selector(logits, seq_lens, next_n, stock, k, max_seq_len)
         agreement.of_picks(logits, out, stock, selector._row_ends(seq_lens, next_n, len(logits)))
 
+    @functools.wraps(prefill)
     def pick_for_prefill(logits, row_starts, row_ends, out, k):
         assert row_starts is None
         prefill(logits, None, row_ends, out, k)
@@ -78,6 +81,7 @@ def _compare_v32(agreement):
 
     attend = deepseek_v32.AtomSparseAttention._forward_mqa_kernel
 
+    @functools.wraps(attend)
     def compared(impl, q, cache, indices, counts, **step):
         out, lse = attend(impl, q, cache, indices, counts, **step)
         name = step["layer"].layer_name
@@ -148,6 +152,7 @@ def _compare_v4(agreement):
         metadata.as_stock = dataclasses.replace(metadata, **fields)
         return metadata
 
+    @functools.wraps(attend)
     def compared(layer, q, kv, positions, output):
         attend(layer, q, kv, positions, output)
         as_stock, q = AsStock(layer=layer, attn_sink=pad_heads(layer.attn_sink, -torch.inf)), pad_heads(q)

@@ -48,7 +48,7 @@ member = AttentionBackendEnum["ATOM"]
 entry_points(group="vllm.general_plugins")["atom_backend"].load()()
 assert AttentionBackendEnum["ATOM"] is member
 ours = {name for name in sys.modules if name.startswith("atom_backend.") and ".serving" not in name}
-assert ours <= {f"atom_backend.runtime{part}" for part in ("", ".devices", ".platforms")}, ours
+assert ours <= {"atom_backend.envs"} | {f"atom_backend.runtime{part}" for part in ("", ".devices", ".platforms")}, ours
 assert not torch.cuda.is_initialized()
 """)
 

@@ -47,6 +47,6 @@ def test_kimis_own_paths_are_refused(tmp_path, arguments, message):
 
 @pytest.mark.parametrize("name", ["v32", "v4"])
 def test_sparse_models_are_refused(tmp_path, name):
-    amd = mock.patch("atom_vllm.support.current_platform", SimpleNamespace(is_cuda=lambda: False))
+    amd = mock.patch("atom_vllm.config.current_platform", SimpleNamespace(is_cuda=lambda: False))
     with amd, pytest.raises(ValueError, match=r"serves DeepseekV\w+ only on Hopper GPUs"):
         engine_config(write_config(tmp_path, name), dtype="bfloat16", block_size=256)

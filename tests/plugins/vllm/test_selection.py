@@ -18,6 +18,7 @@ from atom_backend.serving.engine import ContractError
 from atom_vllm import contract
 from atom_vllm.backend import AtomBackend
 from atom_vllm.prefill import AtomPrefill
+from atom_vllm.support import SUPPORT
 from tests.plugins.vllm.worker import DTYPE, STOCK_PREFILL, Worker, engine_config, write_model
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -151,7 +152,7 @@ def test_context_parallelism_is_refused_with_drafts_or_sinks(model):
 def test_the_server_log_says_when_a_gpu_is_unmeasured(model, server_log, gpu, warned):
     select(engine_config(model))
     support._log_once.cache_clear()
-    support.admit(ServingConfig("vLLM"), devices.Processor(gpu, "cuda", 90, 132, 232_448))
+    SUPPORT.admit(ServingConfig("vLLM"), devices.Processor(gpu, "cuda", 90, 132, 232_448))
     assert f"atom serves the MLA layers on {gpu}" in server_log
     assert any(f"unmeasured on {gpu}, and may be slower" in line for line in server_log) == warned
 

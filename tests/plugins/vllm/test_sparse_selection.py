@@ -12,7 +12,7 @@ from vllm.platforms.interface import DeviceCapability
 
 from atom_backend.serving import support
 from atom_backend.serving.engine import ContractError
-from atom_vllm import patches, topk
+from atom_vllm import topk
 from atom_vllm.models.deepseek_v4 import AtomV4Attention
 from atom_vllm.models.deepseek_v32 import AtomSparseBackend
 from atom_vllm.prefill import AtomPrefill
@@ -141,7 +141,6 @@ def test_a_changed_v32_symbol_is_named_and_spares_dense_layers(tmp_path, monkeyp
 
 def test_a_missing_v4_symbol_stops_only_a_worker_that_chose_atom(tmp_path, monkeypatch):
     monkeypatch.delattr(v4_metadata, "build_c128a_topk_metadata")
-    patches._use_our_v4_layer.cache_clear()
     start_worker(sparse_config(tmp_path, "v4", attention_backend=None))
     with pytest.raises(ContractError, match="build_c128a_topk_metadata is missing"):
         start_worker(sparse_config(tmp_path, "v4"))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from atom_backend.serving.models import sparse_family
 from atom_backend.tools.accuracy.models.files import write_config, write_tokenizer
 
 Shapes = dict[str, tuple[int, ...]]
@@ -36,7 +37,9 @@ def draw(name: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 def write_sparse(folder: Path, config: Mapping[str, Any]) -> None:
     sizes = SimpleNamespace(**config)
-    shapes = _v4(sizes) if sizes.model_type == "deepseek_v4" else _v32(sizes)
+    family = sparse_family(sizes.architectures[0], sizes.model_type)
+    assert family and family.sparse
+    shapes = {"deepseek_v32": _v32, "deepseek_v4": _v4}[family.sparse.module](sizes)
     write_config(folder, config)
     write_tokenizer(folder)
     weights = {

@@ -1,0 +1,128 @@
+"""Describes SGLang's arguments and models to the support check, which refuses by name what the plugin cannot serve."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from atom_backend.serving.config import ServingConfig
+from atom_sglang.contract import SGLANG
+from atom_sglang.names import NAME
+from atom_sglang.support import SUPPORT
+
+_OVERRIDES = "sglang.srt.arg_groups.model_override_base"
+_MODEL_CONFIG = "sglang.srt.configs.model_config"
+_SPARSE_KERNEL_FLAGS = ("dsa_prefill_backend", "dsa_decode_backend", "dsv4_attn_backend", "dsv4_prefill_backend")
+
+
+def has_sinks(attn: Any) -> bool:
+    return getattr(attn, "learnable_sink_param", None) is not None
+
+
+def target_model(server_args: Any) -> Any:
+    return SGLANG.find(f"{_OVERRIDES}:model_config_of")(server_args)
+
+
+def _resolved(server_args: Any) -> Any:
+    """`server_args` itself keeps what the user typed."""
+    return SGLANG.find(f"{_OVERRIDES}:resolved_view")(server_args)
+
+
+def _chosen(args: Any) -> tuple[str | None, str | None]:
+    """The prefill backend and the decode backend."""
+    return (
+        args.prefill_attention_backend or args.attention_backend,
+        args.decode_attention_backend or args.attention_backend,
+    )
+
+
+def is_named(server_args: Any) -> bool:
+    """For either phase, or for the draft."""
+    return NAME in (*_chosen(server_args), server_args.speculative_draft_attention_backend)
+
+
+def describe(server_args: Any, model: Any) -> ServingConfig:
+    """As much as is known before any layer is built."""
+    args = _resolved(server_args)
+    fields = SGLANG.find("sglang.srt.arg_groups.arg_utils:record_fields")(type(server_args))
+    flags = {"--" + field.name.replace("_", "-"): getattr(args, field.name) for field in fields}
+    flags["--cuda-graph-backend-prefill"] = args.cuda_graph_config.prefill.backend  # however it was given
+    flags["SGLANG_USE_AITER"] = SGLANG.find("sglang.srt.environ:envs").SGLANG_USE_AITER.get()
+    prefill, decode = _chosen(args)
+    if model.is_draft_model and args.speculative_draft_attention_backend:
+        prefill = decode = args.speculative_draft_attention_backend
+    serving = ServingConfig(
+        "SGLang",
+        model=model.hf_config.architectures[0],
+        model_type=model.hf_text_config.model_type,
+        has_mla=model.attention_arch.name == "MLA",
+        sparse=any(SGLANG.find(f"{_MODEL_CONFIG}:is_deepseek_{kind}")(model.hf_config) for kind in ("dsa", "v4")),
+        sliding_window=model.is_hybrid_swa,
+        dtype=model.dtype,
+        cache=args.kv_cache_dtype,
+        our_prefill=prefill == NAME,
+        our_decode=decode == NAME,
+        other_backend=next((name for name in (prefill, decode) if name != NAME), None),
+        is_draft=model.is_draft_model,
+        speculative_method=args.speculative_algorithm and args.speculative_algorithm.upper(),
+        context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,
+        batch_invariant=bool(flags.get("--enable-deterministic-inference")),
+        host_cache=bool(flags.get("--enable-hisparse")),
+        flags=flags,
+    )
+    if serving.sparse:
+        return _as_sparse(serving, server_args)
+    if serving.has_mla:
+        return dataclasses.replace(serving, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
+    return serving
+
+
+def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
+    typed = (flag for flag in _SPARSE_KERNEL_FLAGS if getattr(server_args, flag, None) not in (None, "auto"))
+    topk = "--speculative-dsa-topk-backend" if serving.is_draft else "--dsa-topk-backend"
+    derived = {
+        "sparse kernel flag": next((f"--{flag.replace('_', '-')}" for flag in typed), None),
+        "DP attention": serving.flags.get("--enable-dp-attention") or (serving.flags.get("--attn-dp-size") or 1) > 1,
+    }
+    return dataclasses.replace(
+        serving,
+        has_mla=True,  # SGLang counts V4 as a model with one KV head and a sliding window
+        sliding_window=False,
+        on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
+        our_topk=serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or ""),  # the default
+        flags={**serving.flags, **derived},
+    )
+
+
+def keep_our_name(server_args: Any, hf_config: Any) -> dict[str, str]:
+    """Runs after SGLang's overrides for DeepSeek V4, which name its own backend whatever the user chose."""
+    return {"attention_backend": NAME} if NAME in _chosen(server_args) else {}
+
+
+def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
+    """Ahead of SGLang's adjustments for the model, which replace our name for DeepSeek V4."""
+    if NAME in _chosen(server_args):
+        SUPPORT.check(describe(server_args, target_model(server_args)))
+    if server_args.speculative_draft_attention_backend == NAME:  # its model is checked when it has been loaded
+        target = describe(server_args, target_model(server_args))
+        SUPPORT.check(
+            ServingConfig(
+                "SGLang",
+                speculative_method=target.speculative_method,
+                context_parallel=target.context_parallel,
+                batch_invariant=target.batch_invariant,
+                flags=target.flags,
+            )
+        )
+    adjust(server_args)
+
+
+def check_after(server_args: Any, adjust: Callable[[Any], None]) -> None:
+    """Once SGLang has filled in its defaults and made its last choice of backend."""
+    adjust(server_args)
+    if NAME not in _chosen(server_args):
+        return
+    serving = describe(server_args, target_model(server_args))
+    for asked, given in zip(_chosen(server_args), _chosen(_resolved(server_args)), strict=True):
+        if asked == NAME != given:
+            serving = dataclasses.replace(serving, flags={**serving.flags, "replacement": str(given)})
+    SUPPORT.check(serving)

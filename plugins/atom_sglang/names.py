@@ -1,0 +1,3 @@
+"""Our name in SGLang's flags and registries."""
+
+NAME = "atom"

@@ -1,0 +1,88 @@
+"""Describes vLLM's models and layers to the support check, which refuses by name what the plugin cannot serve."""
+
+from dataclasses import replace
+from typing import Any
+
+from vllm import envs
+from vllm.platforms import current_platform
+
+from atom_backend.runtime.devices import processor_of
+from atom_backend.serving.config import ServingConfig
+from atom_backend.serving.models import SparseAttention
+from atom_vllm.device import worker_device
+from atom_vllm.names import is_atom
+from atom_vllm.support import SUPPORT
+
+
+def _is_sparse(text_config: Any) -> bool:
+    if text_config.model_type.startswith("hy_v4"):  # has an index_topk even when no layer uses it
+        return any("sparse" in kind or "indexed" in kind for kind in getattr(text_config, "layer_types", None) or ())
+    return any(getattr(text_config, field, None) for field in ("index_topk", "compress_ratios", "compress_rates"))
+
+
+def check_model(vllm_config: Any, model: Any) -> None:
+    """Refuse what vLLM's own validation would not see, such as models that never ask it for a backend."""
+    SUPPORT.check(_describe_model(vllm_config, model))
+
+
+def sparse_attention(vllm_config: Any) -> SparseAttention | None:
+    return _describe_model(vllm_config, vllm_config.model_config).sparse_attention
+
+
+def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
+    prefill, extra = vllm_config.attention_config.mla_prefill_backend, vllm_config.additional_config
+    parallel, cache = vllm_config.parallel_config, vllm_config.cache_config.cache_dtype
+    serving = ServingConfig(
+        "vLLM",
+        model=model.architecture,
+        model_type=model.hf_text_config.model_type,
+        has_mla=model.use_mla,
+        cache="fp8" if cache.startswith("fp8") else "auto",  # a dense layer's own is checked with the layer
+        our_prefill=prefill is None or is_atom(prefill),
+        context_parallel=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        flags={
+            "--monokernel": vllm_config.kernel_config.monokernel,
+            "decode_backend": extra.get("decode_backend") if isinstance(extra, dict) else None,
+        },
+    )
+    return _as_sparse(serving, vllm_config, model) if _is_sparse(model.hf_text_config) else serving
+
+
+def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingConfig:
+    return replace(
+        serving,
+        sparse=True,
+        dtype=model.dtype,
+        cache=vllm_config.cache_config.cache_dtype,
+        on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
+        our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
+        speculative_method=getattr(vllm_config.speculative_config, "method", None),
+        host_cache=vllm_config.attention_config.hisparse_config is not None,
+    )
+
+
+def admit_sparse_layer(vllm_config: Any, **layer: Any) -> None:
+    """Refuse the layer, or log the kernels that will serve it. `layer` has the `ServingConfig` fields it settles."""
+    model = vllm_config.model_config
+    serving = _as_sparse(_describe_model(vllm_config, model), vllm_config, model)
+    SUPPORT.admit(replace(serving, **layer), processor_of(worker_device(vllm_config)))
+
+
+def admit_layer(vllm_config: Any, impl: Any, *, sliding_window: int | None, has_sinks: bool, our_prefill: bool) -> None:
+    """Refuse the layer, or log the kernels that will serve it."""
+    serving = ServingConfig(
+        "vLLM",
+        sliding_window=sliding_window is not None,
+        sinks=has_sinks,
+        dtype=vllm_config.model_config.dtype,
+        kv_lora_rank=impl.kv_lora_rank,
+        rope_dim=impl.qk_rope_head_dim,
+        qk_dim=impl.qk_nope_head_dim + impl.qk_rope_head_dim,
+        v_dim=impl.v_head_dim,
+        cache=impl.kv_cache_dtype,
+        our_prefill=our_prefill,
+        speculative_method=getattr(vllm_config.speculative_config, "method", None),
+        context_parallel=vllm_config.parallel_config.decode_context_parallel_size > 1,
+    )
+    SUPPORT.admit(serving, processor_of(worker_device(vllm_config)))
