@@ -1,0 +1,1 @@
+"""`atom-backend compare`: the same loads on a stock server and on one with atom."""
