@@ -44,6 +44,12 @@ def merge_weights(lse_a: tl.tensor, lse_b: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @device_function
+def weighted(weight: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Each row times its weight. An empty side's rows may hold NaN, which a zero weight would not cancel."""
+    return tl.where(weight[:, None] == 0, 0.0, weight[:, None] * rows.to(tl.float32))
+
+
+@device_function
 def finish_softmax(row_max_log2: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises an online softmax's accumulator, and the LSE. A sink of -inf has no effect."""
     has_keys = total != 0

@@ -10,6 +10,9 @@ import torch
 # float32 is there for checking results; servers use the other two.
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+CACHE_DTYPES = (*ACTIVATION_DTYPES, *FP8_DTYPES)
+LATENT_WIDTHS, ROPE_WIDTHS = (32, 64, 128, 256, 512), (0, 16, 32, 64)  # of the absorbed form
+MAX_QKV_DIM = 256  # of the expanded form
 
 _Choice = TypeVar("_Choice")
 
@@ -89,6 +92,10 @@ def check_sink(sink: object, heads: int, device: torch.device) -> torch.Tensor |
     return check_tensor("sink", sink, [heads], ACTIVATION_DTYPES, device).float().contiguous()
 
 
+def check_kv_lora_rank(value: object) -> int:
+    return check_choice("kv_lora_rank", check_count("kv_lora_rank", value, 1), LATENT_WIDTHS)
+
+
 def check_absorbed_query(
     q: object, latent: int, rope: int, dtypes: Collection[torch.dtype], device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -105,6 +112,31 @@ def check_absorbed_query(
     check_count("q's head count", heads, 1)
     check_count("q's tokens times heads", tokens * heads, 0, 2**30)
     return q_latent, q_rope if rope else q_latent[..., :0]  # an empty tensor's strides must not choose a variant
+
+
+def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    _, heads, qk_dim = check_tensor("q", q, ("tokens", "heads", "qk_dim"), ACTIVATION_DTYPES).shape
+    dtypes, device = (q.dtype,), q.device
+    keys, kv_heads, _ = check_tensor("k", k, ("keys", "kv_heads", qk_dim), dtypes, device).shape
+    v_dim = check_tensor("v", v, (keys, kv_heads, "v_dim"), dtypes, device).shape[2]
+    check_count("q's head size", qk_dim, 1, MAX_QKV_DIM)
+    check_count("v's head size", v_dim, 1, MAX_QKV_DIM)
+    check_count("q's head count", heads, 1)
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads; supported: the divisors of q's {heads}")
+
+
+def check_offsets(cu_seqlens_q: object, cu_seqlens_k: object, device: torch.device) -> None:
+    length = check_index_vector("cu_seqlens_q", cu_seqlens_q, "requests + 1", device).shape[0]
+    check_count("the length of cu_seqlens_q", length, 1)
+    check_index_vector("cu_seqlens_k", cu_seqlens_k, length, device)
+
+
+def check_softmax_scale(scale: object) -> float:
+    number = check_finite("scale", scale)
+    if number <= 0:
+        raise ValueError(f"scale is {number}; it must be positive")
+    return number
 
 
 def check_output(
@@ -129,3 +161,18 @@ def check_lse_output(
     if out_lse is not None:
         raise ValueError("out_lse was given with return_lse=False; drop one of them")
     return None
+
+
+def check_in_place(name: str, output: torch.Tensor | None, **inputs: torch.Tensor) -> None:
+    """A block reads its rows before it writes them, so an alias is safe only if its rows are the input's own."""
+    if output is None:
+        return
+    for input_name, tensor in inputs.items():
+        if output.data_ptr() != tensor.data_ptr() or output.numel() == 0:
+            continue
+        steps = zip(output.shape, output.stride(), tensor.stride(), strict=True)
+        if output.dtype != tensor.dtype or any(size > 1 and ours != theirs for size, ours, theirs in steps):
+            raise ValueError(
+                f"{name} ({output.dtype}, strides {output.stride()}) starts where {input_name} ({tensor.dtype}, "
+                f"strides {tensor.stride()}) does; to write in place, pass the same view"
+            )

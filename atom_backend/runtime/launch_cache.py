@@ -3,20 +3,24 @@
 That is the case for every layer of a step but the first.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from atom_backend.runtime.devices import tier_setting
+from atom_backend.runtime.placeholders import address as address_of
 
-_Launch = TypeVar("_Launch")
-# All that the checks and the choice of kernel depend on: a key, and the layouts of some tensors.
-Signature = tuple[tuple[Any, ...], list[Tensor]]
+# Takes the address of each argument, or 0 for one that is no tensor, in a list that it may change.
+Launch = Callable[[list[int]], None]
+# All that the checks and the choice of kernel depend on (a key, and the layouts of some tensors), and those addresses.
+Signature = tuple[tuple[Any, ...], list[Tensor], list[int]]
+_Allocate = Callable[[], Tensor]
 
 _MOST_KEYS, _MOST_OF_A_KEY = 256, 8
-_PLAIN_TYPES = (type(None), bool, int, float)
+_PLAIN_TYPES = (type(None), bool, int, float, str)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -32,8 +36,8 @@ def _layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         return lambda *others: list(map(_layout, others)) == layouts
 
 
-def describe(arguments: Sequence[object], settings: Sequence[object]) -> tuple[Signature, list[int]]:
-    """A call's signature; and each argument's address, or 0 if it is no tensor."""
+def describe(arguments: Sequence[object], settings: Sequence[object]) -> Signature:
+    """`arguments` are those that may be tensors, in the order in which the launch takes them. Two outputs come last."""
     key: list[Any] = [tier_setting(), getattr(arguments[0], "shape", None), *settings, *map(type, settings)]
     tensors: list[Tensor] = []
     addresses: list[int] = []
@@ -47,40 +51,59 @@ def describe(arguments: Sequence[object], settings: Sequence[object]) -> tuple[S
             key.append(address & 15)
             tensors.append(each)
         addresses.append(address)
-    return (tuple(key), tensors), addresses
+    return tuple(key), tensors, addresses
 
 
-class LaunchCache(Generic[_Launch]):
-    """Launches by signature. They must hold no tensor."""
+def _allocator(like: Tensor) -> _Allocate:
+    return functools.partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
+
+
+class LaunchCache:
+    """An operation tries `repeat` first. If that finds nothing, it checks its arguments and calls `launch`."""
 
     def __init__(self) -> None:
-        self._launches: dict[tuple[Any, ...], list[tuple[Callable[..., bool], _Launch]]] = {}
+        self._launches: dict[
+            tuple[Any, ...], list[tuple[Callable[..., bool], Launch, _Allocate, _Allocate | None]]
+        ] = {}
 
-    def find(self, signature: Signature) -> _Launch | None:
-        key, tensors = signature
+    def repeat(
+        self, signature: Signature, out: Tensor | None, second_out: Tensor | None
+    ) -> tuple[Tensor, Tensor | None] | None:
+        """Launches as an earlier call of this signature did, if there was one, and returns the outputs."""
+        key, tensors, addresses = signature
         try:
             candidates = self._launches.get(key, ())
         except TypeError:  # an argument that cannot be hashed, which the checks will name
             return None
-        for fits, launch in candidates:
+        for fits, launch, new_out, new_second_out in candidates:
             if fits(*tensors):
-                return launch
+                if out is None:
+                    out = new_out()
+                    addresses[-2] = out.data_ptr()
+                if second_out is None and new_second_out:
+                    second_out = new_second_out()
+                    addresses[-1] = second_out.data_ptr()
+                launch(addresses)
+                return out, second_out
         return None
 
-    def keep(self, signature: Signature, settings: Sequence[object], launch: _Launch) -> None:
-        """A setting of any but the plainest types might change unseen."""
-        key, tensors = signature
+    def launch(
+        self,
+        signature: Signature,
+        launch: Launch,
+        inputs: Sequence[Tensor | None],
+        out: Tensor,
+        second_out: Tensor | None,
+    ) -> None:
+        """Launches with the checked tensors, and keeps `launch`, which must hold no tensor, if it can be repeated."""
+        key, tensors, addresses = signature
+        checked = [*map(address_of, inputs), out.data_ptr(), address_of(second_out)]
+        was_converted = any(given and given != used for given, used in zip(addresses, checked, strict=True))
+        launch(checked)
+        # A value of any but the plainest types might change unseen, or hide a tensor.
+        if was_converted or any(each not in _PLAIN_TYPES for each in key if isinstance(each, type)):
+            return
         if len(self._launches) >= _MOST_KEYS:
             self._launches.clear()
-        if all(type(setting) in _PLAIN_TYPES for setting in settings):
-            self._launches[key] = [(_layout_test(tensors), launch), *self._launches.get(key, ())][:_MOST_OF_A_KEY]
-
-
-class Blank:
-    """Allocates outputs like one that a checked call had."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._shape, self._dtype, self._device = tuple(like.shape), like.dtype, like.device
-
-    def __call__(self) -> Tensor:
-        return torch.empty(*self._shape, dtype=self._dtype, device=self._device)
+        kept = _layout_test(tensors), launch, _allocator(out), None if second_out is None else _allocator(second_out)
+        self._launches[key] = [kept, *self._launches.get(key, ())][:_MOST_OF_A_KEY]

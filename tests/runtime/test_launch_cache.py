@@ -1,25 +1,34 @@
 """A call that repeats an earlier one skips the checks. It must still launch, and refuse, exactly what they would."""
 
+import struct
+
 import pytest
 import torch
 
-from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill
+from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill, sparse_mla, topk_transform
 from atom_backend.ops.decode import api as decode_api
 from atom_backend.ops.decode.hopper import launch as decode_launch
 from atom_backend.ops.merge import api as merge_api
 from atom_backend.ops.prefill import api as prefill_api
 from atom_backend.ops.prefill.hopper import launch as prefill_launch
-from atom_backend.runtime import devices
+from atom_backend.ops.sparse import api as sparse_api
+from atom_backend.ops.sparse.hopper.parameter import SPARSE_CALL
+from atom_backend.ops.sparse.hopper.unpacking import least_tokens
+from atom_backend.ops.sparse.workspace import workspace_bytes
+from atom_backend.ops.topk import api as topk_api
+from atom_backend.ops.topk.hopper.launch import PARAMS
+from atom_backend.runtime import cuda_kernel, devices
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.launch_cache import LaunchCache, _layout_test
 from tests.ops.decode.batches import ints, random_batch
 from tests.ops.prefill.cases import random_call
+from tests.ops.sparse import batches as sparse_batches
 
 CPU = torch.device("cpu")
 
 
 def forget_launches(monkeypatch):
-    for launcher in prefill_api, merge_api:
+    for launcher in prefill_api, merge_api, sparse_api, topk_api:
         monkeypatch.setattr(launcher, "_launch_cache", LaunchCache())
 
 
@@ -66,6 +75,23 @@ def merge_call(**changes):
     return call | {name: torch.empty(5, 2) for name in ("lse_a", "lse_b", "out_lse")} | changes
 
 
+def sparse_call(cache="bf16", tokens=2, extra_k=None, **changes):
+    call = sparse_batches.random_batch(cache, CPU, tokens=tokens, extra_k=extra_k)
+    call |= {"out": torch.empty(tokens, 16, 512, dtype=torch.bfloat16), "out_lse": torch.empty(tokens, 16)}
+    return call | {"workspace": torch.empty(workspace_bytes(CPU, 16), dtype=torch.uint8)} | changes
+
+
+def topk_call(**changes):
+    call = {"scores": torch.zeros(2, 100), "k": 8, "page_table": ints([[0, 1]] * 2, CPU), "page_size": 64}
+    call |= {name: ints([1, 0], CPU) for name in ("lengths", "row_starts", "table_rows", "offsets")}
+    return call | {name: torch.empty(2, 8, dtype=torch.int32) for name in ("out", "raw_out")} | changes
+
+
+def field(declared, path, parameter):
+    offset, leaf = declared.leaves[path]
+    return struct.unpack_from(leaf.code, parameter, offset)[0]
+
+
 PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 64))
 
 
@@ -79,6 +105,10 @@ PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 
         (mla_prefill, prefill_call, {"state": None, "sink": None}),
         (merge_states, merge_call, {"tokens_with_context": 3}),
         (merge_states, merge_call, {"out_lse": None, "return_lse": False}),
+        (sparse_mla, sparse_call, {"extra_k": 70, "kv_scale": torch.ones(1)}),
+        (sparse_mla, sparse_call, {"q": PAIR, "lengths": None, "out_lse": None, "return_lse": False}),
+        (topk_transform, topk_call, {}),
+        (topk_transform, topk_call, {"raw_out": None, "row_starts": None}),
     ],
 )
 def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, function, make, changes):
@@ -93,14 +123,16 @@ def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, functi
     function(**first)
     assert launches[len(checked) :] != checked
     launches.clear()
-    for launcher in decode_api, prefill_api, merge_api:
+    for launcher in decode_api, prefill_api, merge_api, sparse_api, topk_api:
         monkeypatch.setattr(launcher, "checks", None)
-    assert function(**second)[0] is second["out"]
+    result = function(**second)
+    assert (result if function is topk_transform else result[0]) is second["out"]
     assert launches == checked
 
 
 @pytest.mark.parametrize(
-    ("function", "make"), [(mla_decode, decode_call), (mla_prefill, prefill_call), (merge_states, merge_call)]
+    ("function", "make"),
+    [(mla_decode, decode_call), (mla_prefill, prefill_call), (merge_states, merge_call), (sparse_mla, sparse_call)],
 )
 def test_a_repeat_gets_outputs_of_its_own(launches, function, make):
     call = make(out=None, out_lse=None)
@@ -176,3 +208,32 @@ def test_another_tier_or_alignment_is_no_repeat(launches, monkeypatch):
     monkeypatch.setenv("ATOM_KERNELS", "portable")
     mla_decode(**call)
     assert len(portable) == 2
+
+
+def test_a_sparse_repeat_without_a_workspace_gets_scratch(launches):
+    call = sparse_call(workspace=None)
+    for _ in range(2):
+        sparse_mla(**call)
+        assert field(SPARSE_CALL, "schedule.split_tokens", launches[-1][1])
+        assert field(SPARSE_CALL, "partial_out", launches[-1][1])
+
+
+def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches, monkeypatch):
+    monkeypatch.setattr(cuda_kernel, "compile_cubin", lambda *_: b"")
+    monkeypatch.setattr(cuda_kernel.builds, "history", [])
+    for name in ("_kernels", "_unpacking_kernels"):  # so that no later test gets these empty ones
+        monkeypatch.setattr(sparse_api.hopper, name, getattr(sparse_api.hopper, name).__wrapped__)
+    call, start = sparse_call("v4", tokens=least_tokens(16)), workspace_bytes(CPU, 16)
+    for room in (0, 2**24, 2**24, 0):
+        workspace = torch.empty(start + room, dtype=torch.uint8)
+        launches.clear()
+        sparse_mla(**call | {"workspace": workspace})
+        copies = {field(SPARSE_CALL, "copy.keys", parameter) for _, parameter in launches}
+        assert copies == {workspace.data_ptr() + start if room else 0}
+        assert (len(launches) >= 5) == bool(room)
+
+
+def test_a_top_k_repeat_reads_no_further_than_its_own_storage(launches):
+    for storage in (torch.zeros(400), torch.zeros(400), torch.zeros(203)):
+        topk_transform(**topk_call(scores=storage[:200].view(2, 100)))
+        assert field(PARAMS, "vectors_end", launches[-1][1]) == storage.data_ptr() + storage.nbytes // 16 * 16

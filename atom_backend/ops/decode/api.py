@@ -4,14 +4,12 @@ import torch
 
 from atom_backend.ops.decode.args import DecodeCall
 from atom_backend.ops.decode.hopper import launch as hopper
-from atom_backend.ops.decode.plan import CACHE_DTYPES, DecodePlan, check_kv_lora_rank
+from atom_backend.ops.decode.plan import DecodePlan
 from atom_backend.ops.decode.portable import launch as portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
-from atom_backend.runtime.launch_cache import Blank, describe
-from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.launch_cache import describe
 
-ROPE_WIDTHS = (0, 16, 32, 64)
 _PLAN_SETTINGS = (
     *("heads", "kv_lora_rank", "kv_dtype", "device"),
     *("num_splits", "batch_invariant", "max_requests", "max_seqlen_q"),
@@ -68,17 +66,11 @@ def mla_decode(
     modes = (causal, batch_invariant, fp8_arithmetic, return_lse, q_parts is q)
     settings = (scale, kv_lora_rank, max_seqlen_q, num_splits, *modes)
     tensors = (kv_cache, block_table, table_rows, seq_lens, cu_seqlens_q, sink, q_scale, kv_scale, out, out_lse)
-    signature, addresses = describe((*q_parts, *tensors), settings)
-    if isinstance(plan, DecodePlan) and (cached := plan.state.launch_cache.find(signature)):
-        launch, rope_offset, new_out, new_lse = cached
-        if q_parts is not q:
-            addresses[1] = addresses[0] + rope_offset
-        out = new_out() if out is None else out
-        out_lse = new_lse() if new_lse and out_lse is None else out_lse
-        launch(addresses[:-2], out.data_ptr(), address(out_lse))
-        return out, out_lse
+    signature = describe((*q_parts, *tensors), settings)
+    if isinstance(plan, DecodePlan) and (repeated := plan.state.launch_cache.repeat(signature, out, out_lse)):
+        return repeated
 
-    kv_cache = checks.check_tensor("kv_cache", kv_cache, ["pages", "page_size", "width"], CACHE_DTYPES)
+    kv_cache = checks.check_tensor("kv_cache", kv_cache, ["pages", "page_size", "width"], checks.CACHE_DTYPES)
     device = kv_cache.device
     checks.check_count("kv_cache's page size", kv_cache.shape[1], 1)
     q_latent, q_rope = _check_query(q, kv_cache, kv_lora_rank)
@@ -117,14 +109,10 @@ def mla_decode(
         processor, q_latent.dtype, kv_cache.dtype, kv_lora_rank, q_rope.shape[2], fp8_arithmetic, call.is_aligned()
     )
     announce_tier("mla_decode", tier, processor.name)
-    if tier == "portable":
+    if tier == "Hopper":
+        plan.state.launch_cache.launch(signature, hopper.Launch(call, plan.state), call.inputs, call.out, call.lse)
+    else:
         portable.launch(call, plan.state)
-        return call.out, call.lse
-    launch = hopper.Launch(call, plan.state)
-    launch(list(map(address, call.inputs)), call.out.data_ptr(), address(call.lse))
-    if call.sink is sink and (q_parts is q or isinstance(q, torch.Tensor)):  # else `addresses` lacks some
-        blanks = Blank(call.out), None if call.lse is None else Blank(call.lse)
-        plan.state.launch_cache.keep(signature, settings, (launch, kv_lora_rank * q_latent.element_size(), *blanks))
     return call.out, call.lse
 
 
@@ -146,8 +134,8 @@ def tier_for(
 
 def _check_query(q: object, kv_cache: torch.Tensor, kv_lora_rank: int) -> tuple[torch.Tensor, torch.Tensor]:
     width, device = kv_cache.shape[2], kv_cache.device
-    latent = check_kv_lora_rank(kv_lora_rank)
-    rope = checks.check_choice(f"kv_cache's width of {width} less kv_lora_rank", width - latent, ROPE_WIDTHS)
+    latent = checks.check_kv_lora_rank(kv_lora_rank)
+    rope = checks.check_choice(f"kv_cache's width of {width} less kv_lora_rank", width - latent, checks.ROPE_WIDTHS)
     fp8_cache = kv_cache.dtype in checks.FP8_DTYPES
     dtypes = (torch.bfloat16, torch.float16, kv_cache.dtype) if fp8_cache else (kv_cache.dtype,)
     return checks.check_absorbed_query(q, latent, rope, dtypes, device)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -16,13 +15,7 @@ from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.launch_cache import LaunchCache
 from atom_backend.runtime.placeholders import or_placeholder
 
-CACHE_DTYPES = (*checks.ACTIVATION_DTYPES, *checks.FP8_DTYPES)
-LATENT_WIDTHS = (32, 64, 128, 256, 512)
 _MOST_SPLITS = 1024
-
-
-def check_kv_lora_rank(value: object) -> int:
-    return checks.check_choice("kv_lora_rank", checks.check_count("kv_lora_rank", value, 1), LATENT_WIDTHS)
 
 
 @dataclass(slots=True)
@@ -43,7 +36,7 @@ class PlanState:
     partial_out: torch.Tensor = field(init=False)  # float32; the Hopper tier lays out the whole scratch from here
     partial_lse: torch.Tensor = field(init=False)
     has_schedule: bool = False
-    launch_cache: LaunchCache[Any] = field(default_factory=LaunchCache)  # of `mla_decode`
+    launch_cache: LaunchCache = field(default_factory=LaunchCache)  # of `mla_decode`
 
 
 class DecodePlan:
@@ -80,8 +73,8 @@ class DecodePlan:
         max_requests = checks.check_count("max_requests", max_requests, 1)
         heads = checks.check_count("heads", heads, 1)
         max_seqlen_q = checks.check_count("max_seqlen_q", max_seqlen_q, 1, 2**30 // heads)
-        kv_lora_rank = check_kv_lora_rank(kv_lora_rank)
-        kv_dtype = checks.check_choice("kv_dtype", kv_dtype, CACHE_DTYPES)
+        kv_lora_rank = checks.check_kv_lora_rank(kv_lora_rank)
+        kv_dtype = checks.check_choice("kv_dtype", kv_dtype, checks.CACHE_DTYPES)
         num_splits = None if num_splits is None else checks.check_count("num_splits", num_splits, 1, _MOST_SPLITS)
         batch_invariant = bool(batch_invariant)
         if batch_invariant and num_splits is not None:

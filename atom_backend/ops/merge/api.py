@@ -3,18 +3,16 @@
 import torch
 
 from atom_backend.ops.merge.hopper.launch import Launch, has_variant
-from atom_backend.ops.merge.layouts import check_in_place
 from atom_backend.ops.merge.portable.kernel import merge_portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
-from atom_backend.runtime.launch_cache import Blank, LaunchCache, describe
-from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.launch_cache import LaunchCache, describe
 from atom_backend.runtime.strides import are_aligned
 
 MAX_HEAD_DIM = 2048
 _MAX_ROWS = 2**30  # the kernel counts rows in 32 bits
 
-_launch_cache: LaunchCache[tuple[Launch, Blank, Blank | None]] = LaunchCache()
+_launch_cache = LaunchCache()
 
 
 def merge_states(
@@ -45,13 +43,9 @@ def merge_states(
         `(out, lse)`, or `(out, None)` with `return_lse=False`.
     """
     settings = (tokens_with_context, return_lse, out_scale is None)
-    signature, addresses = describe((out_a, lse_a, out_b, lse_b, out, out_lse), settings)
-    if cached := _launch_cache.find(signature):
-        launch, new_out, new_lse = cached
-        out = new_out() if out is None else out
-        out_lse = new_lse() if new_lse and out_lse is None else out_lse
-        launch(addresses[:-2], out.data_ptr(), address(out_lse))
-        return out, out_lse
+    signature = describe((out_a, lse_a, out_b, lse_b, out, out_lse), settings)
+    if repeated := _launch_cache.repeat(signature, out, out_lse):
+        return repeated
 
     checks.check_tensor("out_a", out_a, ("tokens", "heads", "head_dim"), checks.ACTIVATION_DTYPES)
     (tokens, heads, head_dim), device = out_a.shape, out_a.device
@@ -72,16 +66,14 @@ def merge_states(
     out_dtypes = (out_a.dtype,) if out_scale is None else checks.FP8_DTYPES
     out = checks.check_output("out", out, out_a.shape, out_dtypes, device)
     lse = checks.check_lse_output(out_lse, return_lse, tokens, heads, device)
-    check_in_place("out", out, out_a=out_a, out_b=out_b)
-    check_in_place("out_lse", lse, lse_a=lse_a, lse_b=lse_b)
+    checks.check_in_place("out", out, out_a=out_a, out_b=out_b)
+    checks.check_in_place("out_lse", lse, lse_a=lse_a, lse_b=lse_b)
 
     processor, a, b = processor_of(device), (out_a, lse_a), (out_b, lse_b)
     tier = tier_for(processor, out.dtype, head_dim, are_aligned(out, out_a, out_b))
     announce_tier("merge_states", tier, processor.name)
     if tier == "Hopper":
-        launch = Launch(out, lse, a, b, tokens_with_context)
-        launch(addresses[:-2], out.data_ptr(), address(lse))
-        _launch_cache.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
+        _launch_cache.launch(signature, Launch(out, lse, a, b, tokens_with_context), (*a, *b), out, lse)
     else:
         merge_portable(out, lse, a, b, tokens_with_context, host_scale, device_scale)
     return out, lse

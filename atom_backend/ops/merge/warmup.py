@@ -3,9 +3,9 @@
 import torch
 
 from atom_backend.ops.merge.api import merge_states
-from atom_backend.ops.merge.layouts import rows_in_both_layouts
 from atom_backend.runtime.devices import processor_of
 from atom_backend.runtime.platforms import fp8_dtype
+from atom_backend.runtime.strides import rows_in_both_layouts
 
 
 def warm_up_merge(*, head_dim: int, dtype: torch.dtype, device: torch.device, fp8_out: bool = False) -> None:

@@ -2,19 +2,15 @@
 
 import torch
 
-from atom_backend.ops.merge.layouts import check_in_place
 from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.ops.prefill.hopper.launch import Launch, has_variant
 from atom_backend.ops.prefill.portable.kernel import prefill_portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
-from atom_backend.runtime.launch_cache import Blank, LaunchCache, describe
-from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.launch_cache import LaunchCache, describe
 from atom_backend.runtime.strides import are_aligned
 
-MAX_HEAD_DIM = 256
-
-_launch_cache: LaunchCache[tuple[Launch, Blank, Blank | None]] = LaunchCache()
+_launch_cache = LaunchCache()
 
 
 def mla_prefill(
@@ -58,19 +54,15 @@ def mla_prefill(
     """
     state_parts = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
     settings = (scale, causal, max_seqlen_q, state_tokens, batch_invariant, return_lse, state_parts is state)
-    signature, addresses = describe((q, k, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse), settings)
-    if cached := _launch_cache.find(signature):
-        launch, new_out, new_lse = cached
-        out = new_out() if out is None else out
-        out_lse = new_lse() if new_lse and out_lse is None else out_lse
-        launch(addresses[:-2], out.data_ptr(), address(out_lse))
-        return out, out_lse
+    signature = describe((q, k, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse), settings)
+    if repeated := _launch_cache.repeat(signature, out, out_lse):
+        return repeated
 
-    check_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
     (tokens, heads, _), device = q.shape, q.device
     out_shape = (tokens, heads, v.shape[2])
-    check_offsets(cu_seqlens_q, cu_seqlens_k, device)
-    scale = check_softmax_scale(scale)
+    checks.check_offsets(cu_seqlens_q, cu_seqlens_k, device)
+    scale = checks.check_softmax_scale(scale)
     if max_seqlen_q is not None:
         checks.check_count("max_seqlen_q", max_seqlen_q, 0)
     float_sink = checks.check_sink(sink, heads, device)
@@ -84,9 +76,7 @@ def mla_prefill(
     announce_tier("mla_prefill", tier, processor.name)
     if tier == "Hopper":
         launch = Launch(call, processor, may_split=not batch_invariant)
-        launch(list(map(address, call.inputs)), out.data_ptr(), address(lse))
-        if float_sink is sink and (state is None or state_parts is state):  # else `addresses` lacks some
-            _launch_cache.keep(signature, settings, (launch, Blank(out), None if lse is None else Blank(lse)))
+        _launch_cache.launch(signature, launch, call.inputs, out, lse)
     else:
         prefill_portable(call)
     return out, lse
@@ -95,31 +85,6 @@ def mla_prefill(
 def tier_for(processor: Processor, dtype: torch.dtype, qk_dim: int, v_dim: int, aligned: bool = True) -> Tier:
     """The tier that serves such calls. `aligned` rows are contiguous and start on 16 bytes."""
     return "Hopper" if hopper_tier_allowed(processor) and has_variant(dtype, qk_dim, v_dim) and aligned else "portable"
-
-
-def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    _, heads, qk_dim = checks.check_tensor("q", q, ("tokens", "heads", "qk_dim"), checks.ACTIVATION_DTYPES).shape
-    dtypes, device = (q.dtype,), q.device
-    keys, kv_heads, _ = checks.check_tensor("k", k, ("keys", "kv_heads", qk_dim), dtypes, device).shape
-    v_dim = checks.check_tensor("v", v, (keys, kv_heads, "v_dim"), dtypes, device).shape[2]
-    checks.check_count("q's head size", qk_dim, 1, MAX_HEAD_DIM)
-    checks.check_count("v's head size", v_dim, 1, MAX_HEAD_DIM)
-    checks.check_count("q's head count", heads, 1)
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"k has {kv_heads} heads; supported: the divisors of q's {heads}")
-
-
-def check_offsets(cu_seqlens_q: object, cu_seqlens_k: object, device: torch.device) -> None:
-    length = checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, "requests + 1", device).shape[0]
-    checks.check_count("the length of cu_seqlens_q", length, 1)
-    checks.check_index_vector("cu_seqlens_k", cu_seqlens_k, length, device)
-
-
-def check_softmax_scale(scale: object) -> float:
-    number = checks.check_finite("scale", scale)
-    if number <= 0:
-        raise ValueError(f"scale is {number}; it must be positive")
-    return number
 
 
 def _check_state(
@@ -134,8 +99,8 @@ def _check_state(
         raise TypeError(f"state must be the pair (out, lse), not {type(state).__name__}")
     state_out = checks.check_tensor("state[0]", state[0], out.shape, (out.dtype,), out.device)
     state_lse = checks.check_tensor("state[1]", state[1], out.shape[:2], (torch.float32,), out.device)
-    check_in_place("out", out, state=state_out)
-    check_in_place("out_lse", lse, state=state_lse)
+    checks.check_in_place("out", out, state=state_out)
+    checks.check_in_place("out_lse", lse, state=state_lse)
     tokens = out.shape[0]
     rows = tokens if state_tokens is None else checks.check_count("state_tokens", state_tokens, 0, tokens)
     return state_out, state_lse, rows

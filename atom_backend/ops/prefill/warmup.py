@@ -2,8 +2,8 @@
 
 import torch
 
-from atom_backend.ops.merge.layouts import rows_in_both_layouts
 from atom_backend.ops.prefill.api import mla_prefill
+from atom_backend.runtime.strides import rows_in_both_layouts
 
 
 def warm_up_prefill(*, qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device) -> None:

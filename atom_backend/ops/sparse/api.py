@@ -2,8 +2,6 @@
 
 import torch
 
-from atom_backend.ops.decode.api import ROPE_WIDTHS
-from atom_backend.ops.decode.plan import CACHE_DTYPES, check_kv_lora_rank
 from atom_backend.ops.sparse.args import Source, SparseCall
 from atom_backend.ops.sparse.formats import FORMATS, PACKED_LATENT, PACKINGS, KvFormat
 from atom_backend.ops.sparse.hopper import launch as hopper
@@ -11,8 +9,11 @@ from atom_backend.ops.sparse.portable import launch as portable
 from atom_backend.ops.sparse.workspace import workspace_bytes
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.launch_cache import LaunchCache, describe
 
 _MOST_PICKS = 2**24
+
+_launch_cache = LaunchCache()
 
 
 def sparse_mla(
@@ -51,6 +52,14 @@ def sparse_mla(
         `out`, `[tokens, heads, kv_lora_rank]` in q's dtype, and the float32 natural log-sum-exp `[tokens, heads]`, or
         None without `return_lse`. A token that sees no key gives (0, -inf).
     """
+    q_parts = q if isinstance(q, tuple) and len(q) == 2 else (q, None)
+    extra_parts = extra if isinstance(extra, tuple) and len(extra) == 3 else (extra, None, None)
+    settings = (scale, kv_format, kv_lora_rank, batch_invariant, return_lse, q_parts is q, extra_parts is extra)
+    inputs = (*q_parts, kv_cache, indices, lengths, *extra_parts, sink, kv_scale, workspace)
+    signature = describe((*inputs, out, out_lse), settings)
+    if repeated := _launch_cache.repeat(signature, out, out_lse):
+        return repeated
+
     layout = FORMATS[checks.check_choice("kv_format", kv_format, tuple(FORMATS))]
     kv_cache = _check_cache("kv_cache", kv_cache, layout, None)
     device = kv_cache.device
@@ -77,7 +86,10 @@ def sparse_mla(
     processor = processor_of(device)
     tier = tier_for(processor, q_latent.dtype, kv_cache.dtype, latent, q_rope.shape[2], call.is_aligned())
     announce_tier("sparse_mla", tier, processor.name)
-    (hopper if tier == "Hopper" else portable).launch(call)
+    if tier == "portable":
+        portable.launch(call)
+    elif not hopper.launch_with_copy(call):
+        _launch_cache.launch(signature, hopper.Launch(call), call.inputs, call.out, call.lse)
     return call.out, call.lse
 
 
@@ -102,7 +114,7 @@ def _check_cache(name: str, value: object, layout: KvFormat, like: torch.Tensor 
     if like is not None:
         cache = checks.check_tensor(name, value, ["pages", "page_size", like.shape[2]], (like.dtype,), like.device)
     elif layout == KvFormat.PLAIN:
-        cache = checks.check_tensor(name, value, ["pages", "page_size", "width"], CACHE_DTYPES)
+        cache = checks.check_tensor(name, value, ["pages", "page_size", "width"], checks.CACHE_DTYPES)
     else:
         cache = checks.check_tensor(name, value, ["pages", "page_size", PACKINGS[layout].token_bytes], (torch.uint8,))
     (_, page_size, row_bytes), (page_stride, row_stride, step) = cache.shape, cache.stride()
@@ -124,8 +136,8 @@ def _check_query(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     dtypes: tuple[torch.dtype, ...]
     if layout == KvFormat.PLAIN:
-        latent, width = check_kv_lora_rank(kv_lora_rank), kv_cache.shape[2]
-        rope = checks.check_choice(f"kv_cache's width of {width} less kv_lora_rank", width - latent, ROPE_WIDTHS)
+        latent, width = checks.check_kv_lora_rank(kv_lora_rank), kv_cache.shape[2]
+        rope = checks.check_choice(f"kv_cache's width of {width} less kv_lora_rank", width - latent, checks.ROPE_WIDTHS)
         dtypes = (torch.bfloat16, torch.float16) if kv_cache.dtype in checks.FP8_DTYPES else (kv_cache.dtype,)
     else:
         latent = checks.check_choice("kv_lora_rank of a packed cache", kv_lora_rank, (PACKED_LATENT,))

@@ -55,7 +55,7 @@ class SparseCall:
         first, second = self.sources
         return (
             *(self.q_latent, self.q_rope, first.cache, first.indices, first.lengths),
-            *(second.cache, second.indices, second.lengths, self.sink, self.kv_scale),
+            *(second.cache, second.indices, second.lengths, self.sink, self.kv_scale, self.workspace),
         )
 
     def is_aligned(self) -> bool:

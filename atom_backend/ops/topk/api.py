@@ -7,8 +7,11 @@ from atom_backend.ops.topk.hopper import launch as hopper
 from atom_backend.ops.topk.portable.kernel import topk_portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.launch_cache import LaunchCache, describe
 
 _INT32 = (torch.int32,)
+
+_launch_cache = LaunchCache()
 
 
 def topk_transform(
@@ -52,6 +55,13 @@ def topk_transform(
         int32 `[rows, k]`: `min(length, k)` picks in ascending order of position, counted from the window's start,
         and then -1.
     """
+    readable_bytes = hopper.readable_bytes(scores) if isinstance(scores, torch.Tensor) else 0
+    settings = (k, page_size, lengths_are_ends, draft_rows, compress_ratio, readable_bytes)
+    inputs = (scores, lengths, row_starts, page_table, table_rows, offsets)
+    signature = describe((*inputs, out, raw_out), settings)
+    if repeated := _launch_cache.repeat(signature, out, raw_out):
+        return repeated[0]
+
     checks.check_tensor("scores", scores, ("rows", "width"), SCORE_DTYPES)
     (rows, width), device = scores.shape, scores.device
     checks.check_count("scores' row count", rows, 0)
@@ -93,7 +103,7 @@ def topk_transform(
     tier = tier_for(processor, hopper.follows_strides(call))
     announce_tier("topk_transform", tier, processor.name)
     if tier == "Hopper":
-        hopper.topk_hopper(call, processor)
+        _launch_cache.launch(signature, hopper.Launch(call, processor), inputs, out, raw_out)
     else:
         topk_portable(call)
     return out

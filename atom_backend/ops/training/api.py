@@ -2,7 +2,6 @@
 
 import torch
 
-from atom_backend.ops.prefill.api import check_offsets, check_softmax_scale
 from atom_backend.ops.training.operators import attend, check_packed
 from atom_backend.runtime import checks
 
@@ -45,7 +44,7 @@ def sink_attention(
     elif cu_seqlens_q is not None and cu_seqlens_k is not None:
         packed = q, k, v
         check_packed(*packed)
-        check_offsets(cu_seqlens_q, cu_seqlens_k, q.device)
+        checks.check_offsets(cu_seqlens_q, cu_seqlens_k, q.device)
         sink, scale = _check_sink_and_scale(q, sink, scale)
         # No two requests may share a key: one block writes its gradient, for one request.
         starts_q, starts_k = cu_seqlens_q.cummax(0).values, cu_seqlens_k.cummax(0).values
@@ -65,7 +64,7 @@ def _check_batched(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
 
 
 def _check_sink_and_scale(q: torch.Tensor, sink: object, scale: object) -> tuple[torch.Tensor | None, float]:
-    factor = q.shape[-1] ** -0.5 if scale is None else check_softmax_scale(scale)
+    factor = q.shape[-1] ** -0.5 if scale is None else checks.check_softmax_scale(scale)
     return checks.check_sink(sink, q.shape[-2], q.device), factor
 
 

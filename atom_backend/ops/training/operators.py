@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_backend.ops.prefill.api import check_offsets, check_qkv, mla_prefill
+from atom_backend.ops.prefill.api import mla_prefill
 from atom_backend.ops.training.portable.launch import run_backward
 from atom_backend.runtime import checks
 
 
 def check_packed(q: Tensor, k: Tensor, v: Tensor) -> None:
-    check_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
     for name, tensor in (("q", q), ("v", v)):
         if tensor.shape[2] % 8:  # the backward reads rows in pieces of 16 bytes
             raise ValueError(f"{name}'s head size is {tensor.shape[2]}; supported: multiples of 8")
@@ -60,7 +60,7 @@ def attend_backward(
     """The gradients of `q`, `k`, `v` and the sink. The last is float32 `[heads]`, and 0 if there is no sink."""
     check_packed(q, k, v)
     (tokens, heads, _), device = q.shape, q.device
-    check_offsets(cu_seqlens_q, cu_seqlens_k, device)
+    checks.check_offsets(cu_seqlens_q, cu_seqlens_k, device)
     sink = checks.check_sink(sink, heads, device)
     for name, tensor in (("grad_out", grad_out), ("out", out)):
         checks.check_tensor(name, tensor, (tokens, heads, v.shape[2]), (q.dtype,), device)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from atom_backend.ops.topk import api
 from atom_backend.ops.topk.hopper import launch as hopper
+from atom_backend.runtime.launch_cache import LaunchCache
 from tests.ops.topk.cases import assert_matches_reference, hard_rows, ints
 
 pytestmark = pytest.mark.hopper
@@ -16,6 +18,7 @@ CLUSTERED = VARIANTS[-1]
 def force(monkeypatch):
     def choose(variant, parts=1):
         monkeypatch.setenv("ATOM_KERNELS", "auto")
+        monkeypatch.setattr(api, "_launch_cache", LaunchCache())  # which remembers the variant
         monkeypatch.setattr(hopper, "choose_variant", lambda *_: variant)
         monkeypatch.setattr(hopper, "_parts_for", lambda *_: parts)
 

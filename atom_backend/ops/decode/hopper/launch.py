@@ -1,7 +1,6 @@
 """Builds and launches the Hopper decode kernels."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 
@@ -127,6 +126,7 @@ class Launch:
         self._attend, self._combine = _kernels(cache.device, *variant, building)
         self._combines = layout.partial_rows > 0 or call.cu_seqlens_q is not None  # else nothing to combine or pad
         self._grid = (layout.workers if tokens else 0, layout.group_tiles)
+        self._rope_offset = latent * call.q_latent.element_size()
         self._cache = (cache.device.index, tuple(cache.shape), cache.stride(), is_fp8, latent, building)
         self._pack = _PACKER.bind(
             {
@@ -153,10 +153,11 @@ class Launch:
             }
         )
 
-    def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
-        """`inputs` are the addresses that `DecodeCall.inputs` lists."""
-        front, back = _cache_maps(inputs[2], *self._cache) or (NO_TENSOR_MAP, NO_TENSOR_MAP)
-        parameter = self._pack((*inputs, out, lse, front, back))
+    def __call__(self, addresses: list[int]) -> None:
+        """Takes those of `DecodeCall.inputs` and the outputs. The rope's is 0 if q is one tensor."""
+        addresses[1] = addresses[1] or addresses[0] + self._rope_offset
+        front, back = _cache_maps(addresses[2], *self._cache) or (NO_TENSOR_MAP, NO_TENSOR_MAP)
+        parameter = self._pack((*addresses, front, back))
         self._attend.launch(self._grid, parameter)
         if self._combines:
             self._combine.launch(self._grid, parameter)

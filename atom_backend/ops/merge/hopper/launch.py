@@ -1,7 +1,6 @@
 """Launches the Hopper merge kernel, `kernel.cu`."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 
@@ -65,6 +64,6 @@ class Launch:
         counts = {**divisor_fields("heads", heads), "tokens": tokens, "tokens_with_context": tokens_with_context}
         self._pack = _PACKER.bind(strides | counts)
 
-    def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
-        """`inputs` are the addresses of side a's output and LSE, and of side b's."""
-        self._kernel.launch(self._grid, self._pack((*inputs, out, lse)))
+    def __call__(self, addresses: list[int]) -> None:
+        """Takes those of the output and the LSE: side a's, side b's and the result's."""
+        self._kernel.launch(self._grid, self._pack(tuple(addresses)))

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from atom_backend.kernels.triton_math import merge_weights
+from atom_backend.kernels.triton_math import merge_weights, weighted
 from atom_backend.runtime import params
 from atom_backend.runtime.devices import processor_of
 from atom_backend.runtime.placeholders import or_placeholder
@@ -14,12 +14,6 @@ from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 _WARPS = 4
 _NARROWEST_STRIP = 64  # one cache line of 16-bit values
 _MOST_STRIPS = 4
-
-
-@device_function
-def weighted(weight: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """Each row times its weight. An empty side's rows may hold NaN, which a zero weight would not cancel."""
-    return tl.where(weight[:, None] == 0, 0.0, weight[:, None] * rows.to(tl.float32))
 
 
 @device_function

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -114,11 +114,11 @@ class Launch:
             }
         )
 
-    def __call__(self, inputs: Sequence[int], out: int, lse: int) -> None:
-        """`inputs` are the addresses that `PrefillCall.inputs` lists. Without a state, its two may be 0."""
+    def __call__(self, addresses: list[int]) -> None:
+        """Takes those of `PrefillCall.inputs` and the outputs. Without a state, its two may be 0."""
         if not self._blocks:
             return
-        q, k, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse = inputs
+        q, k, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse, out, lse = addresses
         counters = partials = 0
         if self._counters:
             counter_words = -(-self._counters // 128) * 128  # so that the partial results start on 512 bytes

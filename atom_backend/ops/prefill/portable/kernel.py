@@ -9,27 +9,18 @@ backwards, so that under a causal mask the heavy ones start first.
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import dot, finish_softmax, merge_weights, rounded
-from atom_backend.ops.merge.portable.kernel import weighted
+from atom_backend.kernels.triton_math import dot, finish_softmax, merge_weights, rounded, weighted
+from atom_backend.kernels.triton_tiles import Tiles, load_columns, padded, qk_blocks, slot_and_head
 from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.runtime import params
 from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.placeholders import or_placeholder
 from atom_backend.runtime.strides import lse_strides
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
-
-
-class Tiles(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
 
 # Fastest first.
 _TILES = (
@@ -43,17 +34,6 @@ _FLOAT32_TILES = Tiles(16, 16, 4, 1)  # no matrix unit takes float32 at full pre
 _WAVES_PER_PASS = 4  # so that a pass's light tiles fill the gaps between its heavy ones
 
 
-def padded(dim: int) -> int:
-    """The next size that a Triton product takes."""
-    return max(16, 1 << (dim - 1).bit_length())
-
-
-def qk_blocks(qk_dim: int) -> tuple[int, int]:
-    """Two such sizes that cover `qk_dim`, so that 192 costs 128 + 64 and not 256. The second may be 0."""
-    main = padded(qk_dim + 1) // 2 if qk_dim >= 16 else 16
-    return main, padded(qk_dim - main) if qk_dim > main else 0
-
-
 @functools.cache
 def choose_tiles(processor: Processor, qk_dim: int, v_dim: int, dtype: torch.dtype) -> Tiles:
     if dtype == torch.float32 and processor.backend != "interpreter":
@@ -63,14 +43,6 @@ def choose_tiles(processor: Processor, qk_dim: int, v_dim: int, dtype: torch.dty
         if 2 * (tiles.rows * qk_width + tiles.stages * tiles.keys * (qk_width + v_width)) <= processor.shared_bytes:
             return tiles
     return _TILES[-1]
-
-
-@device_function
-def slot_and_head(slots: tl.tensor, heads: tl.tensor, heads_per_pass: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This block's place in the grid."""
-    first_head = tl.program_id(0) // (slots * heads_per_pass) * heads_per_pass
-    place, pass_heads = tl.program_id(0) - first_head * slots, tl.minimum(heads_per_pass, heads - first_head)
-    return place // pass_heads, (first_head + place % pass_heads).to(tl.int64)
 
 
 @device_function
@@ -88,27 +60,6 @@ def find_segment(
         searched += 256
     end = tl.load(cu_seqlens_q + segment, segment <= requests, tokens)
     return segment, start, tl.minimum(tl.maximum(end, 0), tokens)
-
-
-@device_function
-def load_columns(
-    rows: tl.tensor,
-    in_rows: tl.tensor | None,
-    dim_stride: tl.tensor,
-    FIRST: tl.constexpr,
-    COUNT: tl.constexpr,
-    DIM: tl.constexpr,
-) -> tl.tensor:
-    """`COUNT` columns from `FIRST` on, of the rows that start at these pointers; 0 past `DIM` and outside `in_rows`."""
-    column = FIRST + tl.arange(0, COUNT)[None, :]
-    pointers = rows[:, None] + column.to(tl.int64) * dim_stride
-    if in_rows is not None:
-        tile = tl.load(pointers, in_rows[:, None] & (column < DIM), 0.0)
-    elif FIRST + COUNT > DIM:
-        tile = tl.load(pointers, column < DIM, 0.0)
-    else:
-        tile = tl.load(pointers)
-    return tile
 
 
 @TritonKernel

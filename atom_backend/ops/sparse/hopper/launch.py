@@ -7,15 +7,14 @@ import torch
 
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.formats import KvFormat
-from atom_backend.ops.sparse.hopper.parameter import PACKER, SPARSE_CALL, schedule_fields, shape_fields
+from atom_backend.ops.sparse.hopper.parameter import NO_COPY, PACKER, SPARSE_CALL, schedule_fields, shape_fields
 from atom_backend.ops.sparse.hopper.schedule import schedule_tokens
-from atom_backend.ops.sparse.hopper.unpacking import UnpackedCopy, copy_for
-from atom_backend.ops.sparse.workspace import widest_tile, workspace_for
+from atom_backend.ops.sparse.hopper.unpacking import copy_for
+from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import only_building, processor_of
 from atom_backend.runtime.placeholders import address
 
-_NO_COPY = (0,) * 5
 _META_BYTES = 5 * 1024  # what `SparseSharedStorage` holds beside keys and queries
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
@@ -96,47 +95,74 @@ def _unpacking_kernels(device: torch.device, variant: _Variant, building: bool) 
 
 
 class _Attention:
-    """One launch of an attention kernel, and of its combine."""
+    """An attention kernel and its combine, for calls of one shape. `fields` are its `shape_fields` and its copy's."""
 
-    def __init__(self, call: SparseCall, variant: _Variant, sm_count: int, copy: UnpackedCopy | None) -> None:
+    def __init__(self, call: SparseCall, variant: _Variant, sm_count: int, fields: dict[str, float]) -> None:
         tokens, heads, latent = call.out.shape
         self._attend, self._combine = _kernels(call.out.device, variant, only_building())
         self._row_tiles = row_tiles = -(-heads // variant.tile_rows)
-        self._schedule = schedule = schedule_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
-        self._workspace = workspace_for(call) if schedule.split_tokens else None
-        partials, partial_rows = address(self._workspace), row_tiles * 2 * schedule.workers * variant.tile_rows
+        self.schedule = schedule = schedule_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
+        partial_rows = row_tiles * 2 * schedule.workers * variant.tile_rows
+        self._stats_offset = 2 * latent * partial_rows  # the statistics follow the outputs
         reads_keys_once = row_tiles == 1 and tokens <= _MOST_DECODE_ROUNDS * sm_count
-        fields = {
-            "key_policy": _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
-            "copy.all_groups": copy.all_groups if copy else 0,
-            "copy.capacity": copy.capacity if copy else 0,
-            "reads_copy": variant.reads_copy,
-        }
-        pack = PACKER.bind(shape_fields(call) | schedule_fields(schedule) | fields)
-        scratch = (
-            partials,
-            partials + 2 * latent * partial_rows,
-            *(copy.addresses(copy.workspace.data_ptr()) if copy else _NO_COPY),
+        self._pack = PACKER.bind(
+            {
+                **fields,
+                **schedule_fields(schedule),
+                "key_policy": _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
+                "reads_copy": variant.reads_copy,
+            }
         )
-        self.parameter = pack((*map(address, (*call.inputs, call.out, call.lse)), *scratch))
 
-    def launch(self) -> None:
-        self._attend.launch((self._schedule.workers, self._row_tiles), self.parameter)
-        if self._schedule.split_tokens:
-            self._combine.launch((self._schedule.split_workers, self._row_tiles), self.parameter)
+    def parameter(self, addresses: list[int]) -> bytes:
+        """Takes those of `SparseCall.inputs`, which end with the workspace, and the outputs."""
+        return self._pack((*addresses, addresses[-3] + self._stats_offset))
+
+    def launch(self, parameter: bytes) -> None:
+        self._attend.launch((self.schedule.workers, self._row_tiles), parameter)
+        if self.schedule.split_tokens:
+            self._combine.launch((self.schedule.split_workers, self._row_tiles), parameter)
 
 
-def launch(call: SparseCall) -> None:
-    device = call.out.device
+class Launch:
+    """Serves every call that differs from this one only in its tensors' addresses. It reads the cache itself."""
+
+    def __init__(self, call: SparseCall) -> None:
+        (_, heads, latent), self._device = call.out.shape, call.out.device
+        sm_count = processor_of(self._device).sm_count
+        self._attention = _Attention(call, _variant_for(call, sm_count), sm_count, {**shape_fields(call), **NO_COPY})
+        self._rope_offset = latent * call.q_latent.element_size()
+        needs_scratch = call.workspace is None and self._attention.schedule.split_tokens
+        self._scratch_bytes = workspace_bytes(self._device, heads, latent) if needs_scratch else 0
+
+    def __call__(self, addresses: list[int]) -> None:
+        """The rope's address is 0 if q is one tensor, and the second cache's without `extra`."""
+        addresses[1] = addresses[1] or addresses[0] + self._rope_offset
+        addresses[5] = addresses[5] or addresses[2]
+        if self._scratch_bytes:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+            addresses[-3] = scratch.data_ptr()
+        self._attention.launch(self._attention.parameter(addresses))
+
+
+def launch_with_copy(call: SparseCall) -> bool:
+    """Unpacks the picked keys and attends, or returns False if the call is better off without a copy.
+
+    The launch cache holds only addresses, and the copy is cleared as a tensor, so these long prefills bypass it.
+    """
+    if not (copy := copy_for(call)):
+        return False
+    device, call.workspace = call.out.device, copy.workspace
     sm_count = processor_of(device).sm_count
-    variant = _variant_for(call, sm_count)
-    if copy := copy_for(call):
-        call.workspace, tile_heads = copy.workspace, widest_tile(call.out.shape[1])
-        unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
-        over_copy = _Attention(call, unpacked, sm_count, copy)
-        unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())
-        unpacking[0].clear(copy.words, copy.words_to_clear)
-        for kernel in unpacking:
-            kernel.launch((_UNPACKING_BLOCKS * sm_count, 1), over_copy.parameter)
-        over_copy.launch()
-    _Attention(call, variant, sm_count, copy).launch()
+    variant, tile_heads = _variant_for(call, sm_count), widest_tile(call.out.shape[1])
+    unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
+    fields, addresses = {**shape_fields(call), **copy.fields}, list(map(address, (*call.inputs, call.out, call.lse)))
+    over_copy, over_cache = _Attention(call, unpacked, sm_count, fields), _Attention(call, variant, sm_count, fields)
+    unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())
+    parameter = over_copy.parameter(addresses)
+    unpacking[0].clear(copy.words, copy.words_to_clear)
+    for kernel in unpacking:
+        kernel.launch((_UNPACKING_BLOCKS * sm_count, 1), parameter)
+    over_copy.launch(parameter)
+    over_cache.launch(over_cache.parameter(addresses))
+    return True

@@ -31,11 +31,11 @@ SPARSE_CALL = Struct(
 )
 PACKER = Packer(
     SPARSE_CALL,
-    *("q_latent", "q_rope", "sources[0].cache", "sources[0].indices", "sources[0].lengths"),  # `SparseCall.inputs`
-    *("sources[1].cache", "sources[1].indices", "sources[1].lengths", "sink", "kv_scale"),
-    *("out", "lse", "partial_out", "partial_stats"),
-    *("copy.keys", "copy.picked_groups", "copy.slot_ends", "copy.places", "copy.groups"),  # `UnpackedCopy.addresses`
+    *("q_latent", "q_rope", "sources[0].cache", "sources[0].indices", "sources[0].lengths"),
+    *("sources[1].cache", "sources[1].indices", "sources[1].lengths", "sink", "kv_scale", "partial_out"),
+    *("out", "lse", "partial_stats"),
 )
+NO_COPY = {f"copy.{name}": 0 for name in _COPY.leaves}
 
 
 def shape_fields(call: SparseCall) -> dict[str, float]:

@@ -39,7 +39,7 @@ class UnpackedCopy:
     def __init__(self, call: SparseCall, capacity: int) -> None:
         (_, heads, latent), device = call.out.shape, call.out.device
         width, all_groups = latent + call.q_rope.shape[2], sum(map(groups_of, call.sources))
-        self.capacity, self.words_to_clear, self.all_groups = capacity, _COUNTERS + all_groups, all_groups
+        self.capacity, self.words_to_clear, self._all_groups = capacity, _COUNTERS + all_groups, all_groups
         start = workspace_bytes(device, heads, latent)
         self._keys = slice(start, start + capacity * GROUP_KEYS * width * 2)
         self._words = slice(self._keys.stop, start + copy_bytes(capacity, width, all_groups))
@@ -58,10 +58,19 @@ class UnpackedCopy:
     def words(self) -> torch.Tensor:
         return self.workspace[self._words].view(torch.int32)
 
-    def addresses(self, workspace: int) -> tuple[int, ...]:
-        """Of `keys`, `picked_groups`, `slot_ends`, `places` and `groups`."""
-        starts = (workspace + self._words.start + 4 * word for word in (0, 1, _COUNTERS, self.words_to_clear))
-        return workspace + self._keys.start, *starts
+    @property
+    def fields(self) -> dict[str, int]:
+        base = self.workspace.data_ptr()
+        words = base + self._words.start
+        return {
+            "copy.keys": base + self._keys.start,
+            "copy.picked_groups": words,
+            "copy.slot_ends": words + 4,
+            "copy.places": words + 4 * _COUNTERS,
+            "copy.groups": words + 4 * self.words_to_clear,
+            "copy.all_groups": self._all_groups,
+            "copy.capacity": self.capacity,
+        }
 
 
 def copy_for(call: SparseCall) -> UnpackedCopy | None:

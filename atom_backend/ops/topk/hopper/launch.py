@@ -8,7 +8,6 @@ import torch
 from atom_backend.ops.topk.args import MAX_K, TopkCall, strides_of
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import Processor, only_building
-from atom_backend.runtime.placeholders import address
 from atom_backend.runtime.structs import I64, INT, POINTER, Packer, Struct
 
 _ADDRESSES = ("vectors_end", "scores", "lengths", "row_starts", "page_table", "table_rows", "offsets", "out", "raw_out")
@@ -114,33 +113,40 @@ def follows_strides(call: TopkCall) -> bool:
     return call.scores.stride(1) == 1 and all(max(each.shape[1], 1) * each.stride(1) < 2**31 for each in matrices)
 
 
-def topk_hopper(call: TopkCall, processor: Processor) -> None:
-    scores, size = call.scores, call.scores.element_size()
-    aligned = call.row_starts is None and (scores.data_ptr() | scores.stride(0) * size) % 16 == 0
-    columns = call.longest + (0 if aligned else 16 // size - 1)
-    variant = choose_variant(len(scores), columns, call.k, processor.sm_count)
-    kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
-    splits = variant.solo and columns > SOLO_COLUMNS and len(scores) < processor.sm_count
-    launch(kernel, call, _parts_for(kernel, len(scores)) if splits else 1)
+def readable_bytes(scores: torch.Tensor) -> int:
+    """From the first score to the end of its storage. The kernel reads whole vectors as far as that allows."""
+    return scores.untyped_storage().nbytes() - int(scores.storage_offset()) * scores.element_size()
 
 
-def launch(kernel: CudaKernel, call: TopkCall, parts: int) -> None:
-    scores = call.scores
-    inputs = (scores, call.lengths, call.row_starts, call.page_table, call.table_rows, call.offsets)
-    fields = {
-        "score_stride": scores.stride(0),
-        "width": scores.shape[1],
-        "k": call.k,
-        "page_size": call.page_size,
-        "table_height": call.table_height,
-        "longest": call.longest,
-        "draft_rows": call.draft_rows,
-        "compress_ratio": call.compress_ratio,
-        "lengths_are_ends": call.lengths_are_ends,
-    }
-    fields["table_stride"], fields["table_step"] = strides_of(call.page_table)
-    fields["out_stride"], fields["out_step"] = strides_of(call.out)
-    fields["raw_stride"], fields["raw_step"] = strides_of(call.raw_out)
-    storage = scores.untyped_storage()
-    addresses = (storage.data_ptr() + storage.nbytes()) // 16 * 16, *map(address, (*inputs, call.out, call.raw_out))
-    kernel.launch((len(scores) * parts, 1), _PACKER.bind(fields)(addresses), parts)
+class Launch:
+    """Serves every call that differs from this one only in its tensors' addresses."""
+
+    def __init__(self, call: TopkCall, processor: Processor) -> None:
+        scores, (rows, width), size = call.scores, call.scores.shape, call.scores.element_size()
+        aligned = call.row_starts is None and (scores.data_ptr() | scores.stride(0) * size) % 16 == 0
+        columns = call.longest + (0 if aligned else 16 // size - 1)
+        variant = choose_variant(rows, columns, call.k, processor.sm_count)
+        self._kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
+        splits = variant.solo and columns > SOLO_COLUMNS and rows < processor.sm_count
+        self._parts = _parts_for(self._kernel, rows) if splits else 1
+        self._grid, self._readable_bytes = (rows * self._parts, 1), readable_bytes(scores)
+        fields = {
+            "score_stride": scores.stride(0),
+            "width": width,
+            "k": call.k,
+            "page_size": call.page_size,
+            "table_height": call.table_height,
+            "longest": call.longest,
+            "draft_rows": call.draft_rows,
+            "compress_ratio": call.compress_ratio,
+            "lengths_are_ends": call.lengths_are_ends,
+        }
+        fields["table_stride"], fields["table_step"] = strides_of(call.page_table)
+        fields["out_stride"], fields["out_step"] = strides_of(call.out)
+        fields["raw_stride"], fields["raw_step"] = strides_of(call.raw_out)
+        self._pack = _PACKER.bind(fields)
+
+    def __call__(self, addresses: list[int]) -> None:
+        """Takes those that `_ADDRESSES` names after its first."""
+        vectors_end = (addresses[0] + self._readable_bytes) // 16 * 16
+        self._kernel.launch(self._grid, self._pack((vectors_end, *addresses)), self._parts)

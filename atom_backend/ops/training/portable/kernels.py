@@ -11,7 +11,7 @@ float32 `[heads, tokens]`.
 import triton.language as tl
 
 from atom_backend.kernels.triton_math import LOG2_E, dot, rounded
-from atom_backend.ops.prefill.portable.kernel import load_columns, slot_and_head
+from atom_backend.kernels.triton_tiles import load_columns, slot_and_head
 from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 

@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from atom_backend.ops.prefill.portable.kernel import Tiles, padded, qk_blocks
+from atom_backend.kernels.triton_tiles import Tiles, padded, qk_blocks
 from atom_backend.ops.training.portable.kernels import atom_backward_keys, atom_backward_queries
 from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.placeholders import or_placeholder
