@@ -37,7 +37,7 @@ class Struct:
     """A C++ struct's fields, in order; a list is an array. Leaves are named as in C++: `sources[0].cache`."""
 
     def __init__(
-        self, name: str, base: "Struct | None" = None, /, **fields: "Leaf | Struct | list[Leaf] | list[Struct]"
+        self, name: str, base: "Struct | None" = None, /, **fields: "Leaf | Struct | list[Leaf | Struct]"
     ) -> None:
         self.name = name
         self.leaves: dict[str, tuple[int, Leaf]] = dict(base.leaves) if base else {}  # with their offsets
