@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -17,25 +18,41 @@ _WITHOUT_PEERS = ("invariant",)
 _TICKS = (0.25, 0.5, 0.7, 0.85, 1, 1.2, 1.5, 2, 3, 4, 8)
 
 
+def _cut_off(text: bytes) -> bool:
+    """By an interrupted run. The next run starts a new line, so it need not be the file's last."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return '{"op": '.startswith(error.doc[:7])
+    return False
+
+
 def read_rows(paths: list[Path]) -> tuple[str, list[Row]]:
-    """The GPU, and the latest row of each case in which our kernel and a peer's were timed on it."""
-    gpus, rows = set(), {}
+    """The GPU, and the latest row of each case, if our kernel and a peer's were timed in it."""
+    gpus, latest = set(), {}
     for path in paths:
-        for number, text in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1):
+        for number, text in enumerate(path.read_bytes().splitlines(), start=1):
             if not text.strip():
                 continue
             try:
+                if _cut_off(text):
+                    print(f"{path}, line {number}, is cut off and left out", file=sys.stderr)
+                    continue
                 line = json.loads(text)
                 op, name = OPS[line["op"]], line["case"]
                 row = Row(op, name, op.parse(name), {each: float(line[each]) for each in op.contenders if each in line})
-                if line.get("clock") != "host" and op.name not in _WITHOUT_PEERS and row.ratio:
-                    rows[op.name, name] = row
+                if line.get("clock") != "host" and op.name not in _WITHOUT_PEERS:
+                    latest[op.name, name] = row
                     gpus.add(line["gpu"])
             except (ValueError, KeyError, TypeError) as error:
                 raise ValueError(f"{path}, line {number}, is not from `atom-backend bench` ({error!r})") from None
-    if len(gpus) != 1:
-        raise ValueError(f"the rows are from {' and '.join(sorted(gpus))}" if gpus else "no row has a ratio to a peer")
-    return gpus.pop(), sorted(rows.values(), key=lambda row: list(OPS).index(row.op.name))
+    for row in latest.values():
+        if OURS not in row.times_us:
+            print(f"{row.op.name} {row.name} is left out: {OURS} has no time in its latest line", file=sys.stderr)
+    rows = [row for row in latest.values() if row.ratio]
+    if len(gpus) > 1 or not rows:
+        raise ValueError(f"the rows are from {' and '.join(sorted(gpus))}" if rows else "no row has a ratio to a peer")
+    return gpus.pop(), sorted(rows, key=lambda row: list(OPS).index(row.op.name))
 
 
 def ratios_by_group(rows: list[Row]) -> dict[str, list[float]]:

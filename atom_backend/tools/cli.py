@@ -3,31 +3,48 @@
 import os
 import tempfile
 from enum import StrEnum
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
-from rich.console import Console
+
+from atom_backend import envs
+from atom_backend.tools.compare.cli import compare
+from atom_backend.tools.console import open_console
 
 app = typer.Typer(
     help="Check and time the MLA attention kernels on this machine.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _console() -> Console:
-    """Rows stay whole in a log file, which has no width."""
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 200
-    return console
 
 
 def _refuse(reason: str) -> NoReturn:
     typer.echo(f"Error: {reason}", err=True)
     raise typer.Exit(2)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"atom-backend {metadata.version('atom-backend')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _check_settings(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    try:
+        for setting in vars(envs).values():
+            if isinstance(setting, envs.Choice):
+                setting.get()
+    except envs.BadSetting as error:
+        _refuse(str(error))
 
 
 class Engine(StrEnum):
@@ -57,7 +74,7 @@ def check(
         os.environ["TRITON_INTERPRET"] = "1"
     from atom_backend.tools.check import run_check
 
-    if not run_check(_console()):
+    if not run_check(open_console()):
         raise typer.Exit(1)
     if engine:
         accuracy([f"{engine}-v3-quick"], output=Path(tempfile.mkdtemp(prefix="atom-check-")))
@@ -94,9 +111,9 @@ def accuracy(
     try:
         chosen = select(cases or [], level=level, engine=engine)
         if only_list:
-            return list_cases(chosen, _console())
+            return list_cases(chosen, open_console())
         status = run_cases(
-            chosen, output, _console(), models=models, url=url, server_log=server_log, stock_url=stock_url
+            chosen, output, open_console(), models=models, url=url, server_log=server_log, stock_url=stock_url
         )
     except BadCases as error:
         _refuse(str(error))
@@ -106,13 +123,23 @@ def accuracy(
 @app.command()
 def warmup(
     model: Annotated[str, typer.Argument(help="A model's folder, its config.json, or its name on the Hub.")],
-    tp: Annotated[int, typer.Option(min=1, help="Over how many GPUs the attention heads are divided.")] = 1,
+    tp: Annotated[
+        int,
+        typer.Option(
+            "--tensor-parallel-size",
+            "--tp-size",
+            "--tp",
+            "-tp",
+            min=1,
+            help="Over how many GPUs the attention heads are divided.",
+        ),
+    ] = 1,
     dtype: Annotated[str, typer.Option(help="bfloat16 or float16. By default, the model's.")] = "auto",
     kv_cache_dtype: Annotated[str, typer.Option(help="As the server will be given it.")] = "auto",
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="For that mode instead.")] = False,
     gpu: Annotated[
         str | None,
-        typer.Option(help="Build without a GPU, for sm_80, sm_89, sm_90, sm_100, sm_120, gfx942 or gfx950."),
+        typer.Option(help="Build without a GPU, for a card such as h200, or a platform such as sm_90 or gfx942."),
     ] = None,
 ) -> None:
     """Build a model's kernels into the disk caches ahead of time, as for a container image."""
@@ -121,10 +148,10 @@ def warmup(
 
     try:
         run_warmup(
-            model, _console(), tp=tp, dtype=dtype, cache=kv_cache_dtype, gpu=gpu, batch_invariant=batch_invariant
+            model, open_console(), tp=tp, dtype=dtype, cache=kv_cache_dtype, gpu=gpu, batch_invariant=batch_invariant
         )
     except CannotWarmUp as error:
-        _refuse(str(error))
+        _refuse(" ".join(str(error).split()))  # the Hub's errors have several lines
 
 
 @app.command()
@@ -133,8 +160,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="OP",
-            help="decode, decode_page1, decode_geometry, invariant, ragged, extend, prefill, merge, topk, "
-            "sparse_decode, sparse_prefill or training. Default: all.",
+            help="decode, decode_page1, decode_fp8q, decode_geometry, invariant, ragged, extend, prefill, merge, "
+            "topk, sparse_decode, sparse_prefill or training. Default: all.",
         ),
     ] = None,
     cases: Annotated[
@@ -154,12 +181,15 @@ def bench(
     on_host: Annotated[
         bool, typer.Option("--host-time", help="Time the host's work for a call outside a graph, not the GPU's.")
     ] = False,
+    only_list: Annotated[bool, typer.Option("--list", help="List the cases and time none. Needs no GPU.")] = False,
 ) -> None:
     """Time our kernels beside those of every installed engine, after checking each result. Needs a GPU."""
-    from atom_backend.tools.bench.runner import CannotRun, run_bench
+    from atom_backend.tools.bench.runner import CannotRun, list_cases, run_bench
 
     try:
-        passed = run_bench(ops or [], cases or [], name_filter, json_path, _console(), on_host)
+        if only_list:
+            return list_cases(ops or [], cases or [], name_filter, open_console())
+        passed = run_bench(ops or [], cases or [], name_filter, json_path, open_console(), on_host)
     except CannotRun as error:
         _refuse(str(error))
     raise typer.Exit(0 if passed else 1)
@@ -186,11 +216,14 @@ def tune(
         _refuse("--show measures nothing; drop it or the other options")
     try:
         if show:
-            return show_tuning(_console())
-        passed = run_tune(heads or [], caches or [], plot, fresh, _console())
+            return show_tuning(open_console())
+        passed = run_tune(heads or [], caches or [], plot, fresh, open_console())
     except CannotRun as error:
         _refuse(str(error))
     except KeyboardInterrupt:
         typer.echo("Stopped. Run the same command without --fresh to go on from the finished points.", err=True)
         raise typer.Exit(130) from None
     raise typer.Exit(0 if passed else 1)
+
+
+app.command()(compare)

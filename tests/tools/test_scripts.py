@@ -1,4 +1,4 @@
-"""The scripts that measure end to end and draw the scoreboard."""
+"""The script that draws the scoreboard."""
 
 import json
 import runpy
@@ -29,6 +29,22 @@ def test_the_scoreboard_takes_the_latest_gpu_time_and_the_fastest_peer(tmp_path,
     assert "decode fp8 h16 q4" in (tmp_path / "scoreboard.svg").read_text()
 
 
+@pytest.mark.parametrize("length", [3, 40])
+def test_the_scoreboard_leaves_out_lines_that_were_cut_off(tmp_path, capsys, length):
+    line = results(tmp_path, {}).read_text()
+    (tmp_path / "rows.jsonl").write_text(f"{line[:length]}\n{line}{line[:length]}", encoding="utf-8-sig")
+    _, rows = script("plot_scoreboard.py")["read_rows"]([tmp_path / "rows.jsonl"])
+    assert [row.ratio for row in rows] == [2] and "line 3, is cut off" in capsys.readouterr().err
+
+
+def test_the_scoreboard_draws_no_older_ratio_for_a_case_that_now_fails(tmp_path, capsys):
+    path = results(tmp_path, {}, {"case": "fp8 h16 q4 1x4k"})
+    failed = {"op": "decode", "case": "bf16 h16 q1 1x4k", "flashmla": 30, "errors": {"atom": "wrong"}, "gpu": "A"}
+    path.write_text(path.read_text() + json.dumps(failed))
+    _, rows = script("plot_scoreboard.py")["read_rows"]([path])
+    assert [row.name for row in rows] == ["fp8 h16 q4 1x4k"] and "q1 1x4k is left out" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [(({}, {"gpu": "B"}), "from A and B"), (({}, {"op": "nothing"}), "rows.jsonl, line 2"), ((), "no row has a ratio")],
@@ -36,16 +52,3 @@ def test_the_scoreboard_takes_the_latest_gpu_time_and_the_fastest_peer(tmp_path,
 def test_the_scoreboard_refuses_rows_that_it_cannot_draw(tmp_path, changes, message):
     with pytest.raises(ValueError, match=message):
         script("plot_scoreboard.py")["read_rows"]([results(tmp_path, *changes)])
-
-
-def test_the_backends_take_turns_at_going_first(monkeypatch):
-    serving, asked = script("bench_serving.py"), []
-
-    def apply_load(url, model, load):
-        asked.append(url)
-        return dict.fromkeys(serving["FIGURES"], {"a": 1.5, "d": 2.0}[url])
-
-    monkeypatch.setitem(serving["compare"].__globals__, "apply_load", apply_load)
-    rows = list(serving["compare"]({"default": "d", "atom": "a"}, Path(), serving["LOADS"]))
-    assert "".join(asked) == "addaadda"
-    assert "70000 tokens in, concurrency 2: median ITL 1.50 against 2.00 ms (-25.0%)" in serving["describe"](rows[0])

@@ -1,15 +1,18 @@
 """What a case says: a model, a server, a task and the figure to reach."""
 
+import os
 import re
-import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from atom_backend.serving.models import FAMILIES
+from atom_backend.tools.accuracy.flags import split_words
+
 RANDOM = "random:"
 DENSE_MODELS = ("v3", "v3-tiny")
-RANDOM_MODELS = (*DENSE_MODELS, "v32", "glm", "v4", "v4-h64")
+RANDOM_MODELS = (*DENSE_MODELS, *(name for family in FAMILIES for name in family.random_models))
 SHARDED_PROMPT_TOKENS = 8192
 _OUR_FLAGS = ("--host", "--port", "--model", "--model-path", "--served-model-name", "--profiler-config")
 
@@ -19,20 +22,20 @@ def _lower(value: Any) -> Any:
 
 
 def _split_flags(value: Any) -> list[str]:
-    """Text that starts with a dash is split at spaces, with a shell's quoting. Other items stay whole. Lists nest."""
+    """Text that starts with a dash, after any lines of comments, is split. Other items stay whole. Lists nest."""
     if isinstance(value, list | tuple):
         return [word for item in value for word in _split_flags(item)]
     if not isinstance(value, str):
         raise ValueError("must be text or a list of text; put JSON in single quotes")
     if "\0" in value:
         raise ValueError("holds a NUL character")
-    if not value.lstrip().startswith("-"):
-        return [value] if value else []
-    return shlex.split(re.sub(r"\\\s", " ", value))  # a pasted command's line continuations
+    if re.match(r"\s*(-|(#.*\n\s*)+(-|\Z))", value):
+        return split_words(value)
+    return [value] if value else []
 
 
 def _check_flags(value: Any) -> list[str]:
-    words = _split_flags(value)
+    words = split_words(value) if isinstance(value, str) and re.match(r"\s*#[^\0]*\Z", value) else _split_flags(value)
     if words and not words[0].startswith("-"):
         raise ValueError(f"starts with {words[0]!r}; give only the server's flags")
     for word in words:
@@ -43,7 +46,10 @@ def _check_flags(value: Any) -> list[str]:
 
 def _from_the_case_file(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path())
-    return (folder / path.expanduser()).absolute()
+    try:
+        return (folder / path.expanduser()).absolute()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} is no user's home folder here") from None
 
 
 Level = Literal["pr", "main", "nightly"]
@@ -52,6 +58,7 @@ EngineName = Literal["vllm", "sglang"]
 Flags = Annotated[tuple[str, ...], BeforeValidator(_check_flags)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=1)]
+TokenCount = Annotated[int, Field(ge=1, le=1_000_000)]
 
 
 class Section(BaseModel):
@@ -79,12 +86,12 @@ class Baseline(Section):
 
 class Parity(Section):
     stock_args: Flags | None = None  # by default, the case's own
-    prompt_lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (
+    prompt_lengths: Annotated[tuple[TokenCount, ...], Field(min_length=1)] = (
         *(5, 17, 63, 64, 65, 129, 300, 700),
         *(1000, 1500, 2049, 2100, 3000, 4200, 6500, 8000),
     )
-    new_tokens: Count = 128
-    random_requests: Annotated[int, Field(ge=0)] = 200
+    new_tokens: TokenCount = 128
+    random_requests: Annotated[int, Field(ge=0, le=1_000_000)] = 200
     prefix_reuse: bool = True
     prefix_groups: Annotated[int, Field(ge=0)] = 2
     requests_per_prefix: Annotated[int, Field(ge=2, le=1024)] = 12
@@ -110,7 +117,7 @@ class LmEval(Section):
         path = _from_the_case_file(path, info)
         if path.suffix.lower() not in (".jsonl", ".json", ".csv", ".parquet"):
             raise ValueError("must be a .jsonl, .json, .csv or .parquet file")
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113  Path's raises for a name that is too long
             raise ValueError(f"there is no file {path}")
         return path
 

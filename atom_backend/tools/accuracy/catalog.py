@@ -1,15 +1,15 @@
 """Reads case files as people save them, and selects cases."""
 
-import codecs
+import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import Field, ValidationError
 
 from atom_backend.tools.accuracy.cases import LEVELS, Case, Section
+from atom_backend.tools.accuracy.yaml_files import BadYaml, read_yaml
 
 FORMAT = "atom-accuracy/1"
 SHIPPED = Path(__file__).parents[2] / "configs" / "accuracy"
@@ -24,42 +24,6 @@ class _CaseFile(Section):
     format: str
     shared: Any = None  # a place for YAML anchors
     cases: Annotated[list[Case], Field(min_length=1)]
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Keeps every scalar as it was typed, so that the flag value 0.10 stays 0.10 and `no` stays `no`."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if key.value in names[:place]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-        own = super().construct_mapping(node, deep)
-        inherited = own.pop("<<", [])
-        for parent in inherited if isinstance(inherited, list) else [inherited]:
-            if not isinstance(parent, dict):
-                raise yaml.MarkedYAMLError(problem="<< needs a mapping", problem_mark=node.start_mark)
-            own = parent | own
-        return own
-
-
-def _parse(path: Path) -> Any:
-    try:
-        raw = path.read_bytes()
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-        return yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _TextLoader)  # as pasted from a web page
-    except OSError as error:
-        raise BadCases(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BadCases(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    except yaml.MarkedYAMLError as error:
-        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; text that holds ': ' goes on lines of its own, after >-" if "mapping values" in str(error) else ""
-        raise BadCases(f"{path}{place}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BadCases(f"{path}: not YAML: {error}") from None
 
 
 def _field(fields: Any, name: str) -> Any:
@@ -86,7 +50,10 @@ def _describe(path: Path, document: Any, problem: Any) -> str:
 
 
 def read_cases(path: Path) -> list[Case]:
-    document = _parse(path)
+    try:
+        document = read_yaml(path)
+    except BadYaml as error:
+        raise BadCases(str(error)) from None
     found = _field(document, "format")
     if not isinstance(found, str) or found.strip().lower() != FORMAT:
         raise BadCases(f"{path}: format: {'missing' if found is None else repr(found)}; this release reads {FORMAT}")
@@ -96,14 +63,24 @@ def read_cases(path: Path) -> list[Case]:
         raise BadCases("\n".join(_describe(path, document, problem) for problem in error.errors())) from None
 
 
-def _read_all(places: Sequence[Path]) -> dict[str, Case]:
+def _files_at(place: Path) -> list[Path]:
+    """macOS puts a `._NAME` beside each file that it copies."""
+    try:
+        if not place.is_dir():
+            return [place]
+        paths = [path for path in place.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[:2] != "._"]
+    except OSError as error:
+        raise BadCases(f"{place}: {error.strerror}") from None
+    if not paths:
+        raise BadCases(f"{place}: holds no .yaml file")
+    return sorted(paths)
+
+
+def _read_all(places: Sequence[str]) -> dict[str, Case]:
     """By name in lower case."""
     cases, homes = {}, dict[str, Path]()
-    for place in places:
-        paths = sorted(p for p in place.iterdir() if p.suffix.lower() in _SUFFIXES) if place.is_dir() else [place]
-        if not paths:
-            raise BadCases(f"{place}: holds no .yaml file")
-        for path in paths:
+    for place in dict.fromkeys(map(Path, places)) or [SHIPPED]:
+        for path in _files_at(place):
             for case in read_cases(path):
                 key = case.name.lower()
                 if key in cases:
@@ -115,7 +92,12 @@ def _read_all(places: Sequence[Path]) -> dict[str, Case]:
 def select(choices: Sequence[str] = (), *, level: str | None = None, engine: str | None = None) -> list[Case]:
     """`choices` are files or folders, which replace the shipped cases, and names or patterns, which pick among them."""
     places = [each for each in choices if "/" in each or each == "." or each.lower().endswith(_SUFFIXES)]
-    cases = _read_all(list(dict.fromkeys(map(Path, places))) or [SHIPPED])
+    cases = _read_all(places)
+    # A case's name wins, since a run leaves a folder of that name.
+    unknown = [each for each in choices if each not in places and each.lower() not in cases]
+    if folders := list(filter(os.path.isdir, unknown)):
+        places += folders
+        cases = _read_all(places)
     picked = []
     for pattern in [each for each in choices if each not in places] or ["*"]:
         if not (matches := [name for name in cases if fnmatchcase(name, pattern.lower())]):

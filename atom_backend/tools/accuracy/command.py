@@ -1,10 +1,11 @@
 """What `atom-backend accuracy` prints, around the runner."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from urllib.parse import urlsplit
 
 from rich.console import Console
@@ -14,8 +15,10 @@ from rich.text import Text
 from atom_backend import envs
 from atom_backend.tools.accuracy.cases import Case
 from atom_backend.tools.accuracy.catalog import BadCases
+from atom_backend.tools.accuracy.flags import read_flags, values_of
 from atom_backend.tools.accuracy.output_folder import claimed, set_aside
 from atom_backend.tools.accuracy.processes import interruptible
+from atom_backend.tools.accuracy.ranks import gpu_count
 from atom_backend.tools.accuracy.redaction import Secrets
 from atom_backend.tools.accuracy.reports import printable, write_reports
 from atom_backend.tools.accuracy.results import Check, Result, Status
@@ -85,6 +88,25 @@ def _print_result(result: Result, console: Console) -> None:
     console.print(printable("\n".join(lines)), soft_wrap=True)
 
 
+def _require_gpu(case: Case) -> None:
+    interpreted = (os.environ | case.env).get("TRITON_INTERPRET", "") not in ("", "0")
+    if not (interpreted or "cpu" in values_of(read_flags(case.args), "--device") or gpu_count(case.env)):
+        raise BadCases(f"{case.name} starts a server that needs a GPU, and torch finds none")
+
+
+def _report(results: Sequence[Result], output: Path, console: Console) -> bool:
+    """Whether the reports are in `output`."""
+    try:
+        write_reports(results, output)
+    except OSError as error:
+        console.print(f"Cannot write the reports to {output}: {error.strerror}.", style="red", soft_wrap=True)
+        with suppress(OSError):
+            write_reports(results, elsewhere := Path(mkdtemp(prefix="atom-reports-")))
+            console.print(f"The reports so far are in {elsewhere}.", soft_wrap=True)
+        return False
+    return True
+
+
 def run_cases(
     cases: Sequence[Case],
     output: Path,
@@ -99,10 +121,13 @@ def run_cases(
     url, stock_url = _base_url("--url", url, envs.API_KEY), _base_url("--stock-url", stock_url, envs.STOCK_API_KEY)
     if (url or stock_url) and len(cases) > 1:
         raise BadCases(f"a server that is already up fits one case, and {len(cases)} are selected")
-    if server_log and not (url and server_log.is_file()):
+    if server_log and not (url and os.path.isfile(server_log)):  # noqa: PTH113  Path's may raise
         raise BadCases("--server-log must be the log file of the server at --url")
     if stock_url and (stock_url == url or cases[0].task != "parity"):
         raise BadCases("--stock-url is for the task parity, and must be another server than --url")
+    for case in cases:
+        if not url or (case.task == "parity" and not stock_url):
+            _require_gpu(case)
     secrets = Secrets(cases)
     results = [Result(secrets.hide_in_case(case), stopped=Status.INTERRUPTED, reason="did not run") for case in cases]
     with interruptible(), TemporaryDirectory(prefix="atom-models-") as scratch, ExitStack() as stack:
@@ -120,10 +145,11 @@ def run_cases(
         for place, case in enumerate(cases):
             with _progress(console, case.name) as runner.progress:
                 results[place] = runner.run(case, lambda check: _print_check(check, console))
-            write_reports(results, output)
+            reported = _report(results, output, console)
             _print_result(results[place], console)
             if results[place].status == Status.INTERRUPTED:
                 break
     passed = sum(result.status == Status.PASSED for result in results)
-    console.print(f"{passed} of {len(results)} passed. The reports and logs are in {output}.", soft_wrap=True)
-    return max(result.status for result in results)
+    where = f" The reports and logs are in {output}." if reported else ""
+    console.print(f"{passed} of {len(results)} passed.{where}", soft_wrap=True)
+    return max(Status.PASSED if reported else Status.ERROR, *(result.status for result in results))

@@ -1,10 +1,32 @@
-"""Reads a server's flags as the engines' parsers do."""
+"""Splits a server's flags as a shell does, and reads them as the engines' parsers do."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
+
+from atom_backend.tools.accuracy.yaml_files import Folded, read_yaml
+
+# shlex knows no line continuation, and would take a `#` inside a word for a comment and drop the rest of the line.
+_SHELL_SYNTAX = re.compile(
+    r"""(?<!\S)(?P<comment>\#.*)
+    | (?<!\S)\\(?!\S) | \\\n  # a continuation, also where YAML has joined its lines
+    | (?P<quoted>'[^']*' | "(?:\\[\s\S]|[^"\\])*" | (?:\\[ \t])+\#* | \\.)""",
+    re.VERBOSE,
+)
+
+
+def split_words(text: str) -> list[str]:
+    def for_shlex(match: re.Match[str]) -> str:
+        if match["comment"] and isinstance(text, Folded):
+            raise ValueError("has a # comment in lines that YAML joins, so it would hide the later flags; use | for >")
+        quoted = match["quoted"] or ""
+        return quoted.replace("\\\n", "") if quoted.startswith('"') else quoted
+
+    return shlex.split(_SHELL_SYNTAX.sub(for_shlex, text))
 
 
 def read_flags(words: Sequence[str]) -> dict[str, list[str]]:
@@ -18,8 +40,8 @@ def read_flags(words: Sequence[str]) -> dict[str, list[str]]:
         else:
             values.append(word)
     for path in flags.get("--config", []):
-        with suppress(OSError, yaml.YAMLError, AttributeError):  # the engine says what is wrong with the file
-            for name, value in yaml.load(Path(path).read_bytes(), yaml.BaseLoader).items():
+        with suppress(ValueError, AttributeError):  # the engine says what is wrong with the file
+            for name, value in read_yaml(Path(path), yaml.BaseLoader).items():
                 listed = value if isinstance(value, list) else [value]
                 flags.setdefault(f"--{name}".replace("_", "-"), [])[:0] = map(str, listed)
     return flags

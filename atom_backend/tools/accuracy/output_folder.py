@@ -23,6 +23,10 @@ _OF_A_CASE = (
 )
 
 
+def folder_name(case_name: str) -> str:
+    return f"_{case_name}" if case_name.lower() in _REPORTS else case_name
+
+
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Raises BlockingIOError if another run has the folder."""
@@ -34,9 +38,9 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def set_aside(folder: Path, coming_cases: Iterable[str], in_use: Path | None = None) -> None:
     """Moves what the last run wrote, and nothing else: the folder may also hold the user's files."""
-    names = set(coming_cases)
-    with suppress(OSError, ValueError, LookupError, TypeError):  # there is no report, or it is damaged
-        names |= {case["name"] for case in json.loads((folder / "results.json").read_bytes())["cases"]}
+    names = set(map(folder_name, coming_cases))
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # there is no report, or it is damaged
+        names |= {folder_name(case["name"]) for case in json.loads((folder / "results.json").read_bytes())["cases"]}
     case_folders = [path for path in folder.iterdir() if path.name in names]
     paths = [folder / name for name in _REPORTS]
     paths += [path for each in case_folders for pattern in _OF_A_CASE for path in each.glob(pattern)]

@@ -22,6 +22,7 @@ _AS_HOSTS = {
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",  # for vLLM's ShardQ, which sees that they share a machine
+    "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
 }
 
 
@@ -74,7 +75,7 @@ def nodes_for(engine: str, ranks: int, whole: Node, private: Path) -> Iterator[l
 @contextmanager
 def loopback_store() -> Iterator[int]:
     """Gives the port of a rendezvous store. The one that rank 0 would open listens on every interface."""
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]

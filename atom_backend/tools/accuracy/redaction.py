@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -112,8 +112,9 @@ class Secrets:
                 last = done.wait(0.1)
                 text = unfinished + log.read()
                 end = len(text) if last else max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-                copy.write(self.hide(text[:end].decode(errors="replace")).encode())
-                copy.flush()
+                with suppress(OSError):  # if the disk stays full, closing the copy says so
+                    copy.write(self.hide(text[:end].decode(errors="replace")).encode())
+                    copy.flush()
                 unfinished = text[end:]
 
         target.parent.mkdir(parents=True, exist_ok=True)

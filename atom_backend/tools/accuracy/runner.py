@@ -14,6 +14,7 @@ from atom_backend.tools.accuracy.cases import DENSE_MODELS, Case
 from atom_backend.tools.accuracy.clients import CLIENTS
 from atom_backend.tools.accuracy.kernel_checks import KernelWatch, decision_in
 from atom_backend.tools.accuracy.models import write_model
+from atom_backend.tools.accuracy.output_folder import folder_name
 from atom_backend.tools.accuracy.processes import log_tail, read_log, uninterrupted
 from atom_backend.tools.accuracy.ranks import Node, nodes_for
 from atom_backend.tools.accuracy.redaction import Secrets
@@ -61,7 +62,7 @@ class Runner:
         return result
 
     def _checks(self, case: Case, private: Path, servers: list[Server], stack: ExitStack) -> Iterator[Check]:
-        folder, settings = self.output / case.name, case.parity
+        folder, settings = self.output / folder_name(case.name), case.parity
         if case.task == "lm-eval":
             lm_evaluation.program()  # before a server takes minutes to start
 

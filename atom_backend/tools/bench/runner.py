@@ -61,6 +61,11 @@ def select(op_names: Sequence[str], own_cases: Sequence[str], name_filter: str) 
     return selection
 
 
+def list_cases(op_names: Sequence[str], own_cases: Sequence[str], name_filter: str, console: Console) -> None:
+    for op_name, names in select(op_names, own_cases, name_filter).items():
+        console.print(*(f"{op_name:{max(map(len, OPS))}}  {name}" for name in names), sep="\n", soft_wrap=True)
+
+
 def timing_device(command: str = "bench") -> torch.device:
     if not torch.cuda.is_available():
         raise CannotRun(f"{command} needs a GPU, and torch finds none. `atom-backend check` works without one.")

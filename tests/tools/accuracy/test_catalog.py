@@ -1,8 +1,11 @@
 """Case files as people save them, and the choice among cases."""
 
+import subprocess
+
 import pytest
 
 from atom_backend.tools.accuracy.catalog import BadCases, read_cases, select
+from atom_backend.tools.accuracy.flags import read_flags, split_words
 
 TEXT = """\
 format: atom-accuracy/1
@@ -37,6 +40,9 @@ def read(tmp_path, content):
             "args: --tp 8 --ratio 0.10 --json '{\"a\":1}'", "args: [--tp, 8, [--ratio 0.10], --json, '{\"a\":1}']"
         ),
         TEXT.replace("args: --tp 8 ", "args: |\n      --tp 8 \\\n      "),
+        TEXT.replace("args: --tp 8 ", "args: >-\n      --tp 8 \\\n      "),
+        TEXT.replace("args: --tp 8 ", "args: |\n      # it's mine\n      --tp 8\n      # --enforce-eager \\\n      "),
+        f"---\n{TEXT}---\n",
     ],
     ids=[
         "plain",
@@ -47,6 +53,9 @@ def read(tmp_path, content):
         "spellings",
         "a list",
         "a pasted command",
+        "a pasted command, folded",
+        "comments",
+        "document markers",
     ],
 )
 def test_each_spelling_gives_the_same_case(tmp_path, content):
@@ -78,6 +87,10 @@ def test_each_spelling_gives_the_same_case(tmp_path, content):
         ("./weights", "random:v5", "model: the random models are v3,"),
         ("env:", "lm_eval: {data_file: gone.jsonl}\n    env:", "lm_eval.data_file: there is no file"),
         ('"a":1', '"a": 1', "line 10: mapping values are not allowed here; text that holds"),
+        ("./weights", "~nobody-here/model", "model: ~nobody-here is no user's home folder"),
+        ("env:", "lm_eval: {data_file: ~nobody-here/a.csv}\n    env:", "data_file: ~nobody-here is no user's home"),
+        ("args: --tp 8 ", "args: >-\n      --tp 8 # eight\n      ", "args: has a # comment in lines that YAML joins"),
+        ("cases:", "---\ncases:", "line 3: a second document follows ---"),
         ("    level", "\tlevel", "my.yaml, line 4:"),
     ],
 )
@@ -90,6 +103,56 @@ def test_a_mistake_is_named_with_its_file_and_field(tmp_path, old, new, message)
 def test_another_encoding_is_refused_with_its_line(tmp_path):
     with pytest.raises(BadCases, match="line 9: not UTF-8"):
         read(tmp_path, TEXT.encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--a my\\ dir --b my\\ \\ #dir",
+        "--a b#c --d '#e' \"f #g\" \\#h ''#i",
+        "--a 1 # it's --b\n--c 'x\\ y'",
+        "--a 1\\\n  --b x\\\ny \"z\\\nz\" 'w\\\nw' \\\\",
+    ],
+)
+def test_flags_are_split_as_a_shell_splits_them(text):
+    printed = subprocess.check_output(["bash", "-c", f"words=({text}\n); printf '%s\\0' \"${{words[@]}}\""], text=True)
+    assert split_words(text) == printed.split("\0")[:-1]
+
+
+def test_a_lists_item_may_start_with_a_hash(tmp_path):
+    (case,) = read(tmp_path, TEXT.replace("args: --tp 8", "args: [--colour, '#f00']  #"))
+    assert case.args == ("--colour", "#f00")
+
+
+def nested(levels, width):
+    lists = [f"  - &a{level + 1} [{', '.join([f'*a{level}'] * width)}]\n" for level in range(levels)]
+    return f"shared:\n  - &a0 --flag\n{''.join(lists)}" + TEXT.replace("args: --tp 8", f"args: *a{levels} #")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (nested(11, 9), "200,000 values, counting each use of an alias"),
+        (nested(2000, 1), "more than 50 levels"),
+        ("a: &a [*a]", "more than 50 levels"),
+        ("[" * 1000, "more than 50 levels"),
+        (TEXT + " " * 4_000_000, "over 4 MB"),
+    ],
+    ids=["wide", "deep", "endless", "brackets", "long"],
+)
+def test_a_file_past_the_limits_is_refused(tmp_path, content, message):
+    with pytest.raises(BadCases, match=message):
+        read(tmp_path, content)
+    assert list(read_flags(["--config", str(tmp_path / "my.yaml")])) == ["--config"]
+
+
+def test_a_folder_needs_no_slash_and_may_come_from_a_mac(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "mine", "vllm-v3":
+        (tmp_path / name).mkdir()
+    (tmp_path / "mine" / "a.yaml").write_text(TEXT)
+    (tmp_path / "mine" / "._a.yaml").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X\xff")
+    assert names("mine") == names("mine/") == ["mine"] and names("vllm-v3") == ["vllm-v3"]
 
 
 def names(*choices, **filters):

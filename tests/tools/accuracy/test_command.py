@@ -30,14 +30,14 @@ def files_in(folder):
 
 
 class Run:
-    def __init__(self, folder, cases, *options):
+    def __init__(self, folder, cases, *options, **variables):
         self.folder = folder
         (folder / "cases.yaml").write_text(yaml.safe_dump({"format": "atom-accuracy/1", "cases": cases}))
         command = [sys.executable, "-m", "atom_backend", "accuracy", "cases.yaml", "--output", "out", *options]
         self.process = subprocess.Popen(
             command,
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": STAND_INS},
+            env=os.environ | {"PYTHONPATH": STAND_INS, "TRITON_INTERPRET": "1"} | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -135,6 +135,32 @@ def test_earlier_runs_are_kept_and_other_files_left_alone(tmp_path):
     assert run.records()[0]["value"] == 0.95 and run.report("one/notes.txt") == first.pop("one/notes.txt").decode()
     assert {name: (earlier / name).read_bytes() for name in files_in(earlier)} == first and len(first) == 9
     assert not (tmp_path / "out" / "two").exists()
+
+
+def test_a_closed_standard_output_loses_no_result(tmp_path):
+    run = Run(tmp_path, [case()])
+    run.process.stdout.close()
+    assert run.process.wait(120) == 0 and run.records()[0]["status"] == "passed"
+
+
+def test_reports_that_cannot_be_written_are_kept_elsewhere(tmp_path):
+    run = Run(tmp_path, [case()], TMPDIR=str(tmp_path))
+    run.server()
+    (tmp_path / "out" / ".results.json").mkdir()
+    assert run.finish().status == 4 and "Cannot write the reports to out: Is a directory" in run.printed
+    (kept,) = tmp_path.glob("atom-reports-*/results.json")
+    assert str(kept.parent) in run.printed and json.loads(kept.read_text())["cases"][0]["status"] == "passed"
+
+
+def test_a_case_may_be_named_as_a_report_is(tmp_path):
+    run = Run(tmp_path, [case(name="summary.md")]).finish()
+    assert run.status == 0 and "| summary.md |" in run.report("summary.md") and run.report("_summary.md/atom.log")
+
+
+def test_without_a_gpu_a_case_that_needs_one_is_refused(tmp_path):
+    run = Run(tmp_path, [case(env={"CUDA_VISIBLE_DEVICES": ""})], TRITON_INTERPRET="").finish()
+    assert (run.status, run.printed) == (2, "Error: one starts a server that needs a GPU, and torch finds none\n")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_folder_takes_one_run_at_a_time(tmp_path):
