@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from atom_backend.runtime import builds
 from atom_backend.runtime.devices import only_building
-from atom_backend.runtime.nvrtc import compile_cubin, read_source
+from atom_backend.runtime.nvrtc import compile_cubin, define, read_source
 from atom_backend.runtime.structs import Struct
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -65,9 +65,9 @@ class CudaKernel:
         shared_bytes: int,
         device: torch.device,
         starts_early: bool = True,
+        namespaces: Mapping[str, Mapping[str, int]] | None = None,
     ) -> None:
-        macros = "".join(f"#define {macro} {int(value)}\n" for macro, value in defines.items())
-        cubin = compile_cubin(macros + read_source(path, set()) + parameter.assertions(name), name)
+        cubin = compile_cubin(define(defines) + read_source(path, set(), namespaces) + parameter.assertions(name), name)
         variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index

@@ -1,6 +1,7 @@
 """Compiles this package's CUDA C++ with NVRTC, which comes with torch."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,36 @@ from atom_backend.runtime.caches import cached_cubin
 _PACKAGE = Path(__file__).parent.parent
 _OPTIONS = (b"-arch=sm_90a", b"--std=c++17")
 _INCLUDE = re.compile(r'#include "(.+)"')
+_NAMESPACE, _NAMESPACE_END = re.compile(r"namespace (\w+) \{$"), re.compile(r"\}  // namespace \w+$")
 _BRANCH_END = re.compile(r"\s*#\s*(else|elif|endif)\b")
 
 
-def read_source(path: str, included: set[str]) -> str:
+def define(macros: Mapping[str, int]) -> str:
+    return "".join(f"#undef {macro}\n#define {macro} {int(value)}\n" for macro, value in macros.items())
+
+
+def read_source(path: str, included: set[str], namespaces: Mapping[str, Mapping[str, int]] | None = None) -> str:
     """The text of a file of this package with its includes pasted in, so that the disk cache's key covers them.
 
-    `#line` directives make the compiler's messages name the files and lines that the text came from.
+    `#line` directives make the compiler's messages name the files and lines that the text came from. A file is pasted
+    once, and once more in each namespace that includes it. `namespaces` gives macros that change as one opens, so
+    that a kernel can hold several variants of the same headers.
     """
     if path in included:
         return ""
     included.add(path)
     name = f'"{_PACKAGE.name}/{path}"'
     lines = [f"#line 1 {name}"]
+    in_scope = included
     for number, line in enumerate((_PACKAGE / path).read_text(encoding="utf-8").splitlines(), 1):
-        include = _INCLUDE.match(line)
-        lines.append(read_source(include[1], included) if include else line)
-        if include or _BRANCH_END.match(line):  # a branch that is not taken skips its directives too
+        include, namespace = _INCLUDE.match(line), _NAMESPACE.match(line)
+        lines.append(read_source(include[1], in_scope) if include else line)
+        if namespace:
+            in_scope = set(included)
+            lines.append(define((namespaces or {}).get(namespace[1], {})))
+        elif _NAMESPACE_END.match(line):
+            in_scope = included
+        if include or namespace or _BRANCH_END.match(line):  # a branch that is not taken skips its directives too
             lines.append(f"#line {number + 1} {name}")
     return "\n".join(lines) + "\n"
 

@@ -82,6 +82,7 @@ DEVICE void combine(const Call& call, const SplitItem& item) {
         const uint4* values_at = reinterpret_cast<const uint4*>(partial_row(call, slot, row)) + vector;
         const PartialStats* stats_at = partial_stats(call, slot, row);
         int first_split_apart = team == 0 ? call.workers : 0;  // see ops/decode/schedule.py
+        const RowPlace row_place = place_of(call, item.first_token, item.first_row + row);
         wait_for_previous_kernel();
 
         WeightedSum<VECTORS> combined;
@@ -109,8 +110,8 @@ DEVICE void combine(const Call& call, const SplitItem& item) {
             left -= BATCH * TEAMS;
         } while (TEAMS == MOST_TEAMS && left > 0);
         if constexpr (TEAMS > 1) combined.join_teams(TEAM_SIZE);
-        if (team > 0) continue;
-        const Destination to = destination_of(call, item.first_token, item.first_row + row);
+        if (team > 0 || !row_place.exists) continue;
+        const Destination to = destination_of(call, row_place.first_token, row_place.row);
 #pragma unroll
         for (int v = 0; v < VECTORS; ++v) reinterpret_cast<uint4*>(to.out)[vector + v * SPACING] = combined.rounded(v);
         if (to.lse && vector == 0) *to.lse = combined.max_lse + __logf(combined.weight_sum);

@@ -64,6 +64,7 @@ struct OnlineSoftmax {
     METHOD void epilogue(const Tile& tile, StageMeta& meta, float value_factor, SinkOfRow sink_of_row) {
         const int own = softmax.row_to_finish(), row = tile.first_row + max(own, 0);
         const float sink = tile.flags & TAKES_SINK ? sink_of_row(row) : negative_infinity();
+        const RowPlace place = place_of(call, tile.span.first_token, row);
         const RowStats stats = softmax.finish(scratch);
         if (own < 0) return;
         meta.factor[own] = 0.0f;
@@ -71,7 +72,7 @@ struct OnlineSoftmax {
 #if BATCH_INVARIANT
         meta.largest[own] = 0;
 #endif
-        if (row >= tile.span.tokens * call.heads.value) return;
+        if (!place.exists || row >= tile.span.tokens * call.heads.value) return;
 
         float lse = sink;
         if (stats.row_sum != 0.0f) {
@@ -85,7 +86,7 @@ struct OnlineSoftmax {
         meta.out[own] = partial_row(call, tile.slot, own);
 #else
         const Destination to =
-            tile.slot < 0 ? destination_of(call, tile.span.first_token, row)
+            tile.slot < 0 ? destination_of(call, place.first_token, place.row)
                           : Destination{partial_row(call, tile.slot, own), &partial_stats(call, tile.slot, own)->lse};
         meta.out[own] = to.out;
         if (to.lse) *to.lse = lse;

@@ -14,7 +14,9 @@ struct QueryRow {
 
 DEVICE QueryRow query_row(const Call& call, const Tile& tile, int pass) {
     const int row = tile.first_row + row_of_pass(pass);
-    const int token = tile.span.first_token + call.heads.quotient(row), head = call.heads.remainder(row);
+    const RowPlace place = place_of(call, tile.span.first_token, row);
+    const int token = place.first_token + call.heads.quotient(place.row), head = call.heads.remainder(place.row);
     return {call.q_latent + token * call.latent_token + head * call.latent_head,
-            call.q_rope + token * call.rope_token + head * call.rope_head, row < tile.span.tokens * call.heads.value};
+            call.q_rope + token * call.rope_token + head * call.rope_head,
+            place.exists && row < tile.span.tokens * call.heads.value};
 }

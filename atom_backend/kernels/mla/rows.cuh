@@ -5,6 +5,9 @@
 #ifndef BATCH_INVARIANT
 #define BATCH_INVARIANT 0
 #endif
+#ifndef BUNDLED
+#define BUNDLED 0
+#endif
 #ifndef HOLDS_BACK
 #define HOLDS_BACK 0
 #endif
@@ -17,6 +20,24 @@ DEVICE int first_row_of(int group, int rows) {
     if (BATCH_INVARIANT || group == 0 || group * gridDim.y * TILE_ROWS >= rows) return first_row_of(group);
     return first_row_of(group % 2 ? u32(rows - 1) / TILE_ROWS / gridDim.y - group / 2 : group / 2);
 }
+
+// A query row, counted from a first token.
+struct RowPlace {
+    int first_token, row;
+    bool exists;
+};
+
+// In a BUNDLED variant a work item's tokens are several requests', and the operation lists them. -1 stands for none.
+#if BUNDLED
+DEVICE int member_token(const Call& call, int place);
+
+DEVICE RowPlace place_of(const Call& call, int first_token, int row) {
+    const int token = member_token(call, first_token + call.heads.quotient(row));
+    return {token, call.heads.remainder(row), token >= 0};
+}
+#else
+DEVICE RowPlace place_of(const Call&, int first_token, int row) { return {first_token, row, true}; }
+#endif
 
 // In batch-invariant mode, a slot is the place of a partial result's first row among all rows of the scratch.
 DEVICE Element* partial_row(const Call& call, int slot, int row) {

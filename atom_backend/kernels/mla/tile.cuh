@@ -20,11 +20,17 @@ constexpr int QK_THREADS = WARPGROUP, PV_THREADS = 2 * WARPGROUP;
 enum TileFlag { STARTS_SPLIT = 1, ENDS_SPLIT = 2, TAKES_SINK = 4, NO_MORE_TILES = 8, BY_TMA = 16 };
 // In batch-invariant mode, splits begin at fixed keys. See ops/decode/hopper/invariant/load_splits.cuh.
 enum InvariantFlag { KEEPS_QUERIES = 32, IN_FIRST_SPLIT_GROUP = 64, ENDS_SPLIT_GROUP = 128, ENDS_ITEM = 256 };
+// A bundle's split is loaded in ranges. See ops/decode/hopper/bundles.cuh.
+enum BundleFlag { ENDS_RANGE = 512, IN_LAST_RANGE = 1024 };
 
 struct alignas(16) Tile {
     int flags, first_key, length, first_row;
     QuerySpan span;
     int slot;  // of the split's partial result, or -1 if the split is the whole work item
+#if BUNDLED
+    int first_holder_row, holder_rows;  // of the members that hold these keys
+    int new_tokens;                     // of the first of them, whose `length` this is
+#endif
 };
 
 struct alignas(16) StageMeta {

@@ -4,7 +4,7 @@ import torch
 
 from atom_backend.ops.decode.args import DecodeCall
 from atom_backend.ops.decode.hopper import launch as hopper
-from atom_backend.ops.decode.plan import DecodePlan
+from atom_backend.ops.decode.plan import DecodePlan, check_table
 from atom_backend.ops.decode.portable import launch as portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
@@ -76,7 +76,7 @@ def mla_decode(
     q_latent, q_rope = _check_query(q, kv_cache, kv_lora_rank)
     tokens, heads, _ = q_latent.shape
     requests = checks.check_index_vector("seq_lens", seq_lens, "requests", device).shape[0]
-    _check_table(block_table, table_rows, requests, device)
+    check_table(block_table, table_rows, requests, device)
     seqlen_q = _check_query_lengths(cu_seqlens_q, max_seqlen_q, tokens, requests, device)
     q_factor, q_scale = checks.check_scale("q_scale", q_scale, device)
     kv_factor, kv_scale = checks.check_scale("kv_scale", kv_scale, device)
@@ -139,16 +139,6 @@ def _check_query(q: object, kv_cache: torch.Tensor, kv_lora_rank: int) -> tuple[
     fp8_cache = kv_cache.dtype in checks.FP8_DTYPES
     dtypes = (torch.bfloat16, torch.float16, kv_cache.dtype) if fp8_cache else (kv_cache.dtype,)
     return checks.check_absorbed_query(q, latent, rope, dtypes, device)
-
-
-def _check_table(block_table: object, table_rows: object, requests: int, device: torch.device) -> None:
-    rows = checks.check_tensor("block_table", block_table, ["rows", "pages"], (torch.int32,), device).shape[0]
-    if table_rows is not None:
-        checks.check_index_vector("table_rows", table_rows, requests, device)
-    elif rows < requests:
-        raise ValueError(
-            f"block_table has {rows} rows; without table_rows it needs one for each of {requests} requests"
-        )
 
 
 def _check_query_lengths(

@@ -84,7 +84,7 @@ def _measure(
     first: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """For a block of requests: their work items, an item's tiles and cost, and the rows that they need in the pool."""
-    items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+    items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first, 0)
     tiles = tl.minimum(tiles, _MOST_TILES)
     request = tl.minimum(first + tl.arange(0, REQUEST_BLOCK), requests - 1)
     _, tokens = query_span(cu_seqlens_q, seqlen_q, request, 2**30 // heads)

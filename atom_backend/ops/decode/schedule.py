@@ -12,6 +12,8 @@ the result of a split that starts at its own boundary in slot w, and of one that
 An *aligned* schedule gives each worker one split at most or, with more items than workers, its share of whole items.
 It is used when that is nearly even. Otherwise the line is *streamed* (stream-K): divided into equal stretches. Kernels
 read the lengths themselves, so a schedule made for other lengths is still correct.
+
+In a step that shares prefixes, the work items are the bundles of sharing/kernels.py.
 """
 
 import triton.language as tl
@@ -21,6 +23,7 @@ from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 
 TILE_KEYS = tl.constexpr(64)
 BOUNDARY_INTS = tl.constexpr(8)  # invariant.py uses the last three
+BUNDLED_REQUESTS = tl.constexpr(5)  # otherwise this one is above 0 if `request` is a place among bundles' members
 PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
 REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
@@ -50,7 +53,8 @@ def key_span(
     request: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A request's row of the table, and how many keys it has there."""
-    row = tl.where(has_table_rows != 0, tl.load(table_rows + request, has_table_rows != 0, 0), request)
+    mapped = has_table_rows != tl.zeros_like(request)
+    row = tl.where(mapped, tl.load(table_rows + request, mapped, 0), request)
     length = tl.maximum(tl.minimum(tl.load(seq_lens + request), most_keys), 0)
     return row, tl.where((row >= 0) & (row < table_height), length, 0)
 
@@ -64,14 +68,16 @@ def measure_requests(
     heads: tl.tensor,
     group_rows: tl.tensor,
     first: tl.tensor,
+    bundled: tl.tensor,  # then the lengths are bundles', and 0 stands for none
 ) -> tuple[tl.tensor, tl.tensor]:
     """For a block of requests: the number of work items of each, and the tiles in a work item."""
     request = first + tl.arange(0, REQUEST_BLOCK)
     real = request < requests
     request = tl.where(real, request, first)
     _, count = query_span(cu_seqlens_q, seqlen_q, request, 2**30 // heads)
-    items = tl.where(real & (count > 0), (count * heads - 1) // group_rows + 1, 0)
-    return items, (tl.maximum(tl.load(seq_lens + request), 1) - 1) // TILE_KEYS + 1
+    length = tl.load(seq_lens + request)
+    real &= (count > 0) & ((length > 0) | (tl.zeros_like(length) == bundled))
+    return tl.where(real, (count * heads - 1) // group_rows + 1, 0), (tl.maximum(length, 1) - 1) // TILE_KEYS + 1
 
 
 @device_function
@@ -123,13 +129,21 @@ def atom_decode_schedule(
     slack: params.Float,
     start_cost: params.Int,
     margin: params.Int,
+    may_be_bundled: params.Int,
+    bundled_requests: params.Pointer,
+    bundle_lens: params.Pointer,
+    bundle_slack: params.Float,
+    bundle_start_cost: params.Int,
 ) -> None:
     """One program finds one boundary. All repeat the short passes over the batch, so that none waits for another."""
     boundary = tl.program_id(0)
+    bundled = tl.load(bundled_requests, may_be_bundled != 0, 0)
+    if bundled != 0:
+        seq_lens, seqlen_q, slack, start_cost = bundle_lens, tl.full([], 1, tl.int32), bundle_slack, bundle_start_cost
 
     all_tiles, all_items, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int32)
     for first in range(0, requests, REQUEST_BLOCK):
-        items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+        items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first, bundled)
         all_tiles += tl.sum(items.to(tl.int64) * tiles)
         all_items += tl.sum(items).to(tl.int64)
         longest = tl.maximum(longest, tl.max(tl.where(items > 0, tiles, 0)))
@@ -144,7 +158,9 @@ def atom_decode_schedule(
         quotas = tl.where(num_splits == 1, _WHOLE, quotas)
         needed = tl.zeros([_QUOTAS], tl.int32)
         for first in range(0, requests, REQUEST_BLOCK):
-            items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+            items, tiles = measure_requests(
+                seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first, bundled
+            )
             needed += tl.sum(items[None, :] * tl.cdiv(tiles[None, :], quotas[:, None]), axis=1)
         quota = tl.where(tl.min(needed) <= workers, tl.min(tl.where(needed <= workers, quotas, _WHOLE)), 0)
 
@@ -158,7 +174,7 @@ def atom_decode_schedule(
     request, request_items, item_tiles = requests, tl.full([], 1, tl.int32), tl.full([], 1, tl.int32)
     request_start, passed = place, tl.zeros([], tl.int64)
     for first in range(0, requests, REQUEST_BLOCK):
-        items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first)
+        items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first, bundled)
         sizes = items.to(tl.int64) * _item_size(tiles, quota, num_splits, start_cost)
         ends = passed + tl.cumsum(sizes, axis=0)
         block_end = tl.max(ends)
@@ -185,4 +201,5 @@ def atom_decode_schedule(
         if (num_splits == 1) | (tile < margin) | (tile > item_tiles - margin):
             group += (2 * tile > item_tiles).to(tl.int64)
             tile = tl.zeros([], tl.int64)
-    store_boundary(boundaries, workers, request, request_items, group, tile, first_boundary, last_boundary)
+    stored = store_boundary(boundaries, workers, request, request_items, group, tile, first_boundary, last_boundary)
+    tl.store(stored + BUNDLED_REQUESTS, bundled)

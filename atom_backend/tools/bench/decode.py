@@ -12,12 +12,19 @@ from atom_backend.runtime.devices import processor_of
 from atom_backend.tools.bench.decode_cases import KV_LORA_RANK, ROPE_DIM, SCALE, DecodeInputs, parse_decode
 from atom_backend.tools.bench.inputs import offsets
 from atom_backend.tools.bench.op import OURS, Contender, Op, Outputs
+from atom_backend.tools.bench.prefix_cases import parse_shared_prefix
 
 # A server sizes its block table and its plan for its limits, whatever the batch at hand.
 SERVER_CONTEXT, SERVER_REQUESTS, SERVER_STEP_TOKENS = 160 * 1024, 256, 8192
 
 
-def ours(inputs: DecodeInputs, batch_invariant: bool = False, max_seqlen_q: int = 1, fp8_q: bool = False) -> Contender:
+def ours(
+    inputs: DecodeInputs,
+    batch_invariant: bool = False,
+    max_seqlen_q: int = 1,
+    fp8_q: bool = False,
+    share_prefixes: bool = True,
+) -> Contender:
     """As a server runs it: captured before the lengths are known, then planned and replayed at the real ones."""
     case, device = inputs.case, inputs.q.device
     spare_columns = max(0, math.ceil(SERVER_CONTEXT / case.page_size) - inputs.tables.shape[-1])
@@ -32,8 +39,10 @@ def ours(inputs: DecodeInputs, batch_invariant: bool = False, max_seqlen_q: int 
         max_seqlen_q=max(case.seqlen_q, max_seqlen_q),
         kv_dtype=inputs.cache.dtype,
         batch_invariant=batch_invariant,
+        share_prefixes=share_prefixes,
     )
-    update = functools.partial(plan.update, seqlen_q=case.seqlen_q)
+    # The copies share pages alike, so one's table plans for all.
+    update = functools.partial(plan.update, seqlen_q=case.seqlen_q, block_table=tables[0], page_size=case.page_size)
     update(seq_lens)
 
     def call(copy: int) -> Outputs:
@@ -189,4 +198,25 @@ EXTEND = Op(
     tuple(f"bf16 h16 {batch}" for batch in ("q8 16x8k", "q64 8x8k", "q512 2x8k", "q2048 1x8k")),
     parse_decode,
     _CONTENDERS,
+)
+_AGENTS, _TENANTS = "1x64 prefix32768 own1024", "8x16 prefix8192 own2048"
+_WITH_PLAIN = {**_CONTENDERS, "plain": functools.partial(ours, share_prefixes=False)}
+SHARED_PREFIX = Op(
+    "shared_prefix",
+    (
+        *(f"bf16 h16 q1 {batch}" for batch in (_AGENTS, _TENANTS, "4x8 prefix65536 own4096")),
+        *(f"bf16 h16 q1 {batch}" for batch in ("1x128 prefix4096 own1024", "1x32 prefix16384 own16384")),
+        *(f"bf16 h8 q1 {batch}" for batch in (_AGENTS, _TENANTS)),
+        *(f"bf16 h{heads} q4 {_AGENTS}" for heads in (16, 8)),
+        *(f"{model} q1 {batch}" for model in ("fp8 h16", "fp8 h8", "bf16 h128") for batch in (_AGENTS, _TENANTS)),
+    ),
+    parse_shared_prefix,
+    _WITH_PLAIN,
+    yardsticks=("plain",),
+)
+FORESTS = Op(
+    "prefix_forests",
+    tuple(f"{'fp8' if seed % 4 == 3 else 'bf16'} h{8 if seed % 3 == 2 else 16} q1 forest{seed}" for seed in range(20)),
+    parse_shared_prefix,
+    {OURS: ours, "plain": _WITH_PLAIN["plain"]},
 )

@@ -50,17 +50,22 @@ class DecodeCase:
 
     def build(self, pool: RandomPool, copies: int) -> "DecodeInputs":
         kv_dtype, batch = KV_DTYPES[self.kv_format], len(self.lengths)
-        pages = [math.ceil(length / self.page_size) for length in self.lengths]
-        cache = pool.normal(copies * sum(pages), self.page_size, WIDTH, dtype=kv_dtype)
+        numbers, pages = self._page_numbers(pool.device)
+        cache = pool.normal(copies * pages, self.page_size, WIDTH, dtype=kv_dtype)
         q = pool.normal(batch * self.seqlen_q, self.heads, WIDTH, dtype=kv_dtype)
         if self.kv_format == "fp8":  # exact in fp8, so that one reference also serves the peers that take it so
             q = q.to(torch.bfloat16)
-        in_use = torch.arange(max(pages), device=pool.device) < torch.tensor(pages, device=pool.device)[:, None]
         # Each copy's table starts on a 16-byte boundary, as a tensor of its own would.
-        tables = torch.zeros(copies, math.ceil(in_use.numel() / 4) * 4, dtype=torch.int32, device=pool.device)
-        tables[:, in_use.flatten().nonzero()[:, 0]] = pool.permutation(len(cache)).view(copies, -1)
-        seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device=pool.device)
-        return DecodeInputs(self, q, cache, tables[:, : in_use.numel()].unflatten(1, in_use.shape), seq_lens)
+        padded = torch.zeros(copies, math.ceil(numbers.numel() / 4) * 4, dtype=torch.int32, device=pool.device)
+        tables = padded[:, : numbers.numel()].unflatten(1, numbers.shape)
+        tables.copy_(pool.permutation(len(cache)).view(copies, -1)[:, numbers])
+        return DecodeInputs(self, q, cache, tables, torch.tensor(self.lengths, dtype=torch.int32, device=pool.device))
+
+    def _page_numbers(self, device: torch.device) -> tuple[torch.Tensor, int]:
+        """`[requests, pages of the longest]`, in which each page has a number of its own; and the count of pages."""
+        pages = torch.tensor([math.ceil(length / self.page_size) for length in self.lengths], device=device)
+        column = torch.arange(int(pages.max()), device=device)
+        return (column + (pages.cumsum(0) - pages)[:, None]).where(column < pages[:, None], 0), int(pages.sum())
 
 
 @dataclass

@@ -24,6 +24,8 @@ OPS = {
         decode.GEOMETRY,
         decode.INVARIANT,
         decode.RAGGED,
+        decode.SHARED_PREFIX,
+        decode.FORESTS,
         decode.EXTEND,
         prefill.PREFILL,
         merge.MERGE,

@@ -122,7 +122,7 @@ def _table(
     processor: Processor, old: TuningTable | None, chosen: Mapping[Model, Trial], held_out: HeldOut
 ) -> TuningTable:
     """What this sweep did not cover stays as it was."""
-    names = ("decode", "decode_fp8", "tile_rows", "tile_rows_fp8")
+    names = ("decode", "decode_fp8", "tile_rows", "tile_rows_fp8", "sharing", "sharing_fp8")
     fields: dict[str, Any] = {name: dict(getattr(old, name, {})) for name in names}
     if old and old.format_version == 1:  # whose constants served every cache
         fields["decode_fp8"] = dict(old.decode)
@@ -132,7 +132,7 @@ def _table(
         fields[f"tile_rows{suffix}"][model.heads] = trial.tile_rows
     versions = installed_versions(LIBRARIES)
     return TuningTable(
-        format_version=2,
+        format_version=3 if fields["sharing"] or fields["sharing_fp8"] else 2,  # which earlier releases read too
         gpu=processor.name,
         sm_count=processor.sm_count,
         triton=versions.pop("triton", "unknown"),

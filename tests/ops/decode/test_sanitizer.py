@@ -1,9 +1,12 @@
 """Small cases under NVIDIA's compute-sanitizer."""
 
+import random
+
 import torch
 
 from tests.helpers.sanitizer import UNDER_EACH_TOOL, assert_runs_clean
 from tests.ops.decode.batches import assert_matches_reference, assert_near_in_fp8, random_batch
+from tests.ops.decode.forests import assert_shared_matches_reference, forest, random_paths
 
 pytestmark = UNDER_EACH_TOOL
 
@@ -25,6 +28,10 @@ def run_small_cases():
         assert_matches_reference(batch, batch_invariant=True)
     assert_matches_reference(random_batch([70] * 300, "cuda", dtype=torch.bfloat16))  # several runs for each block
     assert_near_in_fp8(random_batch([700], "cuda", new_tokens=2), num_splits=1)
+    for heads, page_size, kv_dtype in (16, 64, None), (12, 1, torch.float8_e4m3fn):
+        paths, settings = random_paths(random.Random(heads), 12, page_size, 400), {"heads": heads, "latent": 512}
+        shared = forest(paths, "cuda", page_size=page_size, dtype=torch.bfloat16, kv_dtype=kv_dtype, **settings)
+        assert assert_shared_matches_reference(shared)
     folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two split groups for each block
     assert_matches_reference(folded, batch_invariant=True)
 

@@ -5,12 +5,24 @@
 //
 // Grid: (workers, row tiles of a group).
 
+#include "kernels/wgmma.cuh"
+#include "ops/decode/hopper/call.cuh"
+
+namespace plain {
 #include "ops/decode/hopper/roles.cuh"
 #include "ops/decode/hopper/block.cuh"
+}  // namespace plain
+
+#if SHARES_PREFIXES
+namespace bundled {
+#include "ops/decode/hopper/roles.cuh"
+#include "ops/decode/hopper/block.cuh"
+}  // namespace bundled
+#endif
+
+#include "ops/decode/hopper/entry.cuh"
 
 extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     atom_decode_hopper(const __grid_constant__ DecodeCall call) {
-    set_up_block(call);
-    wait_for_schedule();
-    run_roles(call);
+    run_block(call);
 }

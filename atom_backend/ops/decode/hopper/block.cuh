@@ -14,13 +14,17 @@ DEVICE SharedStorage& shared_storage() {
 
 // Touches no global memory, so it overlaps the kernel before.
 DEVICE void set_up_block(const DecodeCall& call) {
-    init_barriers(call, shared_storage());
+    for_each_barrier(shared_storage(), [](Barrier& barrier, int arrivals) { barrier.init(arrivals); });
+    if (threadIdx.x < STAGES) fence_async_proxy();
+    else if (threadIdx.x == 32 && call.has_cache_maps)
+        for (int map = 0; map < CACHE_MAPS; ++map) prefetch_tensor_map(call.cache_maps[map]);
     __syncthreads();
 }
 
-DEVICE void wait_for_schedule() {
-    wait_for_previous_kernel();
-    let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own
+// Frees the barriers' memory for another body.
+DEVICE void retire_block() {
+    for_each_barrier(shared_storage(), [](Barrier& barrier, int) { barrier.invalidate(); });
+    __syncthreads();
 }
 
 DEVICE void run_roles(const DecodeCall& call) {
@@ -32,7 +36,7 @@ DEVICE void run_roles(const DecodeCall& call) {
     } else if (role == 1) {
         if constexpr (ACC_NEEDS_REGISTERS) lower_registers<QK_REGISTERS>();
         QkWarpgroup qk{{call, shared.scratch}, shared};
-        qk.run([&](const Tile& tile, int) { mask_unseen_keys(call, qk.logits, tile); });
+        qk.run([&](const Tile& tile, int stage) { mask_unseen_keys(call, qk.logits, tile, shared.keys[stage]); });
     } else {
         if constexpr (ACC_NEEDS_REGISTERS) raise_registers<PV_REGISTERS>();
         pv_warpgroup(call, shared, role - 2).run<InlineCombine>();

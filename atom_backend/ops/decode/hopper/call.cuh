@@ -5,7 +5,16 @@
 // Where one worker's share of the keys ends and the next one's begins. See ops/decode/schedule.py.
 struct alignas(32) Boundary {
     int request, group, tile, rank, count;
-    int first_slot, splits, partial_rows;  // only in a batch-invariant schedule
+    union {
+        int bundled_requests;  // 0 unless the step is bundled
+        int first_slot;        // this and the next two only in a batch-invariant schedule
+    };
+    int splits, partial_rows;
+};
+
+// Of a bundle. See ops/decode/sharing/kernels.py.
+struct alignas(16) Member {
+    int request, table_row, first_tile, end_tile;
 };
 
 // Its place on the line alone.
@@ -24,7 +33,16 @@ struct DecodeCall : Call {
     int has_cache_maps;
     Divisor page_size;
     int tokens, seqlen_q, pages, table_height, most_keys, causal, requests;
+    int max_seqlen_q, member_rows;  // these and the rest only if the plan shares prefixes
+    const Member* members;
+    const int* member_tokens;  // [requests, max_seqlen_q], in the members' order; -1 for none
 };
+
+// All boundaries hold the same count. Reading both of the block's brings them into L1 for its producer.
+DEVICE int bundled_requests(const DecodeCall& call) {
+    const Boundary* own = call.boundaries + blockIdx.x;
+    return __shfl_sync(ALL_LANES, load_now(&own[threadIdx.x % 2].bundled_requests), 0);
+}
 
 DEVICE QuerySpan query_span(const DecodeCall& call, int request) {
     if (call.seqlen_q >= 0) return {request * call.seqlen_q, call.seqlen_q};

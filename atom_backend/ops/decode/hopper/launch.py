@@ -1,6 +1,7 @@
 """Builds and launches the Hopper decode kernels."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 
@@ -8,6 +9,8 @@ from atom_backend.kernels.structs import CALL, call_shape_fields
 from atom_backend.ops.decode import invariant
 from atom_backend.ops.decode.args import DecodeCall
 from atom_backend.ops.decode.plan import PlanState
+from atom_backend.ops.decode.sharing.bundler import may_bundle
+from atom_backend.ops.decode.sharing.kernels import BUNDLE_ROWS
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import H100, only_building
 from atom_backend.runtime.structs import DIVISOR, I64, INT, POINTER, TENSOR_MAP, Packer, Struct, divisor_fields
@@ -24,6 +27,10 @@ DECODE_CALL = Struct(  # in call.cuh
     has_cache_maps=INT,
     page_size=DIVISOR,
     **dict.fromkeys(("tokens", "seqlen_q", "pages", "table_height", "most_keys", "causal", "requests"), INT),
+    max_seqlen_q=INT,
+    member_rows=INT,
+    members=POINTER,
+    member_tokens=POINTER,
 )
 _PACKER = Packer(
     DECODE_CALL,
@@ -44,53 +51,56 @@ def has_variant(out_dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope
     )
 
 
+class _Variant(NamedTuple):
+    dtype: torch.dtype
+    fp8: bool
+    fp8_queries: bool
+    latent: int
+    rope: int
+    tile_rows: int
+    split_tiles: int
+    shares_prefixes: bool
+
+    def body(self, tile_rows: int) -> dict[str, int]:
+        """The macros of block.cuh that depend on the tile."""
+        latent, meta_bytes = self.latent, _STAGE_META_BYTES + 8 * tile_rows * bool(self.split_tiles)
+        if self.fp8:
+            query_bytes = tile_rows * (latent + 128 if self.fp8_queries else 2 * (latent + 64))
+            stage_bytes = 64 * (latent + self.rope + _FP8_ROW_PADDING) + tile_rows * 128 + meta_bytes
+            stages = min((H100.shared_bytes - query_bytes - _SOFTMAX_SCRATCH_BYTES) // stage_bytes, _MOST_FP8_STAGES)
+            roles = {"STAGES": stages, "FP8_QUERIES": self.fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
+        else:
+            query_bytes = tile_rows * (latent + 64) * 2
+            stages, stage_bytes, wide = 2, 64 * (latent + 64) * 2 + meta_bytes, tile_rows == 64
+            roles = {"WIDE": wide, "HOLDS_BACK": wide and not self.split_tiles}
+            roles["BFLOAT16_WEIGHTS"] = self.dtype == torch.bfloat16
+        shared_bytes = query_bytes + stages * stage_bytes + _SOFTMAX_SCRATCH_BYTES
+        return {"TILE_ROWS": tile_rows, **roles, "SHARED_BYTES": shared_bytes}
+
+
 @functools.cache
-def _kernels(
-    device: torch.device,
-    dtype: torch.dtype,
-    fp8: bool,
-    fp8_queries: bool,
-    latent: int,
-    rope: int,
-    tile_rows: int,
-    split_tiles: int,
-    building: bool,
-) -> tuple[CudaKernel, CudaKernel]:
+def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[CudaKernel, CudaKernel]:
     """`building` keeps kernels that were only compiled apart from loaded ones."""
-    variant = {"BFLOAT16": dtype == torch.bfloat16, "LATENT": latent, "TILE_ROWS": tile_rows}
-    meta_bytes = _STAGE_META_BYTES
-    if split_tiles:
-        variant |= invariant.macros(split_tiles)
-        meta_bytes += 8 * tile_rows
-    if fp8:
-        query_bytes = tile_rows * (latent + 128 if fp8_queries else 2 * (latent + 64))
-        stage_bytes = 64 * (latent + rope + _FP8_ROW_PADDING) + tile_rows * 128 + meta_bytes
-        stages = min((H100.shared_bytes - query_bytes - _SOFTMAX_SCRATCH_BYTES) // stage_bytes, _MOST_FP8_STAGES)
-        roles = {"STAGES": stages, "FP8_QUERIES": fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
-    else:
-        query_bytes = tile_rows * (latent + 64) * 2
-        stages, stage_bytes = 2, 64 * (latent + 64) * 2 + meta_bytes
-        wide = tile_rows == 64
-        roles = {"WIDE": wide, "HOLDS_BACK": wide and not split_tiles, "BFLOAT16_WEIGHTS": dtype == torch.bfloat16}
-    shared_bytes = query_bytes + stages * stage_bytes + _SOFTMAX_SCRATCH_BYTES
-    attend = CudaKernel(
-        "ops/decode/hopper/fp8/attend.cu" if fp8 else "ops/decode/hopper/attend.cu",
-        "atom_decode_hopper_fp8" if fp8 else "atom_decode_hopper",
-        variant | roles | {"ROPE": rope, "SHARED_BYTES": shared_bytes},
-        parameter=DECODE_CALL,
+    macros = {"BFLOAT16": variant.dtype == torch.bfloat16, "LATENT": variant.latent, "TILE_ROWS": variant.tile_rows}
+    macros |= invariant.macros(variant.split_tiles) if variant.split_tiles else {}
+    macros["SHARES_PREFIXES"] = variant.shares_prefixes
+    plain = variant.body(variant.tile_rows)
+    bundled = variant.body(BUNDLE_ROWS.value) | {"BUNDLED": True} if variant.shares_prefixes else {}
+    build = functools.partial(CudaKernel, parameter=DECODE_CALL, device=device, namespaces={"bundled": bundled})
+    attend = build(
+        "ops/decode/hopper/fp8/attend.cu" if variant.fp8 else "ops/decode/hopper/attend.cu",
+        "atom_decode_hopper_fp8" if variant.fp8 else "atom_decode_hopper",
+        macros | plain | {"ROPE": variant.rope},
         threads=512,
-        shared_bytes=shared_bytes,
-        device=device,
+        shared_bytes=max(plain["SHARED_BYTES"], bundled.get("SHARED_BYTES", 0)),
     )
-    threads = 512 if tile_rows == 64 or split_tiles else 256
-    combine = CudaKernel(
-        "ops/decode/hopper/invariant/combine.cu" if split_tiles else "ops/decode/hopper/combine.cu",
-        "atom_decode_hopper_invariant_combine" if split_tiles else "atom_decode_hopper_combine",
-        variant | {"THREADS": threads},
-        parameter=DECODE_CALL,
+    threads = 512 if variant.tile_rows == 64 or variant.split_tiles else 256
+    combine = build(
+        "ops/decode/hopper/invariant/combine.cu" if variant.split_tiles else "ops/decode/hopper/combine.cu",
+        "atom_decode_hopper_invariant_combine" if variant.split_tiles else "atom_decode_hopper_combine",
+        macros | {"THREADS": threads},
         threads=threads,
         shared_bytes=0,
-        device=device,
     )
     return attend, combine
 
@@ -122,8 +132,11 @@ class Launch:
         tokens, _, latent = call.q_latent.shape
         (pages, page_size, width), element_bytes = cache.shape, cache.element_size()
         is_fp8, fp8_queries, building = element_bytes == 1, call.q_latent.element_size() == 1, only_building()
-        variant = (call.out.dtype, is_fp8, fp8_queries, latent, width - latent, layout.tile_rows, layout.split_tiles)
-        self._attend, self._combine = _kernels(cache.device, *variant, building)
+        # The body for bundles takes all of an SM's registers, so the combine cannot start beside it.
+        bundler = plan.bundler if may_bundle(call.requests) else None
+        tile = layout.tile_rows, layout.split_tiles
+        variant = _Variant(call.out.dtype, is_fp8, fp8_queries, latent, width - latent, *tile, bundler is not None)
+        self._attend, self._combine = _kernels(cache.device, variant, building)
         self._combines = layout.partial_rows > 0 or call.cu_seqlens_q is not None  # else nothing to combine or pad
         self._grid = (layout.workers if tokens else 0, layout.group_tiles)
         self._rope_offset = latent * call.q_latent.element_size()
@@ -150,6 +163,10 @@ class Launch:
                 "most_keys": call.most_keys,
                 "causal": call.causal,
                 "requests": call.requests,
+                "max_seqlen_q": plan.max_seqlen_q,
+                "member_rows": bundler.member_rows if bundler else 0,
+                "members": bundler.members.data_ptr() if bundler else 0,
+                "member_tokens": bundler.member_tokens.data_ptr() if bundler else 0,
             }
         )
 

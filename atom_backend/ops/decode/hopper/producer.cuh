@@ -2,6 +2,9 @@
 
 #include "kernels/mla/copies.cuh"
 #include "ops/decode/hopper/tile_scheduler.cuh"
+#if BUNDLED
+#include "ops/decode/hopper/bundles.cuh"
+#endif
 
 // For any page size.
 DEVICE void gather_keys(char* keys, int part, const KeyRows& rows) {
@@ -19,7 +22,7 @@ DEVICE void copy_keys_by_tma(const DecodeCall& call, char* keys, int part, const
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6;"
                  ::"r"(to), "l"(&call.cache_maps[part]), "r"(first_chunk(part)), "r"(own.slot / 8), "r"(own.page),
-                 "r"(shared_address(&loaded)), "l"(key_policy()) : "memory");
+                 "r"(shared_address(&loaded)), "l"(own.policy) : "memory");
 }
 
 struct Producer {
@@ -58,12 +61,12 @@ struct Producer {
     }
 
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
-        for (; !(tile.flags & ENDS_SPLIT); advance(tile), ++steps) {
-            if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_SPLIT;
+        for (; !(tile.flags & ENDS_LOAD); advance(tile), ++steps) {
+            if (tile.first_key + TILE_KEYS >= end_key) mark_last(tile);
             char* keys = shared.keys[stage()];
             if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length) {
                 tile.flags |= BY_TMA;
-                const TmaPass own = tma_pass(call, pages, tile.first_key);
+                const TmaPass own = tma_pass(call, pages, tile);
                 Barrier* loaded = shared.loaded[stage()];
                 load_tile(tile, [&](int part) { copy_keys_by_tma(call, keys, part, own, loaded[part]); });
             } else {

@@ -7,24 +7,22 @@
 // The four roles start with 128 registers a thread. A wide tile's accumulator takes that many alone.
 constexpr bool ACC_NEEDS_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
 constexpr int PRODUCER_REGISTERS = 72, QK_REGISTERS = 120, PV_REGISTERS = 160;
+constexpr int CACHE_MAPS = 2, KEY_BITS = 16;
 
 DEVICE PvWarpgroup pv_warpgroup(const Call& call, SharedStorage& shared, int half) { return {{}, call, shared, half}; }
 
-DEVICE void init_barriers(const DecodeCall& call, SharedStorage& shared) {
-    if (threadIdx.x == 0) {
-        for (int stage = 0; stage < STAGES; ++stage) {
-            shared.loaded[stage][FRONT].init(WARPGROUP + 1);  // each thread's copies, and the description
-            shared.loaded[stage][BACK].init(WARPGROUP);
-            shared.weights_ready[stage].init(QK_THREADS);
-            shared.factors_ready[stage].init(QK_THREADS);
-            shared.empty[stage][FRONT].init(PV_THREADS);
-            shared.empty[stage][BACK].init(PV_THREADS);
-        }
-        shared.logits_issued.init(QK_THREADS);
-        shared.queries_free.init(QK_THREADS);
-        fence_async_proxy();
-    } else if (threadIdx.x == 32 && call.has_cache_maps) {
-        prefetch_tensor_map(call.cache_maps[FRONT]);
-        prefetch_tensor_map(call.cache_maps[BACK]);
+// Calls visit(barrier, its arrivals) in the block's first thread.
+template <class Visit>
+DEVICE void for_each_barrier(SharedStorage& shared, Visit visit) {
+    if (threadIdx.x > 0) return;
+    for (int stage = 0; stage < STAGES; ++stage) {
+        visit(shared.loaded[stage][FRONT], WARPGROUP + 1);  // each thread's copies, and the description
+        visit(shared.loaded[stage][BACK], WARPGROUP);
+        visit(shared.weights_ready[stage], QK_THREADS);
+        visit(shared.factors_ready[stage], QK_THREADS);
+        visit(shared.empty[stage][FRONT], PV_THREADS);
+        visit(shared.empty[stage][BACK], PV_THREADS);
     }
+    visit(shared.logits_issued, QK_THREADS);
+    visit(shared.queries_free, QK_THREADS);
 }

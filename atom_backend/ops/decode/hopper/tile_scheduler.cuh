@@ -42,27 +42,42 @@ DEVICE KeyRows key_rows(const DecodeCall& call, const Pages& pages, int first_ke
     return rows;
 }
 
-// Row tiles that walk the same keys need them to stay in L2. Otherwise they would only push other data out.
-DEVICE u64 key_policy() { return gridDim.y == 1 ? evict_first_policy() : evict_normal_policy(); }
+// Row tiles or bundles that walk the same keys need them to stay in L2. Others would only push data out.
+DEVICE u64 key_policy(const DecodeCall& call, const Tile& tile) {
+#if BUNDLED
+    const bool is_read_once = tile.holder_rows == call.member_rows;
+#else
+    const bool is_read_once = gridDim.y == 1;
+#endif
+    return is_read_once ? evict_first_policy() : evict_normal_policy();
+}
 
 // For full tiles, in pages of a multiple of 16 keys, TMA moves one pass for each warp.
 struct TmaPass {
     int pass, page;
     u32 slot;
+    u64 policy;
 };
 
-DEVICE TmaPass tma_pass(const DecodeCall& call, const Pages& pages, int first_key) {
+DEVICE TmaPass tma_pass(const DecodeCall& call, const Pages& pages, const Tile& tile) {
     const int pass = __shfl_sync(ALL_LANES, warp_in_group(), 0);
     const int* of_pass = pages.of_pass;
     const int page = pass < 2 ? (pass == 0 ? of_pass[0] : of_pass[1]) : pass == 2 ? of_pass[2] : of_pass[3];
-    return {pass, __shfl_sync(ALL_LANES, page, 0), u32(call.page_size.remainder(first_key + pass * PASS_ROWS))};
+    const u32 slot = call.page_size.remainder(tile.first_key + pass * PASS_ROWS);
+    return {pass, __shfl_sync(ALL_LANES, page, 0), slot, key_policy(call, tile)};
 }
+
+// `load_split` takes a whole split, or one range of a bundle's.
+constexpr int ENDS_LOAD = BUNDLED ? int(ENDS_RANGE) : int(ENDS_SPLIT);
+
+DEVICE void mark_last(Tile& tile) { tile.flags |= BUNDLED && tile.flags & IN_LAST_RANGE ? ENDS_LOAD | ENDS_SPLIT : ENDS_LOAD; }
 
 DEVICE void advance(Tile& tile) {
     tile.flags &= ~(STARTS_SPLIT | BY_TMA);
     tile.first_key += TILE_KEYS;
 }
 
+#if !BUNDLED
 // Calls producer.load_split(first tile, row of the table, the tile's pages, end of the keys) for each split.
 // A split must get at least one tile, if only a masked one, so that its rows are always written.
 template <class Producer>
@@ -100,3 +115,4 @@ DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
         if (++group * gridDim.y * TILE_ROWS >= rows) ++request, group = 0;
     }
 }
+#endif

@@ -2,10 +2,11 @@
 
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import LOG2_E, dot, finish_softmax, load_rows
+from atom_backend.kernels.triton_math import LOG2_E, finish_softmax, load_rows
 from atom_backend.ops.decode.invariant import first_tile_of, split_of
+from atom_backend.ops.decode.portable.online_softmax import attend_keys
 from atom_backend.ops.decode.portable.ordered_sum import add_partial, finish_sum, fits_pool, splits_for
-from atom_backend.ops.decode.schedule import BOUNDARY_INTS, TILE_KEYS, key_span, query_span
+from atom_backend.ops.decode.schedule import BOUNDARY_INTS, BUNDLED_REQUESTS, TILE_KEYS, key_span, query_span
 from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel
 
@@ -73,6 +74,8 @@ def atom_decode_portable(
     worker, tile_start = tl.program_id(0), tl.program_id(1) * TILE_ROWS
     boundaries += worker.to(tl.int64) * BOUNDARY_INTS
     request, group, tile = tl.load(boundaries), tl.load(boundaries + 1), tl.load(boundaries + 2)
+    if SPLIT_TILES == 0:  # the other kernel takes a bundled step
+        request = tl.where(tl.load(boundaries + BUNDLED_REQUESTS) != 0, requests, request)
     boundaries += BOUNDARY_INTS
     end_request, end_group, end_tile = tl.load(boundaries), tl.load(boundaries + 1), tl.load(boundaries + 2)
     cache_factor = tl.load(kv_scale, has_kv_scale != 0, 1.0)
@@ -89,6 +92,7 @@ def atom_decode_portable(
             token, head = (first_token + row // heads).to(tl.int64), row % heads
             latent_starts = q_latent + token * latent_token + head * latent_head
             latent_queries = load_rows(latent_starts, latent_step, real, LATENT, DTYPE, FNUZ)
+            rope_queries = latent_queries  # unread without a rope
             if ROPE > 0:
                 rope_starts = q_rope + token * rope_token + head * rope_head
                 rope_queries = load_rows(rope_starts, rope_step, real, ROPE, DTYPE, FNUZ)
@@ -126,24 +130,11 @@ def atom_decode_portable(
                 row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)
                 row_sum = tl.zeros([TILE_ROWS], tl.float32)
                 weighted = tl.zeros([TILE_ROWS, LATENT], tl.float32)
-                for first_key in range(start_key, end_key, STEP_KEYS):
-                    key = first_key + tl.arange(0, STEP_KEYS)
-                    page = tl.load(table + own_row * table_row + (key // page_size) * table_step, key < end_key, -1)
-                    stored = (page >= 0) & (page < pages)
-                    starts = cache + page.to(tl.int64) * cache_page + (key % page_size).to(tl.int64) * cache_slot
-                    values = load_rows(starts, cache_step, stored, LATENT, DTYPE, FNUZ)
-                    logits = dot(latent_queries, tl.trans(values), tl.zeros([TILE_ROWS, STEP_KEYS], tl.float32))
-                    if ROPE > 0:
-                        rope_keys = load_rows(starts + LATENT * cache_step, cache_step, stored, ROPE, DTYPE, FNUZ)
-                        logits = dot(rope_queries, tl.trans(rope_keys), logits)
-                    logits = tl.where(key[None, :] < visible[:, None], logits * logit_factor, float("-inf"))
-
-                    new_max = tl.maximum(row_max, tl.max(logits, axis=1))
-                    base = tl.where(new_max == float("-inf"), 0.0, new_max)
-                    weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(row_max - base)
-                    row_sum = row_sum * decay + tl.sum(weights, axis=1)
-                    weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None])
-                    row_max = new_max
+                row_max, row_sum, weighted = attend_keys(
+                    row_max, row_sum, weighted, latent_queries, rope_queries, logit_factor, visible, start_key, end_key,
+                    table + own_row * table_row, table_step, cache, cache_page, cache_slot, cache_step, pages,
+                    page_size, ROPE, STEP_KEYS, DTYPE, FNUZ, SEVERAL_REQUESTS=False,
+                )  # fmt: skip
 
                 # Of a work item's splits, the first takes the sink.
                 sinks = tl.load(

@@ -4,7 +4,8 @@ import triton.language as tl
 
 from atom_backend.kernels.triton_math import LARGEST_SINK
 from atom_backend.ops.decode.portable.ordered_sum import fits_pool, splits_for, sum_pool_row
-from atom_backend.ops.decode.schedule import BOUNDARY_INTS, key_span, query_span
+from atom_backend.ops.decode.schedule import BOUNDARY_INTS, BUNDLED_REQUESTS, key_span, query_span
+from atom_backend.ops.decode.sharing.kernels import BUNDLE_ROWS, count_members
 from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 
@@ -68,6 +69,9 @@ def atom_decode_portable_combine(
     seq_lens: params.Pointer,
     most_keys: params.Int,
     pool_rows: params.Int,
+    members: params.Pointer,
+    member_tokens: params.Pointer,
+    max_seqlen_q: params.Int,
     LATENT: tl.constexpr,
     SPLIT_TILES: tl.constexpr,  # 0 unless batch-invariant
 ) -> None:
@@ -76,28 +80,32 @@ def atom_decode_portable_combine(
     columns = tl.arange(0, LATENT) * out_step
     boundaries += boundary.to(tl.int64) * BOUNDARY_INTS
     request = tl.load(boundaries)
-    if (tl.load(boundaries + 2) > 0) & (request < requests):
-        first_row, rank, boundary_count = (
-            tl.load(boundaries + 1) * group_rows,
-            tl.load(boundaries + 3),
-            tl.load(boundaries + 4),
-        )
-        first_token, new_tokens = query_span(cu_seqlens_q, seqlen_q, request, tokens)
+    places = tl.where(SPLIT_TILES == 0, tl.load(boundaries + BUNDLED_REQUESTS), 0)
+    if (tl.load(boundaries + 2) > 0) & (request < tl.where(places > 0, places, requests)):
+        rank, boundary_count = tl.load(boundaries + 3), tl.load(boundaries + 4)
+        if places > 0:  # the tokens are a span of `member_tokens`
+            first_token, new_tokens = request * max_seqlen_q, count_members(members, request, places) * max_seqlen_q
+            group_rows = tl.full([], BUNDLE_ROWS, tl.int32)
+        else:
+            first_token, new_tokens = query_span(cu_seqlens_q, seqlen_q, request, tokens)
+        first_row = tl.load(boundaries + 1) * group_rows
         rows = tl.minimum(new_tokens * heads - first_row, group_rows)
         if SPLIT_TILES > 0:
             _, length = key_span(table_height, table_rows, has_table_rows, seq_lens, most_keys, request)
             splits = splits_for(length, SPLIT_TILES)
             rows = tl.where(fits_pool(boundaries, splits, rows, pool_rows), rows, 0)
         for row in range(share * boundary_count + rank, rows, shares * boundary_count):
-            if SPLIT_TILES > 0:
-                row_out, row_lse = sum_pool_row(partial_out, partial_lse, boundaries, splits, row, LATENT)
-            else:
-                row_out, row_lse = _combine_row(
-                    partial_out, partial_lse, boundary - rank, boundary_count, group_rows, row, LATENT
-                )
-            token, head = (first_token + (first_row + row) // heads).to(tl.int64), (first_row + row) % heads
-            tl.store(out + token * out_token + head * out_head + columns, row_out)
-            tl.store(lse + token * lse_token + head * lse_head, row_lse, has_lse != 0)
+            token, head = first_token + (first_row + row) // heads, (first_row + row) % heads
+            token = tl.where(places > 0, tl.load(member_tokens + token, places > 0, 0), token).to(tl.int64)
+            if (token >= 0) & (token < tokens):
+                if SPLIT_TILES > 0:
+                    row_out, row_lse = sum_pool_row(partial_out, partial_lse, boundaries, splits, row, LATENT)
+                else:
+                    row_out, row_lse = _combine_row(
+                        partial_out, partial_lse, boundary - rank, boundary_count, group_rows, row, LATENT
+                    )
+                tl.store(out + token * out_token + head * out_head + columns, row_out)
+                tl.store(lse + token * lse_token + head * lse_head, row_lse, has_lse != 0)
 
     if seqlen_q < 0:  # tokens before the first offset, and from the highest on, are padding
         start = tl.minimum(tl.maximum(tl.load(cu_seqlens_q), 0), tokens)

@@ -1,11 +1,15 @@
-"""The portable tier of decode: launches the two Triton kernels."""
+"""The portable tier of decode: launches its Triton kernels."""
+
+import functools
 
 import torch
 
 from atom_backend.ops.decode.args import DecodeCall
 from atom_backend.ops.decode.plan import PlanState
 from atom_backend.ops.decode.portable.attend import atom_decode_portable
+from atom_backend.ops.decode.portable.attend_bundles import atom_decode_portable_bundles
 from atom_backend.ops.decode.portable.combine import atom_decode_portable_combine
+from atom_backend.ops.decode.sharing.kernels import BUNDLE_ROWS
 from atom_backend.runtime.checks import FP8_DTYPES
 from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.placeholders import or_placeholder
@@ -60,9 +64,7 @@ def launch(call: DecodeCall, plan: PlanState) -> None:
     workers = layout.workers if tokens else 0
     # A batch-invariant block holds two sets of sums, which do not fit at 64 rows.
     tile_rows = min(layout.tile_rows, 32) if layout.split_tiles else layout.tile_rows
-    atom_decode_portable(
-        (workers, layout.group_rows // tile_rows),
-        *shared,
+    inputs = (
         _as_stored(call.q_latent),
         *call.q_latent.stride(),
         _as_stored(call.q_rope),
@@ -79,12 +81,24 @@ def launch(call: DecodeCall, plan: PlanState) -> None:
         call.q_scale is not None,
         or_placeholder(call.kv_scale, torch.float32, device),
         call.kv_scale is not None,
-        LATENT=latent,
-        SPLIT_TILES=layout.split_tiles,
-        ROPE=call.q_rope.shape[2],
-        TILE_ROWS=tile_rows,
-        FNUZ=call.kv_cache.dtype == torch.float8_e4m3fnuz,
-        **_tiling(processor_of(device), layout.tile_rows, call.out.dtype, call.is_aligned()),
     )
+    constants = {"LATENT": latent, "ROPE": call.q_rope.shape[2], "FNUZ": call.kv_cache.dtype == torch.float8_e4m3fnuz}
+    tiling = functools.partial(_tiling, processor_of(device), dtype=call.out.dtype, aligned=call.is_aligned())
+    atom_decode_portable(
+        (workers, layout.group_rows // tile_rows),
+        *shared,
+        *inputs,
+        **constants,
+        SPLIT_TILES=layout.split_tiles,
+        TILE_ROWS=tile_rows,
+        **tiling(layout.tile_rows),
+    )
+    absent = or_placeholder(None, torch.int32, device)
+    bundles = (absent, absent, 0)
+    if bundler := plan.bundler:
+        bundles = (bundler.members, bundler.member_tokens, plan.max_seqlen_q)
+        atom_decode_portable_bundles((workers,), *shared, *inputs, *bundles, **constants, **tiling(BUNDLE_ROWS.value))
     shares = 1 if device.type == "cpu" else _COMBINE_SHARES
-    atom_decode_portable_combine((workers, shares), *shared, LATENT=latent, SPLIT_TILES=layout.split_tiles, num_warps=4)
+    atom_decode_portable_combine(
+        (workers, shares), *shared, *bundles, LATENT=latent, SPLIT_TILES=layout.split_tiles, num_warps=4
+    )

@@ -4,11 +4,18 @@ import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from atom_backend import envs
-from atom_backend.ops.decode.tuning.table import DamagedTable, SplitPolicy, TuningTable, UnknownFormat, read_table
+from atom_backend.ops.decode.tuning.table import (
+    DamagedTable,
+    SharingCosts,
+    SplitPolicy,
+    TuningTable,
+    UnknownFormat,
+    read_table,
+)
 from atom_backend.runtime.devices import Processor
 from atom_backend.runtime.folders import config_folder
 
@@ -23,6 +30,7 @@ class Tuning:
 
     policies: Mapping[int, SplitPolicy]  # by the rows of a tile
     tile_rows: Mapping[int, int]  # by a request's query rows
+    sharing: Mapping[int, SharingCosts] = field(default_factory=dict)  # by the rows of a tile
 
     def tile_for(self, query_rows: int, tiles: Sequence[int]) -> int:
         """`tiles` can serve that many rows, and the first is the default."""
@@ -96,12 +104,14 @@ def merge(consulted: Iterable[TuningTable], processor: Processor, is_fp8: bool) 
     tables = list(consulted)[::-1]
     policies: dict[int, SplitPolicy] = {rows: policy for table in tables for rows, policy in table.decode.items()}
     tile_rows: dict[int, int] = {}
+    sharing: dict[int, SharingCosts] = {}
     for table in tables:
+        sharing.update((table.sharing_fp8 if is_fp8 else table.sharing).items())
         if is_fp8:  # version 1 has one set of constants for every cache
             policies.update((table.decode if table.format_version == 1 else table.decode_fp8).items())
         if table.is_for(processor.name, processor.sm_count):
             tile_rows.update(table.tile_rows_fp8 if is_fp8 else table.tile_rows)
-    return Tuning(policies, tile_rows)
+    return Tuning(policies, tile_rows, sharing)
 
 
 @functools.cache

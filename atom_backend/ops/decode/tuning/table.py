@@ -50,6 +50,14 @@ class SplitPolicy(_Record):
     margin: _Count = Field(ge=1, description="A streamed boundary nearer than this to an item's edge moves there.")
 
 
+class SharingCosts(_Record):
+    """What decides whether a step's shared prefixes are read once. Costs are in tiles of plain decode."""
+
+    tile_cost: _Share = Field(gt=0, le=100, description="Of one tile of a bundle.")
+    step_cost: _Share = Field(ge=0, le=1000, description="What bundling costs each worker besides.")
+    slack: _Share = Field(ge=0, le=100, description="As `SplitPolicy`'s. Aligned bundles find each other's keys in L2.")
+
+
 class HeldOut(_Record):
     """The policy's loss against the best forced split count, on shapes that the fit did not see."""
 
@@ -59,7 +67,7 @@ class HeldOut(_Record):
 
 
 class TuningTable(_Record):
-    format_version: Annotated[Literal[1, 2], BeforeValidator(_number)]
+    format_version: Annotated[Literal[1, 2, 3], BeforeValidator(_number)]
     gpu: str = Field(min_length=1)
     sm_count: _Count = Field(ge=1)
     triton: str
@@ -70,6 +78,9 @@ class TuningTable(_Record):
     tile_rows_fp8: dict[Annotated[_Count, Field(ge=1)], _TileRows] = {}
     versions: dict[str, str] = {}
     held_out: HeldOut | None = None
+    # Version 3 adds these.
+    sharing: dict[_TileRows, SharingCosts] = Field({}, description="By the rows of plain decode's tile.")
+    sharing_fp8: dict[_TileRows, SharingCosts] = {}
 
     @model_validator(mode="before")
     @classmethod

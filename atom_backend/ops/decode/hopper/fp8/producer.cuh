@@ -2,6 +2,9 @@
 
 #include "ops/decode/hopper/fp8/shared_storage.cuh"
 #include "ops/decode/hopper/tile_scheduler.cuh"
+#if BUNDLED
+#include "ops/decode/hopper/bundles.cuh"
+#endif
 
 constexpr u32 IN_FLIGHT = 2;  // more tiles would only make the first arrive later
 
@@ -41,16 +44,16 @@ struct Producer {
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1, {0, %2, %3}], [%4], %5;"
                      ::"r"(to), "l"(call.cache_maps), "r"(own.slot), "r"(own.page), "r"(shared_address(&loaded)),
-                     "l"(key_policy()) : "memory");
+                     "l"(own.policy) : "memory");
     }
 
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
-        for (; !(tile.flags & ENDS_SPLIT); advance(tile), ++steps) {
-            if (tile.first_key + TILE_KEYS >= end_key) tile.flags |= ENDS_SPLIT;
+        for (; !(tile.flags & ENDS_LOAD); advance(tile), ++steps) {
+            if (tile.first_key + TILE_KEYS >= end_key) mark_last(tile);
             take_stage(tile);
             if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
             if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length)
-                copy_by_tma(tma_pass(call, pages, tile.first_key));
+                copy_by_tma(tma_pass(call, pages, tile));
             else gather(key_rows(call, pages, tile.first_key, tile.length));
             shared.loaded[stage()].arrive_after_copies();
             pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);

@@ -7,18 +7,18 @@
 // The four roles start with 128 registers a thread. The accumulator of 64 rows takes that many alone.
 constexpr bool ACC_NEEDS_REGISTERS = MMAS * TILE_ROWS > 128;
 constexpr int PRODUCER_REGISTERS = 40, QK_REGISTERS = 120, PV_REGISTERS = 176;
+constexpr int CACHE_MAPS = 1, KEY_BITS = 8;
 
 DEVICE PvWarpgroup pv_warpgroup(const Call& call, SharedStorage& shared, int) { return {{}, call, shared}; }
 
-DEVICE void init_barriers(const DecodeCall& call, SharedStorage& shared) {
-    if (const int stage = threadIdx.x; stage < STAGES) {
-        shared.described[stage].init(1);
-        shared.loaded[stage].init(WARPGROUP);
-        shared.weights_ready[stage].init(QK_THREADS);
-        shared.factors_ready[stage].init(QK_THREADS);
-        shared.empty[stage].init(PV_THREADS);
-        fence_async_proxy();
-    } else if (threadIdx.x == 32 && call.has_cache_maps) {
-        prefetch_tensor_map(call.cache_maps[0]);
-    }
+// Calls visit(barrier, its arrivals) in the block's first threads, one for each stage.
+template <class Visit>
+DEVICE void for_each_barrier(SharedStorage& shared, Visit visit) {
+    const int stage = threadIdx.x;
+    if (stage >= STAGES) return;
+    visit(shared.described[stage], 1);
+    visit(shared.loaded[stage], WARPGROUP);
+    visit(shared.weights_ready[stage], QK_THREADS);
+    visit(shared.factors_ready[stage], QK_THREADS);
+    visit(shared.empty[stage], PV_THREADS);
 }

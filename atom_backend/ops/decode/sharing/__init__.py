@@ -1,0 +1,1 @@
+"""Shared prefixes: which requests have the same leading pages, and how decode reads those once for several."""
