@@ -1,14 +1,19 @@
 """Which requests take the decode kernel, and the plans that serve them."""
 
+import functools
+import logging
 from dataclasses import dataclass
 
 import torch
 
+from atom_backend import envs
 from atom_backend.ops.decode.hopper.launch import has_variant
 from atom_backend.ops.decode.plan import DecodePlan
 from atom_backend.ops.decode.warmup import warm_up_decode
 from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend.serving import scratch
+
+logger = logging.getLogger("atom_backend")
 
 # The row tiles of the decode kernels, in heads x query tokens.
 _ROW_TILES = (16, 32, 64)
@@ -29,6 +34,7 @@ class DecodeShape:
     batch_invariant: bool
     device: torch.device
     fp8_queries: bool = False
+    prefix_caching: bool = False
 
 
 def _tiles_give_equal_bits(shape: DecodeShape) -> bool:
@@ -59,6 +65,7 @@ class DecodePlans:
             kv_lora_rank=shape.kv_lora_rank,
             kv_dtype=shape.kv_dtype,
             batch_invariant=shape.batch_invariant,
+            share_prefixes=shape.prefix_caching and envs.SHARE_PREFIXES.get(),
             allocate_workspace=lambda size_bytes: scratch.reserve(shape.device, size_bytes),
         )
 
@@ -66,12 +73,27 @@ class DecodePlans:
         shape = self._shape
         for plan in self._plans.values():
             warm_up_decode(plan, dtype=shape.kv_dtype if shape.fp8_queries else shape.dtype, rope_dim=shape.rope_dim)
+        if shape.prefix_caching:
+            _announce_sharing(
+                self.for_query_len(min(shape.usual_query_len, shape.max_query_len)).state.bundler is not None
+            )
 
     def for_query_len(self, longest: int) -> DecodePlan:
         for limit, plan in reversed(self._plans.items()):
             if longest <= limit:
                 return plan
         raise ValueError(f"a decode request has {longest} query tokens; atom planned for {self._shape.max_query_len}")
+
+
+@functools.cache
+def _announce_sharing(shares: bool) -> None:
+    if shares:
+        logger.info("decode reads shared prefixes once for several requests; ATOM_SHARE_PREFIXES=0 turns that off")
+    else:
+        logger.info(
+            "decode reads each request's prefix apart: sharing needs ATOM_SHARE_PREFIXES=1, at most 32 query rows a "
+            "request, a GPU with room for tiles of 64, and no batch-invariant mode"
+        )
 
 
 def reserve_scratch(shape: DecodeShape) -> None:

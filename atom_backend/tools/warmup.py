@@ -95,7 +95,9 @@ def build_kernels(
     dtype, latent, rope, attention = serving.dtype, serving.kv_lora_rank, serving.rope_dim, serving.sparse_attention
     kv_dtype = fp8_dtype(processor_of(device)) if serving.fp8_cache else dtype
     if attention is None:
-        shape = DecodeShape(1, 1 << 20, 1, heads, latent, rope, dtype, kv_dtype, batch_invariant, device)
+        shape = DecodeShape(
+            2, 1 << 20, 1, heads, latent, rope, dtype, kv_dtype, batch_invariant, device, prefix_caching=True
+        )
         DecodePlans(shape).warm_up()
         if envs.FP8_QUERIES.get() and serving.fp8_cache and hopper_tier_allowed(processor_of(device)):
             DecodePlans(replace(shape, fp8_queries=True)).warm_up()

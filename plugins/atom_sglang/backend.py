@@ -20,7 +20,7 @@ _CONTEXT = "sglang.srt.model_executor.forward_context"
 class AtomBackend(AttentionBackend):
     OWN_NAMES = (
         *("_plans", "_drafted", "_model", "_mla_layer", "_page_size", "_verifies", "_verify_mask"),
-        *("_attend_absorbed", "_attend_expanded", "_pages"),
+        *("_attend_absorbed", "_attend_expanded", "_pages", "_table"),
         "max_context_len",  # 0.5.23 sizes a mask of drafts by it, and fails without it
     )
     READ_BY: ClassVar[dict[str, str]] = {
@@ -53,7 +53,7 @@ class AtomBackend(AttentionBackend):
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         """Eager steps come here too. A graph plans from SGLang's own buffers, so a replay needs no host work."""
         if not forward_batch.forward_mode.is_idle():
-            self.forward_metadata = plan_step(forward_batch, self._plans, self._drafted)
+            self.forward_metadata = plan_step(forward_batch, self._plans, self._drafted, self._table(), self._page_size)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         if self._verifies:  # a chain of drafts needs no mask; the smallest kind spares SGLang writing a full one
@@ -134,7 +134,11 @@ class AtomBackend(AttentionBackend):
         """
         slots, size = self.token_to_kv_pool.get_key_buffer(layer.layer_id), self._page_size  # [slots, 1, width]
         pages = slots.as_strided((len(slots) - size + 1, size, slots.shape[2]), (slots.stride(0), slots.stride(0), 1))
-        return pages, self.req_to_token_pool.req_to_token[:, ::size]
+        return pages, self._table()
+
+    def _table(self) -> torch.Tensor:
+        table: torch.Tensor = self.req_to_token_pool.req_to_token[:, :: self._page_size]
+        return table
 
     def _attend_expanded(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any, batch: Any, sink: torch.Tensor | None

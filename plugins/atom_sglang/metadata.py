@@ -30,7 +30,7 @@ class Step:
         return _offsets(self.seq_lens)
 
 
-def plan_step(batch: Any, plans: DecodePlans, drafted: int) -> Step:
+def plan_step(batch: Any, plans: DecodePlans, drafted: int, table: torch.Tensor, page_size: int) -> Step:
     """Reads no length on the host, so a graph can capture it. `drafted` counts the tokens that the lengths omit."""
     mode, offsets, omitted = batch.forward_mode, None, 0
     if mode.is_decode():
@@ -44,8 +44,16 @@ def plan_step(batch: Any, plans: DecodePlans, drafted: int) -> Step:
 
     seq_lens = torch.add(batch.seq_lens, omitted, out=torch.empty_like(batch.seq_lens, dtype=torch.int32))
     plan = plans.for_query_len(longest)
-    plan.update(seq_lens, cu_seqlens_q=offsets, seqlen_q=longest if offsets is None else None)
-    return Step(seq_lens, batch.req_pool_indices.to(torch.int32), longest, offsets, plan)
+    table_rows = batch.req_pool_indices.to(torch.int32)
+    plan.update(
+        seq_lens,
+        cu_seqlens_q=offsets,
+        seqlen_q=longest if offsets is None else None,
+        block_table=table,
+        page_size=page_size,
+        table_rows=table_rows,
+    )
+    return Step(seq_lens, table_rows, longest, offsets, plan)
 
 
 def _offsets(lengths: torch.Tensor) -> torch.Tensor:

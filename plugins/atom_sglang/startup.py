@@ -72,6 +72,7 @@ def decode_shape(runner: Any, serving: ServingConfig) -> DecodeShape:
         kv_dtype=runner.kv_cache_dtype,
         batch_invariant=serving.batch_invariant,
         device=device_of(runner),
+        prefix_caching=not serving.flags["--disable-radix-cache"],
     )
 
 

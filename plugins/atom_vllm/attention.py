@@ -71,6 +71,7 @@ class AtomAttention(MLACommonImpl):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             device=gpu,
             fp8_queries=self.supports_quant_query_input,
+            prefix_caching=bool(config.cache_config.enable_prefix_caching),
         )
         self._expansion_bytes, self._temporary_bytes = self._peak_bytes(config)
         layer_patches.install()

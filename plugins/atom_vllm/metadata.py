@@ -22,14 +22,18 @@ class AtomDecodeMetadata(MLACommonDecodeMetadata):
     OWN_NAMES = ("update_plan",)
 
     plan: DecodePlan
+    page_size: int
     longest_query: int
     cu_seqlens_q: torch.Tensor | None  # None where every request has `longest_query` tokens
 
     def update_plan(self) -> None:
-        if self.cu_seqlens_q is None:
-            self.plan.update(self.seq_lens, seqlen_q=self.longest_query)
-        else:
-            self.plan.update(self.seq_lens, cu_seqlens_q=self.cu_seqlens_q)
+        self.plan.update(
+            self.seq_lens,
+            cu_seqlens_q=self.cu_seqlens_q,
+            seqlen_q=self.longest_query if self.cu_seqlens_q is None else None,
+            block_table=self.block_table,
+            page_size=self.page_size,
+        )
 
 
 class AtomMetadataBuilder(MLACommonMetadataBuilder):
@@ -75,6 +79,7 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
             seq_lens=seq_lens_device,
             dcp_tot_seq_lens=dcp_tot_seq_lens_device,
             plan=self._plans.for_query_len(longest),
+            page_size=self.kv_cache_spec.block_size,
             longest_query=longest,
             cu_seqlens_q=None if uniform else query_start_loc_device,
         )

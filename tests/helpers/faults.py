@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-NAMES = ("split", "merge", "top-k", "second-cache", "sink", "scale")
+NAMES = ("split", "merge", "top-k", "second-cache", "sink", "scale", "sharing")
 
 
 class Faults:
@@ -87,10 +87,16 @@ def _sparse_mla(attend, q, kv_cache, *args, extra=None, sink=None, **kwargs):
 
 
 def _update(update, plan, *args, **kwargs):
-    """The schedule says that no request has more than two splits, so the later ones are lost."""
+    """The schedule says that no request has more than two splits, so the later ones are lost.
+
+    Or a bundle's member is said to have all but its last tile in common with the one before it.
+    """
     update(plan, *args, **kwargs)
     counts = plan.state.boundaries[:, 4]
     counts.copy_(torch.where(_armed("split", counts.device), counts.clamp(max=1), counts))
+    if bundler := plan.state.bundler:
+        first_tiles, end_tiles = bundler.members[:, 2], bundler.members[:, 3]
+        first_tiles.copy_(torch.where(_flags["sharing"] & (first_tiles > 0), end_tiles - 1, first_tiles))
 
 
 @functools.cache

@@ -11,7 +11,11 @@ from tests.tools.accuracy.fault_injection import run_with_faults
 
 pytestmark = pytest.mark.hopper
 
-FAULTS = {"v3-quick": ["split", "merge"], "v32": ["top-k", "scale"], "v4": ["top-k", "second-cache", "sink", "scale"]}
+FAULTS = {
+    "v3-quick": ["split", "merge", "sharing"],
+    "v32": ["top-k", "scale"],
+    "v4": ["top-k", "second-cache", "sink", "scale"],
+}
 
 
 @pytest.mark.parametrize("model", FAULTS)
