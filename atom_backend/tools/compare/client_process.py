@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import Mock
 
 Job = SimpleNamespace  # url, api_key, model, salt, prompts, output_tokens, concurrency
 Run = Callable[[Job], dict[str, Any]]
@@ -58,6 +59,8 @@ def _vllm(folder: Path) -> Run:
 
 
 def _sglang(folder: Path) -> Run:
+    # A data set that we never use, and the only part of the client that imports Hugging Face's large `datasets`.
+    sys.modules["sglang.benchmark.datasets.mmmu"] = Mock()
     names = "sglang.benchmark.server_traffic", "sglang.benchmark.serving"  # since 1.0, and before
     client: Any = import_module(next(filter(find_spec, names)))
     client.get_tokenizer = lambda *_: _Words()

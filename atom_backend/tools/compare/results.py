@@ -38,15 +38,14 @@ class Difference(NamedTuple):
 
 
 def difference(metric: Metric, stock: Sequence[float], atom: Sequence[float]) -> Difference | None:
-    """Over the repeats that both sides have finished."""
+    """After an interruption one side may have more repeats."""
     if not (repeats := min(len(stock), len(atom))):
         return None
-    stock, atom = stock[:repeats], atom[:repeats]
     gain = median(atom) / median(stock) if metric.higher_is_better else median(stock) / median(atom)
     if repeats == 1:
         return Difference(gain, "one repeat shows no spread")
     logs = [[math.log(value) for value in side] for side in (stock, atom)]
-    margin = _T_99[min(repeats, max(_T_99))] * math.sqrt(sum(map(variance, logs)) / repeats)
+    margin = _T_99[min(repeats, max(_T_99))] * math.sqrt(sum(variance(side) / len(side) for side in logs))
     overlap = min(stock) <= max(atom) and min(atom) <= max(stock)
     if overlap or abs(fmean(logs[0]) - fmean(logs[1])) <= max(margin, LEAST_DIFFERENCE):
         return Difference(gain, UNCLEAR)

@@ -57,7 +57,8 @@ class Runner:
         sample = load.traffic(seed)
         for side, server in servers.items():
             name = f"{load.name} on {self.comparison.label(side)}"
-            self._apply(f"{name}: warm-up", sample.first(sample.concurrency, _WARM_UP_TOKENS), server)
+            # The second wave joins running requests, and so meets the batch shapes that may still compile.
+            self._apply(f"{name}: warm-up", sample.first(2 * sample.concurrency, _WARM_UP_TOKENS), server)
             self.progress(f"{name}: log-probabilities")
             self._ask(side, server.client, sample, result)
         for repeat in range(1, self.repeats + 1):

@@ -19,7 +19,7 @@ LATENCY, THROUGHPUT = METRICS[1], METRICS[3]
         (LATENCY, [10, 12, 14], [7, 8, 9.9], 1.5, UNCLEAR),
         (LATENCY, [10.1] * 3, [10] * 3, 1.01, UNCLEAR),
         (LATENCY, [20] * 19 + [9], [10] * 20, 2, UNCLEAR),
-        (LATENCY, [20, 99, 99], [10], 2, "one repeat shows no spread"),
+        (LATENCY, [20, 30, 99], [10], 3, "one repeat shows no spread"),
     ],
 )
 def test_a_difference_counts_only_beyond_the_spread(metric, stock, atom, gain, verdict):
