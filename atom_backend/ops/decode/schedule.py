@@ -27,6 +27,8 @@ BUNDLED_REQUESTS = tl.constexpr(5)  # otherwise this one is above 0 if `request`
 PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
 REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
+# What counts of a request, so that no sum can wrap. The worker that gets the end of a larger one takes all the rest.
+_MOST_ITEMS, _MOST_TILES = tl.constexpr(2**14), tl.constexpr(2**24)
 _QUOTAS = tl.constexpr(8)  # split sizes tried for an aligned schedule
 _WHOLE = tl.constexpr(2**30)  # a split size that leaves every work item whole
 
@@ -40,7 +42,7 @@ def query_span(
     start = tl.where(ragged, tl.load(cu_seqlens_q + request, ragged, 0), request * seqlen_q)
     end = tl.where(ragged, tl.load(cu_seqlens_q + request + 1, ragged, 0), start + seqlen_q)
     start = tl.maximum(start, 0)
-    return start, tl.maximum(tl.minimum(end, tokens) - start, 0)
+    return start, tl.maximum(tl.minimum(end, tokens), start) - start
 
 
 @device_function
@@ -77,7 +79,8 @@ def measure_requests(
     _, count = query_span(cu_seqlens_q, seqlen_q, request, 2**30 // heads)
     length = tl.load(seq_lens + request)
     real &= (count > 0) & ((length > 0) | (tl.zeros_like(length) == bundled))
-    return tl.where(real, (count * heads - 1) // group_rows + 1, 0), (tl.maximum(length, 1) - 1) // TILE_KEYS + 1
+    items, tiles = (count * heads - 1) // group_rows + 1, (tl.maximum(length, 1) - 1) // TILE_KEYS + 1
+    return tl.where(real, tl.minimum(items, _MOST_ITEMS), 0), tl.minimum(tiles, _MOST_TILES)
 
 
 @device_function

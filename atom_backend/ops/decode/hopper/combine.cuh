@@ -16,7 +16,7 @@ DEVICE SplitItem find_item(const DecodeCall& call) {
     const QuerySpan span = query_span(call, boundary.request);
 #endif
     const int all_rows = span.tokens * call.heads.value, first_row = first_row_of(boundary.group, all_rows);
-    const int rows = min(all_rows - first_row, TILE_ROWS);
+    const int rows = min(max(all_rows - first_row, 0), TILE_ROWS);  // the schedule may have counted on more
     return {int(blockIdx.x) - boundary.rank, boundary.count, boundary.rank, span.first_token, first_row, rows};
 }
 

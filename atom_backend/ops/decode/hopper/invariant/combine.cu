@@ -26,7 +26,7 @@ DEVICE void combine_item(const DecodeCall& call, const Boundary& boundary) {
     const QuerySpan span = query_span(call, boundary.request);
     const int first_row = first_row_of(boundary.group), rows_left = span.tokens * call.heads.value - first_row;
     const int splits = splits_for(visible_keys(call, boundary.request, rows_left));
-    if (!fits_pool(boundary, splits, rows_left)) return;
+    if (rows_left <= 0 || !fits_pool(boundary, splits, rows_left)) return;
     const int split_groups = (splits - 1) / GROUP_SPLITS + 1;
     const int turn = threadIdx.x / 32 * boundary.count + boundary.rank;
     const int vectors = min(rows_left, TILE_ROWS) * ROW_VECTORS;
