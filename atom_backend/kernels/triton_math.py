@@ -10,6 +10,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 # Stands in for a sink of +inf, whose LSE a merge would read as an empty side.
 LARGEST_SINK = tl.constexpr(1e30)
+FLOAT16_LIFT = tl.constexpr(14)  # the largest float16 weight is 2 to this power
 
 
 @device_function
@@ -28,6 +29,15 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
         value = tl.where(value == value, nearest, value)
     return value.to(dtype)
+
+
+@device_function
+def lifted(logit_log2: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What stands for a row's max. In float16 it lies lower, so that small weights stay above the subnormals."""
+    if dtype == tl.float16:
+        # Where float32 is coarse, the difference could round so far down that a weight overflows.
+        logit_log2 = tl.where(tl.abs(logit_log2) < 2.0**20, logit_log2 - FLOAT16_LIFT, logit_log2)
+    return logit_log2
 
 
 @device_function

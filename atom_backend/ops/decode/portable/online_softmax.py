@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import dot, load_rows
+from atom_backend.kernels.triton_math import dot, lifted, load_rows
 from atom_backend.runtime.triton_kernel import device_function
 
 
@@ -48,7 +48,7 @@ def attend_keys(
         if SEVERAL_REQUESTS:  # a weight of zero would not keep one request's NaN out of the others' rows
             values = tl.where(tl.abs(values.to(tl.float32)) < float("inf"), values, tl.zeros_like(values))
 
-        new_max = tl.maximum(row_max, tl.max(logits, axis=1))
+        new_max = tl.maximum(row_max, lifted(tl.max(logits, axis=1), DTYPE))
         base = tl.where(new_max == float("-inf"), 0.0, new_max)
         weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(row_max - base)
         row_sum = row_sum * decay + tl.sum(weights, axis=1)

@@ -6,12 +6,16 @@
 using Scores = float[TILE_KEYS / 2];
 using Weights = u32[TILE_KEYS / 4];
 
+// For float16 weights a row's max is set below its logit, so that small ones stay above the subnormals. Where float32
+// is coarse, the difference could round so far down that a weight overflows.
+DEVICE float lifted(float logit) { return !BFLOAT16 && fabsf(logit) < 0x1p20f ? logit - 14.0f : logit; }
+
 // Which of the tile's rows this is.
 DEVICE int tile_row(int warp, int row) { return warp * WARP_ROWS + threadIdx.x % 32 / 4 + 8 * row; }
 
 struct OnlineSoftmax {
     float acc[V_DIM / 2];
-    float row_max[2];  // the largest logit so far, in base 2
+    float row_max[2];  // the largest logit so far, in base 2, `lifted`
     float row_sum[2];
 
     METHOD void clear() {
@@ -34,7 +38,7 @@ struct OnlineSoftmax {
             float largest = fmaxf(even, odd);
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
-            largest = fmaxf(largest * scale_log2, row_max[row]);
+            largest = fmaxf(lifted(largest * scale_log2), row_max[row]);
             base[row] = base_of(largest);
             decay[row] = fast_exp2(row_max[row] - base[row]);
             row_max[row] = largest;

@@ -13,7 +13,7 @@ import math
 import torch
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import dot, finish_softmax, merge_weights, rounded, weighted
+from atom_backend.kernels.triton_math import dot, finish_softmax, lifted, merge_weights, rounded, weighted
 from atom_backend.kernels.triton_tiles import Tiles, load_columns, padded, qk_blocks, slot_and_head
 from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.runtime import params
@@ -139,7 +139,7 @@ def atom_prefill_portable(
     k += head // heads_per_kv_head * k_head_stride + first_tokens * k_token_stride
     v += head // heads_per_kv_head * v_head_stride + first_tokens * v_token_stride
 
-    row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)  # the largest logit so far, in base 2
+    row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)  # the largest logit so far, in base 2, `lifted`
     row_sum = tl.zeros([TILE_ROWS], tl.float32)
     accumulator = tl.zeros([TILE_ROWS, V_BLOCK], tl.float32)
     for MASKED in tl.static_range(2):  # first the keys that every row sees, then the diagonal or the ragged end
@@ -155,7 +155,7 @@ def atom_prefill_portable(
                 scores = dot(q_tail, tl.trans(k_tail), scores)
             if MASKED:
                 scores = tl.where(key[None, :] < visible[:, None], scores, float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+            new_max = tl.maximum(row_max, lifted(tl.max(scores, 1) * scale_log2, q_main.dtype))
             base = tl.where(new_max == float("-inf"), 0.0, new_max)
             weights, decay = tl.exp2(scores * scale_log2 - base[:, None]), tl.exp2(row_max - base)
             row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)

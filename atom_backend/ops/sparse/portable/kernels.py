@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import LOG2_E, dot, finish_softmax, load_rows, merge_weights
+from atom_backend.kernels.triton_math import LOG2_E, dot, finish_softmax, lifted, load_rows, merge_weights
 from atom_backend.ops.sparse.portable.keys import load_rope, load_values
 from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
@@ -111,7 +111,7 @@ def atom_sparse_portable(
             logits = dot(rope_queries, tl.trans(rope_keys), logits)
         logits = tl.where(seen[None, :], logits * logit_factor, float("-inf"))
 
-        new_max = tl.maximum(row_max, tl.max(logits, axis=1))
+        new_max = tl.maximum(row_max, lifted(tl.max(logits, axis=1), DTYPE))
         base = tl.where(new_max == float("-inf"), 0.0, new_max)
         weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(row_max - base)
         row_sum = row_sum * decay + tl.sum(weights, axis=1)

@@ -10,10 +10,25 @@ float32 `[heads, tokens]`.
 
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import LOG2_E, dot, rounded
+from atom_backend.kernels.triton_math import FLOAT16_LIFT, LOG2_E, dot, rounded
 from atom_backend.kernels.triton_tiles import load_columns, slot_and_head
 from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
+
+_LIFT = tl.constexpr(2.0**FLOAT16_LIFT.value)
+_LEAST_UNIT = tl.constexpr(2.0**-100)
+
+
+@device_function
+def _fit_to_float16(tile: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Divides each row by a power of two, its unit, that puts its largest number so far at the top of float16's range.
+
+    Also gives the new units, and what a sum in the old ones shrinks by.
+    """
+    exponent_bits = tl.max(tl.abs(tile), 1, keep_dims=True).to(tl.int32, bitcast=True) & 0x7F800000
+    new_unit = tl.maximum(unit, exponent_bits.to(tl.float32, bitcast=True) * (1 / _LIFT))
+    inverse = 1 / new_unit
+    return tile * inverse, new_unit, unit * inverse
 
 
 @device_function
@@ -120,6 +135,7 @@ def atom_backward_queries(
     TILE_KEYS: tl.constexpr,
 ) -> None:
     """Takes a tile of queries through its keys, and writes its rows of `grad_q`, `means` and `sink_terms`."""
+    IS_FLOAT16: tl.constexpr = q.dtype.element_ty == tl.float16
     slot, head = slot_and_head(slots, heads, heads_per_pass)
     segment, q_start, q_end = _find_segment(cu_seqlens_q, requests, q_tokens, slot, TILE_ROWS)
     first_row = q_start + (q_end // TILE_ROWS + segment - slot) * TILE_ROWS
@@ -155,6 +171,7 @@ def atom_backward_queries(
         k_tail_tiles = _key_tiles(k, keys, k_token_stride, QK_DIM, TILE_KEYS, QK_TAIL)
     v_tiles = _key_tiles(v, keys, v_token_stride, V_DIM, TILE_KEYS, V_BLOCK)
     in_tile = tl.arange(0, TILE_KEYS)
+    unit = tl.full([TILE_ROWS, 1], _LEAST_UNIT, tl.float32)
     for first_key in range(0, most, TILE_KEYS):
         k_main, values = k_main_tiles.load([first_key, 0]), v_tiles.load([first_key, 0])
         scores = dot(q_main, tl.trans(k_main), tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32))
@@ -167,14 +184,21 @@ def atom_backward_queries(
             exponents = tl.where(in_tile[None, :] < (visible - first_key)[:, None], exponents, float("-inf"))
         weights = tl.exp2(exponents)
         mean += tl.sum(weights * grad_weights, 1)
-        grad_scores = rounded(weights * (grad_weights - rough_mean[:, None]), k_main.dtype)
+        grad_scores = weights * (grad_weights - rough_mean[:, None])
+        if IS_FLOAT16:
+            grad_scores, unit, decay = _fit_to_float16(grad_scores, unit)
+            grad_main *= decay
+            if QK_TAIL > 0:
+                grad_tail *= decay
+        grad_scores = rounded(grad_scores, k_main.dtype)
         grad_main = dot(grad_scores, k_main, grad_main)
         if QK_TAIL > 0:
             grad_tail = dot(grad_scores, k_tail, grad_tail)
 
-    _store_columns(grad_q + dense_rows * QK_DIM, in_rows, grad_main * scale, 0, QK_DIM)
+    factor = unit * scale if IS_FLOAT16 else scale
+    _store_columns(grad_q + dense_rows * QK_DIM, in_rows, grad_main * factor, 0, QK_DIM)
     if QK_TAIL > 0:
-        _store_columns(grad_q + dense_rows * QK_DIM, in_rows, grad_tail * scale, QK_MAIN, QK_DIM)
+        _store_columns(grad_q + dense_rows * QK_DIM, in_rows, grad_tail * factor, QK_MAIN, QK_DIM)
     tl.store(means + head * q_tokens + row, mean, in_rows)
     # A row without keys may have an LSE of -inf, and a sink of +inf lies above its LSE. Both have a mean of 0.
     logit = tl.load(sink + head, has_sink != 0, float("-inf"))
@@ -218,6 +242,7 @@ def atom_backward_keys(
     TILE_KEYS: tl.constexpr,
 ) -> None:
     """Takes a tile of keys through the queries that see it, in each head of its group. Scores are `[keys, rows]`."""
+    IS_FLOAT16: tl.constexpr = q.dtype.element_ty == tl.float16
     slot, kv_head = slot_and_head(slots, kv_heads, heads_per_pass)
     segment, k_start, k_end = _find_segment(cu_seqlens_k, requests, k_tokens, slot, TILE_KEYS)
     # Tiles fill their slots forwards: under a causal mask the first keys are the heavy ones.
@@ -250,6 +275,7 @@ def atom_backward_keys(
         q_tail_tiles = _query_tiles(q, heads, rows, q_head_stride, q_token_stride, QK_DIM, TILE_ROWS, QK_TAIL)
     upstream_tiles = _query_tiles(grad_out, heads, rows, V_DIM, heads * V_DIM, V_DIM, TILE_ROWS, V_BLOCK)
     group, in_tile = heads // kv_heads, tl.arange(0, TILE_ROWS)
+    unit = tl.full([TILE_KEYS, 1], _LEAST_UNIT, tl.float32)
     for member in range(group):
         head = kv_head.to(tl.int32) * group + member
         head_start = head.to(tl.int64) * q_tokens + q_start
@@ -268,14 +294,25 @@ def atom_backward_keys(
             if first_row < latest:
                 exponents = tl.where(in_tile[None, :] >= (first_viewer - first_row)[:, None], exponents, float("-inf"))
             weights = tl.exp2(exponents)
-            grad_values = dot(rounded(weights, upstream.dtype), upstream, grad_values)
-            grad_scores = rounded(weights * (grad_weights - mean[None, :]), q_main.dtype)
+            grad_values = dot(
+                rounded(weights * _LIFT if IS_FLOAT16 else weights, upstream.dtype), upstream, grad_values
+            )
+            grad_scores = weights * (grad_weights - mean[None, :])
+            if IS_FLOAT16:
+                grad_scores, unit, decay = _fit_to_float16(grad_scores, unit)
+                grad_main *= decay
+                if QK_TAIL > 0:
+                    grad_tail *= decay
+            grad_scores = rounded(grad_scores, q_main.dtype)
             grad_main = dot(grad_scores, q_main, grad_main)
             if QK_TAIL > 0:
                 grad_tail = dot(grad_scores, q_tail, grad_tail)
 
     dense_rows = key * kv_heads + kv_head
-    _store_columns(grad_k + dense_rows * QK_DIM, in_keys, grad_main * scale, 0, QK_DIM)
+    factor = unit * scale if IS_FLOAT16 else scale
+    _store_columns(grad_k + dense_rows * QK_DIM, in_keys, grad_main * factor, 0, QK_DIM)
     if QK_TAIL > 0:
-        _store_columns(grad_k + dense_rows * QK_DIM, in_keys, grad_tail * scale, QK_MAIN, QK_DIM)
-    _store_columns(grad_v + dense_rows * V_DIM, in_keys, grad_values, 0, V_DIM)
+        _store_columns(grad_k + dense_rows * QK_DIM, in_keys, grad_tail * factor, QK_MAIN, QK_DIM)
+    _store_columns(
+        grad_v + dense_rows * V_DIM, in_keys, grad_values * (1 / _LIFT) if IS_FLOAT16 else grad_values, 0, V_DIM
+    )
