@@ -32,6 +32,20 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def add_values(weights: tl.tensor, values: tl.tensor, accumulator: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    """accumulator * decay + weights @ values, for a decay of each row.
+
+    Tensor cores round their sums toward zero, which float16 would show over a long row, so there they sum one step.
+    """
+    if values.dtype == tl.float16:
+        product = dot(weights, values, tl.zeros_like(accumulator))
+        accumulator = tl.fma(accumulator, tl.broadcast_to(decay[:, None], accumulator.shape), product)
+    else:
+        accumulator = dot(weights, values, accumulator * decay[:, None])
+    return accumulator
+
+
+@device_function
 def lifted(logit_log2: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """What stands for a row's max. In float16 it lies lower, so that small weights stay above the subnormals."""
     if dtype == tl.float16:

@@ -2,6 +2,7 @@
 
 #include "kernels/mla/shared_storage.cuh"
 #include "kernels/mla/accumulator.cuh"
+#include "kernels/mla/carried_sums.cuh"
 
 constexpr int OWN_CHUNKS = LATENT_CHUNKS / 2, PART_CHUNKS = OWN_CHUNKS / 2;  // half of each part
 constexpr int MMA_CHUNKS = WIDE ? PART_CHUNKS : 1;
@@ -124,13 +125,17 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
     METHOD void run() {
         for (u32 step = 0, splits = 0;; ++splits) {
             clear();
+            float sums[MMAS * ACC_SIZE];
+            CarriedSums<MMAS, ACC_SIZE> carried{sums};
             for (int flags = 0; !(flags & ENDS_SPLIT); ++step) {
                 const int stage = step % STAGES;
                 shared.weights_ready[stage].wait(step / STAGES);
                 flags = shared.meta[stage].tile.flags;
                 if (flags & NO_MORE_TILES) return;
+                carried.before_tile(acc, shared.meta[stage]);
                 add_tile(stage, flags & ENDS_SPLIT);
             }
+            carried.add_to(acc);
             const Combine combine{shared.meta[(step - 1) % STAGES].tile};
             epilogue((step - 1) % STAGES, splits);
             combine.run(call);

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import dot, lifted, load_rows
+from atom_backend.kernels.triton_math import add_values, dot, lifted, load_rows
 from atom_backend.runtime.triton_kernel import device_function
 
 
@@ -52,6 +52,6 @@ def attend_keys(
         base = tl.where(new_max == float("-inf"), 0.0, new_max)
         weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(row_max - base)
         row_sum = row_sum * decay + tl.sum(weights, axis=1)
-        weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None])
+        weighted = add_values(weights.to(values.dtype), values, weighted, decay)
         row_max = new_max
     return row_max, row_sum, weighted

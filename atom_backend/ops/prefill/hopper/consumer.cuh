@@ -67,6 +67,7 @@ class Consumer {
         Queries queries;
         Scores scores;
         float decay[2];
+        CarriedSums carried;
 
         load_queries(queries);
         shared.k_ring.wait_until_full(kv_uses);
@@ -107,7 +108,9 @@ class Consumer {
             shared.v_ring.release(kv_uses);
             round_weights(weights, scores);
             softmax.rescale(decay);
+            carried.take_if_due(softmax, first_key);
         }
+        carried.add_to(softmax, keys);
         if (!Q_IN_REGISTERS) shared.q_ring.release(q_uses++);
     }
 

@@ -58,6 +58,30 @@ struct OnlineSoftmax {
     }
 };
 
+// Tensor cores round their sums toward zero, which a float16 output would show over a long row. The accumulator is
+// therefore emptied now and then into these sums, which stay in local memory.
+struct CarriedSums {
+    static constexpr int KEYS = 32768;  // that the accumulator takes at a time
+    volatile float sums[V_DIM / 2], row_max[2];
+
+    // `keys` is how many the accumulator and these sums have taken in all.
+    METHOD void add_to(OnlineSoftmax& softmax, int keys) const {
+        if (BFLOAT16 || keys <= KEYS) return;
+        const float decay[2] = {fast_exp2(row_max[0] - base_of(softmax.row_max[0])),
+                                fast_exp2(row_max[1] - base_of(softmax.row_max[1]))};
+#pragma unroll
+        for (int i = 0; i < V_DIM / 2; ++i) softmax.acc[i] += sums[i] * decay[i / 2 % 2];
+    }
+
+    METHOD void take_if_due(OnlineSoftmax& softmax, int keys) {
+        if (BFLOAT16 || keys % KEYS) return;
+        add_to(softmax, keys);
+#pragma unroll
+        for (int i = 0; i < V_DIM / 2; ++i) sums[i] = softmax.acc[i], softmax.acc[i] = 0;
+        row_max[0] = softmax.row_max[0], row_max[1] = softmax.row_max[1];
+    }
+};
+
 DEVICE void mask(Scores& scores, const Work& work, int warp, int first_key) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

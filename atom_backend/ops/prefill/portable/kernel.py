@@ -13,7 +13,7 @@ import math
 import torch
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import dot, finish_softmax, lifted, merge_weights, rounded, weighted
+from atom_backend.kernels.triton_math import add_values, dot, finish_softmax, lifted, merge_weights, rounded, weighted
 from atom_backend.kernels.triton_tiles import Tiles, load_columns, padded, qk_blocks, slot_and_head
 from atom_backend.ops.prefill.args import PrefillCall
 from atom_backend.runtime import params
@@ -160,7 +160,7 @@ def atom_prefill_portable(
             weights, decay = tl.exp2(scores * scale_log2 - base[:, None]), tl.exp2(row_max - base)
             row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
             values = load_columns(v_rows, in_keys, v_dim_stride, 0, V_BLOCK, V_DIM)
-            accumulator = dot(rounded(weights, values.dtype), values, accumulator * decay[:, None])
+            accumulator = add_values(rounded(weights, values.dtype), values, accumulator, decay)
 
     factor, lse = finish_softmax(row_max, row_sum, tl.load(sink + head, has_sink != 0, float("-inf")))
     result = weighted(factor, accumulator)

@@ -4,6 +4,7 @@
 
 #include "ops/decode/hopper/fp8/shared_storage.cuh"
 #include "kernels/mla/accumulator.cuh"
+#include "kernels/mla/carried_sums.cuh"
 
 constexpr int OWN_COLUMNS = LATENT / 64, MMAS = OWN_COLUMNS / 2, WORDS = OWN_COLUMNS / 4;
 constexpr int DEPTH = TILE_ROWS == 64 ? 1 : 2;  // pairs of wgmmas in flight, as far as registers allow
@@ -90,15 +91,19 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
     METHOD void run() {
         for (u32 step = 0, splits = 0;; ++splits) {
             clear();
+            float sums[MMAS * TILE_ROWS / 2];
+            CarriedSums<MMAS, TILE_ROWS / 2> carried{sums};
             for (;; ++step) {
                 const int stage = step % STAGES;
                 shared.weights_ready[stage].wait(step / STAGES);
                 const int flags = shared.meta[stage].tile.flags;
                 if (flags & NO_MORE_TILES) return;
+                carried.before_tile(acc, shared.meta[stage]);
                 add_tile(stage);
                 if (flags & ENDS_SPLIT) break;
                 shared.empty[stage].arrive();
             }
+            carried.add_to(acc);
             const Combine combine{shared.meta[step % STAGES].tile};
             epilogue(shared.meta[step % STAGES], splits);  // the last tile keeps its stage for the metadata
             shared.empty[step++ % STAGES].arrive();
