@@ -73,17 +73,25 @@ struct QkWarpgroup : OnlineSoftmax {
         pin(logits);
     }
 
+    METHOD void restore_shrunk_rows() {
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], shared.shrunk_by[own_row(row_index(i))]);
+    }
+
     // mask_keys(tile, stage) sets the logits of the keys that do not count to -inf.
     template <class MaskKeys>
     METHOD void run(MaskKeys mask_keys) {
         const Factors factors = factors_of(call);
         const float of_queries = query_factor(factors.of_logits), of_products = factors.of_logits / of_queries;
+        bool queries_fit = true;
         for (u32 step = 0, splits = 0;; ++splits) {
             shared.described[step % STAGES].wait(step / STAGES);
             const Tile first = shared.meta[step % STAGES].tile;
             if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive();
-            if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES))
-                stage_queries(call, shared.queries, first, of_queries);
+            if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES)) {
+                queries_fit = stage_queries(call, shared.queries, first, of_queries);
+                if (!queries_fit) stage_shrunk_queries(call, shared, first, of_queries);
+            }
             softmax.start();
             for (;;) {
                 const int stage = step % STAGES;
@@ -92,6 +100,7 @@ struct QkWarpgroup : OnlineSoftmax {
                 shared.described[stage].wait(step / STAGES);
                 const Tile tile = shared.meta[stage].tile;
                 scale_logits(of_products);
+                if (!queries_fit) restore_shrunk_rows();
                 mask_keys(tile, stage);
                 store_weights(tile, shared.meta[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
                 ++step;

@@ -3,11 +3,35 @@
 #include "ops/decode/hopper/fp8/shared_storage.cuh"
 #include "ops/decode/hopper/tile_scheduler.cuh"
 
+constexpr bool CONVERTS_QUERIES = BFLOAT16 && !FP8_QUERIES;
+
 // The power of two that bfloat16 queries are multiplied by, so that a logit, in log2, is a half to a quarter of the
-// product. What float16 then rounds off moves no logit by 2^-12, and only a query 10^4 times a logit overflows it.
+// product. What float16 then rounds off moves no logit by 2^-12. A row that would overflow gets a smaller one.
 DEVICE float query_factor(float logit_factor) {
     const u32 exponent = __float_as_uint(logit_factor) >> 23 & 255;
-    return BFLOAT16 && !FP8_QUERIES ? __uint_as_float(min(exponent + 2, 253u) << 23) : 1.0f;
+    return CONVERTS_QUERIES ? __uint_as_float(min(exponent + 2, 253u) << 23) : 1.0f;
+}
+
+// Of two pairs of bfloat16, half by half. The signs mean nothing.
+DEVICE u32 larger_magnitudes(u32 a, u32 b) {
+    u32 larger;
+    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    return larger;
+}
+
+DEVICE u32 largest_magnitudes(const uint4 (&vectors)[QUERY_CHUNKS]) {
+    u32 largest = 0;
+#pragma unroll
+    for (const uint4& pairs : vectors)
+        largest = larger_magnitudes(
+            largest, larger_magnitudes(larger_magnitudes(pairs.x, pairs.y), larger_magnitudes(pairs.z, pairs.w)));
+    return largest;
+}
+
+// The largest power of two that leaves this pair of bfloat16 below 2^16, where float16 holds them all.
+DEVICE float largest_factor(u32 pair) {
+    const u32 exponent = max(pair >> 7 & 255, pair >> 23 & 255);
+    return __uint_as_float(min(2 * 127 + 15 - exponent, 254u) << 23);
 }
 
 DEVICE u32 as_float16_pair(u32 pair, float factor) {
@@ -26,32 +50,62 @@ DEVICE void store_query_vector(char* block, int row, int vector, uint4 pairs, fl
                                                                           as_float16_pair(pairs.w, factor)};
 }
 
-DEVICE void stage_queries(const Call& call, char* queries, const Tile& tile, float factor) {
-    constexpr int PASSES = TILE_ROWS / PASS_ROWS, AT_ONCE = PASSES > 2 && !FP8_QUERIES ? 2 : PASSES;
+// Eight neighbouring threads take a row.
+DEVICE void load_query_row(uint4 (&vectors)[QUERY_CHUNKS], const QueryRow& row) {
     const u32 vector = threadIdx.x % 8;
+#pragma unroll
+    for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
+        const Element* from = chunk < LATENT / QUERY_COLUMNS ? row.latent + 64 * chunk : row.rope;
+        const bool real = row.real && (8 * chunk + vector) * QUERY_COLUMNS / 8 < WIDTH;
+        vectors[chunk] = load_if(real, reinterpret_cast<const uint4*>(from) + vector);
+    }
+}
+
+DEVICE void store_query_row(char* queries, int row, const uint4 (&vectors)[QUERY_CHUNKS], float factor) {
+#pragma unroll
+    for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
+        char* block = queries + row / 8 * QUERY_GROUP_BYTES + chunk * BLOCK_BYTES;
+        store_query_vector(block, row % 8, threadIdx.x % 8, vectors[chunk], factor);
+    }
+}
+
+// Each row is shrunk only as far as it needs, so that its bits do not depend on the others.
+DEVICE void stage_shrunk_queries(const Call& call, SharedStorage& shared, const Tile& tile, float factor) {
+#pragma unroll 1
+    for (int pass = 0; pass < TILE_ROWS / PASS_ROWS; ++pass) {
+        uint4 vectors[QUERY_CHUNKS];
+        load_query_row(vectors, query_row(call, tile, pass));
+        float row_factor = fminf(factor, largest_factor(largest_magnitudes(vectors)));
+#pragma unroll
+        for (int distance = 1; distance < 8; distance *= 2)
+            row_factor = fminf(row_factor, __shfl_xor_sync(ALL_LANES, row_factor, distance));
+        store_query_row(shared.queries, row_of_pass(pass), vectors, row_factor);
+        const u32 ratio_bits = __float_as_uint(factor) - __float_as_uint(row_factor);  // both are powers of two
+        if (threadIdx.x % 8 == 0)
+            shared.shrunk_by[row_of_pass(pass)] = __uint_as_float(min(ratio_bits, 127u << 23) + (127u << 23));
+    }
+    fence_async_proxy();
+    named_wait(QK_BARRIER, WARPGROUP);
+}
+
+// Returns false if any of them overflowed. `stage_shrunk_queries` must then replace them.
+DEVICE bool stage_queries(const Call& call, char* queries, const Tile& tile, float factor) {
+    constexpr int PASSES = TILE_ROWS / PASS_ROWS, AT_ONCE = PASSES > 2 && !FP8_QUERIES ? 2 : PASSES;
+    u32 largest = 0;
 #pragma unroll 1
     for (int first_pass = 0; first_pass < PASSES; first_pass += AT_ONCE) {
         uint4 vectors[AT_ONCE][QUERY_CHUNKS];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i) {
-            const QueryRow row = query_row(call, tile, first_pass + i);
-#pragma unroll
-            for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
-                const Element* from = chunk < LATENT / QUERY_COLUMNS ? row.latent + 64 * chunk : row.rope;
-                const bool real = row.real && (8 * chunk + vector) * QUERY_COLUMNS / 8 < WIDTH;
-                vectors[i][chunk] = load_if(real, reinterpret_cast<const uint4*>(from) + vector);
-            }
-        }
+        for (int i = 0; i < AT_ONCE; ++i) load_query_row(vectors[i], query_row(call, tile, first_pass + i));
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
-            const int row = row_of_pass(first_pass + i);
-#pragma unroll
-            for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
-                char* block = queries + row / 8 * QUERY_GROUP_BYTES + chunk * BLOCK_BYTES;
-                store_query_vector(block, row % 8, vector, vectors[i][chunk], factor);
-            }
+            store_query_row(queries, row_of_pass(first_pass + i), vectors[i], factor);
+            if constexpr (CONVERTS_QUERIES) largest = larger_magnitudes(largest, largest_magnitudes(vectors[i]));
         }
     }
     fence_async_proxy();
+    if (CONVERTS_QUERIES)  // the vote tells the compiler that a warp agrees
+        return __all_sync(ALL_LANES, !named_wait_any(QK_BARRIER, WARPGROUP, factor > largest_factor(largest)));
     named_wait(QK_BARRIER, WARPGROUP);
+    return true;
 }

@@ -22,5 +22,6 @@ struct SharedStorage {
     Barrier weights_ready[STAGES];  // QK warpgroup to PV warpgroups
     Barrier factors_ready[STAGES];  // QK warpgroup to PV warpgroups, by split
     Barrier empty[STAGES];          // PV warpgroups to producer
+    float shrunk_by[TILE_ROWS];     // what each row of queries was divided by; see queries.cuh
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
