@@ -4,6 +4,7 @@ That is the case for every layer of a step but the first.
 """
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ Signature = tuple[tuple[Any, ...], list[Tensor], list[int]]
 _Allocate = Callable[[], Tensor]
 
 _MOST_KEYS, _MOST_OF_A_KEY = 256, 8
-_PLAIN_TYPES = (type(None), bool, int, float, str)
+_PLAIN_TYPES = (type(None), numbers.Real, str)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -101,7 +102,7 @@ class LaunchCache:
         was_converted = any(given and given != used for given, used in zip(addresses, checked, strict=True))
         launch(checked)
         # A value of any but the plainest types might change unseen, or hide a tensor.
-        if was_converted or any(each not in _PLAIN_TYPES for each in key if isinstance(each, type)):
+        if was_converted or any(not issubclass(each, _PLAIN_TYPES) for each in key if isinstance(each, type)):
             return
         if len(self._launches) >= _MOST_KEYS:
             self._launches.clear()

@@ -140,7 +140,9 @@ def _check_query(
         rope = checks.check_choice(f"kv_cache's width of {width} less kv_lora_rank", width - latent, checks.ROPE_WIDTHS)
         dtypes = (torch.bfloat16, torch.float16) if kv_cache.dtype in checks.FP8_DTYPES else (kv_cache.dtype,)
     else:
-        latent = checks.check_choice("kv_lora_rank of a packed cache", kv_lora_rank, (PACKED_LATENT,))
+        latent = checks.check_choice(
+            "kv_lora_rank of a packed cache", checks.check_kv_lora_rank(kv_lora_rank), (PACKED_LATENT,)
+        )
         rope, dtypes = PACKINGS[layout].rope, (torch.bfloat16, torch.float32)
     return checks.check_absorbed_query(q, latent, rope, dtypes, kv_cache.device)
 
