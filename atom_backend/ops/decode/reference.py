@@ -39,7 +39,7 @@ def decode_reference(
             continue
         positions = torch.arange(length, device=device)
         keys = kv_cache[block_table[row, positions // page_size].long(), positions % page_size].double()
-        keys = keys * (1.0 if kv_scale is None else float(kv_scale))
+        keys *= 1.0 if kv_scale is None else float(kv_scale)
         logits = queries[start:end] @ keys.T * scale  # [new tokens, heads, keys]
         if causal:
             own_positions = torch.arange(length - (end - start), length, device=device)

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from atom_backend.kernels.triton_math import LOG2_E, dot, finish_softmax, lifted, load_rows, merge_weights
+from atom_backend.kernels.triton_math import LOG2_E, dot, finish_softmax, lifted, load_rows, merge_weights, rounded
 from atom_backend.ops.sparse.portable.keys import load_rope, load_values
 from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
@@ -115,7 +115,7 @@ def atom_sparse_portable(
         base = tl.where(new_max == float("-inf"), 0.0, new_max)
         weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(row_max - base)
         row_sum = row_sum * decay + tl.sum(weights, axis=1)
-        weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None])
+        weighted = dot(rounded(weights, values.dtype), values, weighted * decay[:, None])
         row_max = new_max
 
     # Of a token's splits, the first takes the sink.
@@ -128,7 +128,11 @@ def atom_sparse_portable(
         tl.store(partial_out + place[:, None] * LATENT + columns, weighted, real[:, None])
         tl.store(partial_lse + place, row_lse, real)
     else:
-        tl.store((out + token * out_token + head * out_head)[:, None] + columns * out_step, weighted, real[:, None])
+        tl.store(
+            (out + token * out_token + head * out_head)[:, None] + columns * out_step,
+            rounded(weighted, DTYPE),
+            real[:, None],
+        )
         tl.store(lse + token * lse_token + head * lse_head, row_lse, tl.where(real, has_lse, 0) != 0)
 
 
