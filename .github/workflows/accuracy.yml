@@ -1,4 +1,5 @@
-# Runs the accuracy cases on a self-hosted GPU runner. docs/accuracy.md says which event runs what.
+# Runs the kernels' tests and the accuracy cases on a self-hosted GPU runner.
+# docs/accuracy.md says which event runs what.
 name: Accuracy
 
 on:
@@ -54,10 +55,33 @@ jobs:
           esac
           printf 'level=%s\nengines=%s\n' "$level" "$engines" >>"$GITHUB_OUTPUT"
 
-  accuracy:
-    name: ${{ matrix.engine }}
+  kernels:
+    name: Kernel tests
     needs: choose
     if: needs.choose.outputs.level != ''
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 120
+    concurrency:
+      group: kernels-${{ needs.choose.outputs.level }}-${{ github.event.pull_request.number }}
+      cancel-in-progress: ${{ github.event.pull_request != null }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.review.commit_id || github.event.pull_request.head.sha || github.sha }}
+          persist-credentials: false
+      - name: Install atom-backend, and vLLM for its FlashMLA
+        run: |
+          python3 -m venv "$RUNNER_TEMP/kernels"
+          "$RUNNER_TEMP/kernels/bin/pip" install vllm==0.36.0 --editable '.[dev]'
+          echo "$RUNNER_TEMP/kernels/bin" >>"$GITHUB_PATH"
+      - name: Require a GPU, since the tests would fall back on the interpreter
+        run: python -c 'import torch; torch.cuda.init()'
+      - run: exec pytest --quiet --numprocesses 2 --dist loadfile tests/ops tests/runtime tests/serving
+
+  accuracy:
+    name: ${{ matrix.engine }}
+    needs: [choose, kernels] # only so that they do not share a GPU
+    if: ${{ !cancelled() && needs.choose.outputs.level != '' }}
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 720
     concurrency:

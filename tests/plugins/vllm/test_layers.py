@@ -221,7 +221,7 @@ def test_the_merge_is_built_for_the_layers_of_other_backends_too(model):
     class WithStockDraft(Worker):
         def make_layer(self):
             draft = copy.copy(self)
-            draft.v_dim = 80  # no other test builds this width
+            draft.v_dim = 80  # not the target's width
             Worker.make_layer(draft, prefix="draft.layers.0.self_attn", attn_backend=TritonMLABackend)
             return super().make_layer()
 
