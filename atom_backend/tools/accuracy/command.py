@@ -38,7 +38,7 @@ def list_cases(cases: Sequence[Case], console: Console) -> None:
     console.print(table)
 
 
-def _base_url(option: str, url: str | None, key: envs.Text) -> str | None:
+def base_url(option: str, url: str | None, key: envs.Text) -> str | None:
     if url is None:
         return None
     if "@" in url or "?" in url:
@@ -56,7 +56,7 @@ def _base_url(option: str, url: str | None, key: envs.Text) -> str | None:
 
 
 @contextmanager
-def _progress(console: Console, name: str) -> Iterator[Progress]:
+def showing_progress(console: Console, name: str) -> Iterator[Progress]:
     """A spinner on a terminal, and a line now and then in a log."""
     if console.is_terminal:
         with console.status(name) as status:
@@ -118,7 +118,7 @@ def run_cases(
     stock_url: str | None = None,
 ) -> Status:
     """The reports are rewritten after each case, and count those still to come as interrupted."""
-    url, stock_url = _base_url("--url", url, envs.API_KEY), _base_url("--stock-url", stock_url, envs.STOCK_API_KEY)
+    url, stock_url = base_url("--url", url, envs.API_KEY), base_url("--stock-url", stock_url, envs.STOCK_API_KEY)
     if (url or stock_url) and len(cases) > 1:
         raise BadCases(f"a server that is already up fits one case, and {len(cases)} are selected")
     if server_log and not (url and os.path.isfile(server_log)):  # noqa: PTH113  Path's may raise
@@ -143,7 +143,7 @@ def run_cases(
             console.print("Without --server-log nothing shows that atom ran, so the case cannot pass.", soft_wrap=True)
         runner = Runner(output, models or Path(scratch), secrets, url, server_log, stock_url)
         for place, case in enumerate(cases):
-            with _progress(console, case.name) as runner.progress:
+            with showing_progress(console, case.name) as runner.progress:
                 results[place] = runner.run(case, lambda check: _print_check(check, console))
             reported = _report(results, output, console)
             _print_result(results[place], console)

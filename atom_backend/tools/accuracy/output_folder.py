@@ -36,13 +36,13 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def set_aside(folder: Path, coming_cases: Iterable[str], in_use: Path | None = None) -> None:
+def set_aside(folder: Path, coming_cases: Iterable[str], in_use: Path | None = None, also: Iterable[str] = ()) -> None:
     """Moves what the last run wrote, and nothing else: the folder may also hold the user's files."""
     names = set(map(folder_name, coming_cases))
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # there is no report, or it is damaged
         names |= {folder_name(case["name"]) for case in json.loads((folder / "results.json").read_bytes())["cases"]}
     case_folders = [path for path in folder.iterdir() if path.name in names]
-    paths = [folder / name for name in _REPORTS]
+    paths = [folder / name for name in (*_REPORTS, *also)]
     paths += [path for each in case_folders for pattern in _OF_A_CASE for path in each.glob(pattern)]
     paths = [path for path in paths if path.exists() and not (in_use and path.samefile(in_use))]
     if not paths:

@@ -73,7 +73,7 @@ def _junit(results: Sequence[Result]) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _inline(text: str) -> str:
+def as_markdown(text: str) -> str:
     """On one line, with every character that Markdown or HTML acts on escaped."""
     return re.sub(r"([\\`*_\[\]<>|&!#~$@])", r"\\\1", " ".join(printable(text).split()))
 
@@ -87,12 +87,12 @@ def _markdown(results: Sequence[Result]) -> str:
         threshold = f"{'at most' if case.task == 'parity' else 'at least'} {case.threshold:g}"
         baseline = f"{case.baseline.value:g} ({case.baseline.source})" if case.baseline else ""
         cells = case.name, case.model, result.status.label, value, threshold, baseline
-        lines.append(f"| {' | '.join(map(_inline, cells))} |")
+        lines.append(f"| {' | '.join(map(as_markdown, cells))} |")
     for result in results:
-        lines += ["", f"## {_inline(result.case.name)}", ""]
-        lines += [f"- {check.label}, {_inline(check.name)}: {_inline(check.detail)}" for check in result.checks]
+        lines += ["", f"## {as_markdown(result.case.name)}", ""]
+        lines += [f"- {check.label}, {as_markdown(check.name)}: {as_markdown(check.detail)}" for check in result.checks]
         if result.stopped:
-            lines.append(f"- {result.stopped.label}: {_inline(result.reason)}")
+            lines.append(f"- {result.stopped.label}: {as_markdown(result.reason)}")
         if result.log_tail:  # an indented block has no fence that a log could close
             lines += [
                 "",

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 
 from atom_backend import envs
-from atom_backend.tools.accuracy.command import _base_url, _progress
+from atom_backend.tools.accuracy.command import base_url, showing_progress
 from atom_backend.tools.accuracy.output_folder import claimed, set_aside
 from atom_backend.tools.accuracy.processes import interruptible, log_tail, uninterrupted
 from atom_backend.tools.accuracy.reports import printable
@@ -24,7 +24,7 @@ from atom_backend.tools.compare.runner import Runner
 from atom_backend.tools.compare.sides import Launched, Running
 from atom_backend.tools.launch_command import EXAMPLE, BadCommand, read_command
 
-_LOGS = "logs"
+_LOGS, _CLIENT_LOG, _PLOT = "logs", "client.log", "plot.png"
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Options:
 
 
 def _source(options: Options, private: Path) -> Launched | Running:
-    url = _base_url("--url", options.url, envs.API_KEY)
-    stock_url = _base_url("--stock-url", options.stock_url, envs.STOCK_API_KEY)
+    url = base_url("--url", options.url, envs.API_KEY)
+    stock_url = base_url("--stock-url", options.stock_url, envs.STOCK_API_KEY)
     if options.words and not (url or stock_url or options.engine):
         command, logs = read_command(options.words), options.output / _LOGS
         return Launched(command, private, logs, options.together, options.control, options.layers)
@@ -66,7 +66,7 @@ def run_compare(options: Options, console: Console) -> Status:
         comparison, hide = source.comparison(), source.secrets.hide
         try:
             stack.enter_context(claimed(output))
-            set_aside(output, [_LOGS])
+            set_aside(output, [_LOGS], also=[_PLOT, f"{_LOGS}/{_CLIENT_LOG}"])
             write_reports(comparison, output, hide)
         except BlockingIOError:
             raise BadCommand(f"another run is writing to {output}; give this one its own --output") from None
@@ -81,7 +81,7 @@ def run_compare(options: Options, console: Console) -> Status:
             if can_plot and any(load.repeats[STOCK] for load in comparison.loads):
                 from atom_backend.tools.compare.plot import draw
 
-                draw(comparison, hide).savefig(output / "plot.png", dpi=120)
+                draw(comparison, hide).savefig(output / _PLOT, dpi=120)
     console.print(f"The reports and logs are in {output}.", soft_wrap=True)
     return status
 
@@ -95,7 +95,7 @@ def _measure(
     console: Console,
 ) -> Status:
     """Whatever happens, Ctrl-C included, becomes the comparison's status."""
-    hide, log = source.secrets.hide, private / "client.log"
+    hide, log = source.secrets.hide, private / _CLIENT_LOG
 
     def record(name: str, figures: Figures) -> None:
         write_reports(comparison, options.output, hide)
@@ -104,7 +104,7 @@ def _measure(
 
     try:
         with ExitStack() as stack:
-            progress = stack.enter_context(_progress(console, comparison.engine))
+            progress = stack.enter_context(showing_progress(console, comparison.engine))
             with uninterrupted():
                 client = BenchmarkClient(comparison.engine, private, log)
                 stack.enter_context(source.secrets.copying_log(log, options.output / _LOGS / log.name))

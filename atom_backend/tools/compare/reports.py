@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from atom_backend.tools.accuracy.reports import _inline, printable
+from atom_backend.tools.accuracy.reports import as_markdown, printable
 from atom_backend.tools.bench.versions import ENGINES, LIBRARIES, installed_versions
 from atom_backend.tools.compare.results import METRICS, SIDES, Comparison, LoadResult
 
@@ -89,12 +89,19 @@ def _markdown(comparison: Comparison, hide: Hide) -> str:
     versions = installed_versions((comparison.engine, *LIBRARIES))
     lines = [f"# {' against '.join(map(comparison.label, SIDES[::-1]))} in {comparison.engine}", ""]
     if comparison.status != "finished":
-        lines += [f"**{comparison.status.capitalize()}.** {_inline(comparison.reason)}", ""]
+        lines += [f"**{comparison.status.capitalize()}.** {as_markdown(comparison.reason)}", ""]
     for load in comparison.loads:
-        lines += [f"## {_inline(hide(load.name))}", "", _shape(load), "", row(_header(comparison)), row(["---"] * 5)]
-        lines += [*map(row, _rows(load)), "", _inline(hide(_agreement(load))), ""]
+        lines += [
+            f"## {as_markdown(hide(load.name))}",
+            "",
+            _shape(load),
+            "",
+            row(_header(comparison)),
+            row(["---"] * 5),
+        ]
+        lines += [*map(row, _rows(load)), "", as_markdown(hide(_agreement(load))), ""]
     facts = [LEGEND, *_setting(comparison), ", ".join(map(" ".join, versions.items()))]
-    lines += ["## Method", "", *(f"- {_inline(fact)}" for fact in facts), ""]
+    lines += ["## Method", "", *(f"- {as_markdown(fact)}" for fact in facts), ""]
     for side, server in comparison.servers.items():
         lines += [f"{comparison.label(side)}:", *block(server)]
     lines += ["The end of the log:", *block(comparison.log_tail)] if comparison.log_tail else []

@@ -1,9 +1,7 @@
 """Probes for the sparse servers: peaked weights, and SGLang's own kernels run beside ours."""
 
-import collections
 import dataclasses
 import functools
-import statistics
 from unittest import mock
 
 import torch
@@ -48,52 +46,6 @@ def _padded_sink(layer, heads=None):
     if layer._attn_sink_local is None:
         layer._attn_sink_local = pad_heads(layer.attn_sink.data)
     return layer._attn_sink_local
-
-
-class Timed(Peaked):
-    """Replays decode graphs back to back, on the lengths of their last step, so that the host's pace does not count."""
-
-    def prepare(self, is_v4, device):
-        super().prepare(is_v4, device)
-        self._replays, self._kept, replay = collections.Counter(), [], torch.cuda.CUDAGraph.replay
-
-        def counted(graph):
-            self._replays[graph] += 1
-            replay(graph)
-
-        torch.cuda.CUDAGraph.replay = counted
-
-    def keep_busiest_graph(self):
-        """Of those replayed since the last call."""
-        self._kept.append(self._replays.most_common(1)[0][0])
-        self._replays.clear()
-
-    def time_kept_graphs(self):
-        return [statistics.median(_replay_ms(graph) for _ in range(5)) for graph in self._kept]
-
-
-def _replay_ms(graph, count=20):
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()
-    start.record()
-    for _ in range(count):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / count
-
-
-class StockAttention(Timed):
-    """V4 on our top-k alone."""
-
-    def prepare(self, is_v4, device):
-        from sglang.kernels.ops.attention.flash_mla_interface import flash_mla_with_kvcache
-
-        from atom_sglang.models.deepseek_v4 import Backend
-
-        super().prepare(is_v4, device)
-        del Backend._use_sparse_prefill
-        Backend._attend = staticmethod(flash_mla_with_kvcache)
 
 
 class Compared(Peaked):
