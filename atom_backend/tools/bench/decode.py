@@ -200,7 +200,7 @@ EXTEND = Op(
     _CONTENDERS,
 )
 _AGENTS, _TENANTS = "1x64 prefix32768 own1024", "8x16 prefix8192 own2048"
-_WITH_PLAIN = {**_CONTENDERS, "plain": functools.partial(ours, share_prefixes=False)}
+_plain = functools.partial(ours, share_prefixes=False)
 SHARED_PREFIX = Op(
     "shared_prefix",
     (
@@ -211,12 +211,12 @@ SHARED_PREFIX = Op(
         *(f"{model} q1 {batch}" for model in ("fp8 h16", "fp8 h8", "bf16 h128") for batch in (_AGENTS, _TENANTS)),
     ),
     parse_shared_prefix,
-    _WITH_PLAIN,
+    {**_CONTENDERS, "plain": _plain},
     yardsticks=("plain",),
 )
 FORESTS = Op(
     "prefix_forests",
     tuple(f"{'fp8' if seed % 4 == 3 else 'bf16'} h{8 if seed % 3 == 2 else 16} q1 forest{seed}" for seed in range(20)),
     parse_shared_prefix,
-    {OURS: ours, "plain": _WITH_PLAIN["plain"]},
+    {OURS: ours, "plain": _plain},
 )

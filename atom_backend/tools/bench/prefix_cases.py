@@ -53,7 +53,8 @@ def _forest(seed: int) -> list[list[tuple[int, int]]]:
 
     requests, systems = round(2 ** draw.uniform(2, 7.5)), [[run(8, 15)] for _ in range(draw.randint(1, 4))]
     documents = [[*draw.choice(systems), run(9, 15)] for _ in range(draw.randint(1, max(requests // 3, 1)))]
-    kinds, weights = ([[]], systems, documents), [draw.random() / 2, draw.random(), draw.random()]
+    kinds: list[list[list[tuple[int, int]]]] = [[[]], systems, documents]
+    weights = [draw.random() / 2, draw.random(), draw.random()]
     return [[*draw.choice(draw.choices(kinds, weights)[0]), run(6, 13)] for _ in range(requests)]
 
 
