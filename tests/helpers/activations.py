@@ -2,9 +2,13 @@
 
 import functools
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
+
+from tests.helpers import USERS_ENVIRONMENT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORED = Path(__file__).parents[1] / ".activations" / "smollm2.pt"  # git ignores it; copy it to a host without network
@@ -61,10 +65,8 @@ KINDS = (dominant_first_token, outlier_channels, values_with_mean, large_logits,
 @functools.cache
 def _trained_activations():
     if not STORED.exists():
-        STORED.parent.mkdir(exist_ok=True)
-        unfinished = STORED.with_suffix(f".{os.getpid()}")
-        torch.save(_run_model(), unfinished)
-        unfinished.replace(STORED)
+        # In a process of its own, since vLLM's tests put this one in Hugging Face's offline mode.
+        subprocess.run([sys.executable, "-m", __name__], env=USERS_ENVIRONMENT, cwd=STORED.parents[2], check=True)
     return torch.load(STORED)
 
 
@@ -86,3 +88,10 @@ def _run_model():
     with torch.no_grad():
         model(tokens, use_cache=False)
     return [torch.cat([seen[layer][side] for layer in _LAYERS], dim=1).bfloat16() for side in (0, 1)]
+
+
+if __name__ == "__main__":
+    STORED.parent.mkdir(exist_ok=True)
+    unfinished = STORED.with_suffix(f".{os.getpid()}")
+    torch.save(_run_model(), unfinished)
+    unfinished.replace(STORED)
