@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from atom_backend.tools.accuracy.clients import RequestFailed, SglangClient
+from tests.helpers.selection import in_full
 from tests.helpers.servers import random_prompts
 from tests.plugins.sglang.servers import ATOM, FP8, NO_GRAPHS, STOCK, CpuServer, eagle, most_chunks
 
@@ -110,6 +111,7 @@ def test_eagle_drafts_verifies_and_extends_with_and_without_graphs(small_model, 
         assert counts["accepted"] >= counts["drafted"] / 3 > 0
 
 
+@pytest.mark.full
 def test_an_mtp_layer_drafts_on_atom_for_a_stock_target(small_model, tmp_path):
     drafts = [*eagle(small_model, own_draft=False), "--speculative-draft-attention-backend", "atom"]
     with serving(small_model, tmp_path, *STOCK, *drafts, *NO_GRAPHS) as server:
@@ -124,7 +126,9 @@ def test_an_fp8_cache_is_written_and_read_in_both_forms(small_model, tmp_path):
     assert "fp8 cache" in server.log_path.read_text()
 
 
-@pytest.mark.parametrize(("phase", "kernels"), [("decode", {"decode"}), ("prefill", {"decode", "prefill", "merge"})])
+@pytest.mark.parametrize(
+    ("phase", "kernels"), [("decode", {"decode"}), in_full("prefill", {"decode", "prefill", "merge"})]
+)
 def test_one_phase_can_be_ours_and_the_other_stock(small_model, tmp_path, phase, kernels):
     with serving(small_model, tmp_path, *STOCK, f"--{phase}-attention-backend", "atom") as server:
         counts = served(server, [LONG])

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from atom_vllm.models import deepseek_v32
+from tests.helpers.cold_start import forget_kernels
 from tests.helpers.common import new_builds
 from tests.plugins.vllm import without_gpu
 from tests.plugins.vllm.sparse_worker import V32Worker, sparse_config
@@ -23,6 +24,7 @@ class Rank(V32Worker):
 def shapes_of_calls(config, rank):
     """(tokens, heads) of each call in a step with a decode, a short prompt and the end of a long one."""
     torch.manual_seed(0)
+    forget_kernels()
     worker = Rank(config, cached={0: 200, 1: 300})
     worker.layer.q_b_proj.weight.data.mul_(-1 if rank else 1)  # so that the ranks' heads differ
     with new_builds() as built, mock.patch.object(deepseek_v32, "sparse_mla", wraps=deepseek_v32.sparse_mla) as attend:
