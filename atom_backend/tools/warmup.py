@@ -25,7 +25,7 @@ from atom_backend.serving.models import SPARSE_FAMILIES
 from atom_backend.serving.plans import DecodePlans, DecodeShape
 from atom_backend.serving.support import Support
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.float16}
 _CARDS = {
     "a100": "sm_80",
     "l40s": "sm_89",
@@ -54,7 +54,7 @@ def read_config(model: str) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
         return {**config, **(config.get("text_config") or {})}
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise CannotWarmUp(f"{path} is not a model's config: {error}") from None
 
 
@@ -66,13 +66,15 @@ def _size(config: dict[str, Any], name: str) -> int:
 
 
 def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.device) -> ServingConfig:
-    dtype = dtype.lower() if dtype.lower() != "auto" else config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    if (dtype := dtype.lower()) == "auto":
+        dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
     if dtype not in _DTYPES:
-        raise CannotWarmUp(f"the dtype is {dtype}; give --dtype {' or '.join(_DTYPES)}")
+        raise CannotWarmUp(f"the dtype is {dtype}; give --dtype bfloat16 or float16")
     attention = next((each.sparse for each in SPARSE_FAMILIES if each.model_type == config.get("model_type")), None)
     has_fixed_sizes = attention is not None and attention.always_packed  # by its cache format
+    names = config.get("architectures")
     known: dict[str, Any] = {
-        "model": (config.get("architectures") or ["this model"])[0],
+        "model": names[0] if names and isinstance(names, list) else "this model",
         "model_type": config.get("model_type", ""),
         "sparse": has_fixed_sizes or bool(config.get("index_topk")),
         "dtype": _DTYPES[dtype],
@@ -118,7 +120,7 @@ def _prepare_folders() -> list[Path]:
     for folder in folders:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
+        if not os.access(folder, os.W_OK) or not folder.is_dir():
             raise CannotWarmUp(f"cannot write to {folder}; TRITON_CACHE_DIR and XDG_CACHE_HOME move the caches")
     return folders
 

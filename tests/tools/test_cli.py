@@ -1,13 +1,22 @@
 """What all commands share, and the spellings of their options."""
 
+import json
 import re
 from importlib import metadata
 
 import pytest
+import torch
 
 from atom_backend.tools.bench.runner import OPS
 
 COMMANDS = ["check", "accuracy", "warmup", "bench", "tune"]
+SIZES = {
+    "num_attention_heads": 16,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
 
 
 def test_the_version_is_the_packages(command):
@@ -45,3 +54,35 @@ def test_warmup_takes_the_engines_spellings(command, monkeypatch, option):
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # which the command removes
     monkeypatch.setattr("atom_backend.tools.warmup.run_warmup", lambda *_, **options: asked.update(options))
     assert command("warmup", "model", option, 8).exit_code == 0 and asked["tp"] == 8
+
+
+@pytest.fixture
+def warm_up(command, monkeypatch, tmp_path):
+    """Returns the result, and the dtype of each build that was asked for."""
+    dtypes = []
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # which the command removes
+    monkeypatch.setattr("atom_backend.tools.warmup.build_kernels", lambda serving, *_: dtypes.append(serving.dtype))
+
+    def run(config, *options):
+        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(SIZES | config))
+        return command("warmup", tmp_path, "--gpu", "h200", *options), dtypes
+
+    return run
+
+
+def test_half_is_float16_as_in_the_engines(warm_up):
+    result, dtypes = warm_up({"architectures": 5}, "--dtype", "half")
+    assert (result.exit_code, dtypes) == (0, [torch.float16])
+
+
+@pytest.mark.parametrize("config", ["[" * 100_000, {"dtype": ["bfloat16"]}], ids=["nested", "list"])
+def test_a_malformed_config_gets_one_line(warm_up, config):
+    result, _ = warm_up(config)
+    assert result.exit_code == 2 and re.fullmatch(r"Error: .*\n", result.output)
+
+
+def test_a_folder_that_cannot_be_looked_at_gets_one_line(command, warm_up, monkeypatch, tmp_path):
+    folder = tmp_path / ("x" * 300)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+    for result in warm_up({})[0], command("tune", "--plot", folder / "plot.png"):
+        assert result.exit_code == 2 and re.fullmatch(r"Error: cannot write to .*\n", result.output)

@@ -64,11 +64,12 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def _files_at(place: Path) -> list[Path]:
-    """macOS puts a `._NAME` beside each file that it copies."""
+    """macOS puts a `._NAME` beside each file that it copies, and Emacs a `.#NAME` beside one being edited."""
     try:
         if not place.is_dir():
             return [place]
-        paths = [path for path in place.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[:2] != "._"]
+        files = (path for path in place.iterdir() if not path.name.startswith(("._", ".#")))
+        paths = [path for path in files if path.suffix.lower() in _SUFFIXES]
     except OSError as error:
         raise BadCases(f"{place}: {error.strerror}") from None
     if not paths:

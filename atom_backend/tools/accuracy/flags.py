@@ -12,11 +12,13 @@ from atom_backend.tools.accuracy.yaml_files import Folded, read_yaml
 
 # shlex knows no line continuation, and would take a `#` inside a word for a comment and drop the rest of the line.
 _SHELL_SYNTAX = re.compile(
-    r"""(?<!\S)(?P<comment>\#.*)
+    r"""(?<!\S)(?<!\S\\\n)(?P<comment>\#.*)
     | (?<!\S)\\(?!\S) | \\\n  # a continuation, also where YAML has joined its lines
     | (?P<quoted>'[^']*' | "(?:\\[\s\S]|[^"\\])*" | (?:\\[ \t])+\#* | \\.)""",
     re.VERBOSE,
 )
+# Also vLLM's short ones, such as -tp and -O3. A longer word after one dash may be a key.
+_FLAG = re.compile(r"--|-[A-Za-z]{1,3}\d?(?:[=.]|\Z)")
 
 
 def split_words(text: str) -> list[str]:
@@ -33,7 +35,7 @@ def read_flags(words: Sequence[str]) -> dict[str, list[str]]:
     """Each flag's values, in order. Those in a `--config` file come first."""
     flags, values = dict[str, list[str]](), list[str]()
     for word in words:
-        if word.startswith("--"):
+        if _FLAG.match(word):
             flag, equals, value = word.partition("=")
             values = flags.setdefault(flag.replace("_", "-"), [])
             values += [value] if equals else []

@@ -81,7 +81,7 @@ def read_yaml(path: Path, loader: type[yaml.BaseLoader] = TextLoader) -> Any:
         with path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)
         if len(raw) > MOST_BYTES:
-            raise BadYaml(f"{path}: {_TOO_LARGE}")
+            raise yaml.MarkedYAMLError(problem=_TOO_LARGE)
         return _only_document(loader(raw))
     except OSError as error:
         raise BadYaml(f"{path}: {error.strerror}") from None
@@ -92,5 +92,7 @@ def read_yaml(path: Path, loader: type[yaml.BaseLoader] = TextLoader) -> Any:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; text that holds ': ' goes on lines of its own, after >-" if "mapping values" in str(error) else ""
         raise BadYaml(f"{path}{place}: {error.problem}{hint}") from None
+    except (ValueError, OverflowError) as error:  # the scanner's, for an escape that is no character
+        raise BadYaml(f"{path}: holds an escape or a number that is out of range ({error})") from None
     except RecursionError:
         raise BadYaml(f"{path}: {_TOO_DEEP}") from None

@@ -79,6 +79,8 @@ def _check_plot(path: Path) -> None:
         raise CannotRun("--plot needs matplotlib: pip install 'atom-backend[plot]'") from error
     except ValueError as error:
         raise CannotRun(str(error)) from error
+    except OSError as error:
+        raise CannotRun(f"cannot write to {path}: {error.strerror}") from error
 
 
 def _destination(folder: Path, processor: Processor, console: Console) -> tuple[Path, TuningTable | None]:

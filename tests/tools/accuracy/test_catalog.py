@@ -110,6 +110,7 @@ def test_another_encoding_is_refused_with_its_line(tmp_path):
     [
         "--a my\\ dir --b my\\ \\ #dir",
         "--a b#c --d '#e' \"f #g\" \\#h ''#i",
+        "--a b\\\n#c --d \\\n#e",
         "--a 1 # it's --b\n--c 'x\\ y'",
         "--a 1\\\n  --b x\\\ny \"z\\\nz\" 'w\\\nw' \\\\",
     ],
@@ -117,6 +118,17 @@ def test_another_encoding_is_refused_with_its_line(tmp_path):
 def test_flags_are_split_as_a_shell_splits_them(text):
     printed = subprocess.check_output(["bash", "-c", f"words=({text}\n); printf '%s\\0' \"${{words[@]}}\""], text=True)
     assert split_words(text) == printed.split("\0")[:-1]
+
+
+def test_a_short_flag_ends_the_values_of_the_one_before():
+    flags = read_flags(["--api-key", "-hush", "-tp", "2", "--seed", "-1", "-O3"])
+    assert flags == {"--api-key": ["-hush"], "-tp": ["2"], "--seed": ["-1"], "-O3": []}
+
+
+@pytest.mark.parametrize("escape", ["\\U00110000", "\\UFFFFFFFF"])
+def test_an_escape_that_is_no_character_is_refused(tmp_path, escape):
+    with pytest.raises(BadCases, match="out of range"):
+        read(tmp_path, TEXT.replace("./weights", f'"{escape}"'))
 
 
 def test_a_lists_item_may_start_with_a_hash(tmp_path):
@@ -152,6 +164,7 @@ def test_a_folder_needs_no_slash_and_may_come_from_a_mac(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
     (tmp_path / "mine" / "a.yaml").write_text(TEXT)
     (tmp_path / "mine" / "._a.yaml").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X\xff")
+    (tmp_path / "mine" / ".#a.yaml").symlink_to("editor@host.1")
     assert names("mine") == names("mine/") == ["mine"] and names("vllm-v3") == ["vllm-v3"]
 
 
