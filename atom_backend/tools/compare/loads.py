@@ -1,6 +1,7 @@
 """The traffic that a server is given: three standard loads of random tokens, or the operator's own prompts."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -115,8 +116,8 @@ def _answer_within(room: int, output_tokens: int) -> int:
 def choose_load(name: str, concurrency: int | None = None, requests: int | None = None) -> Load:
     if load := LOADS.get(name.strip().lower()):
         return replace(load, concurrency=concurrency or load.concurrency, requests=requests or load.requests)
-    path = Path(name).expanduser()
-    if not path.is_file():
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  Path's raises for an unknown user
+    if not os.path.isfile(path):  # noqa: PTH113  Path's raises for a folder that cannot be read
         raise BadLoad(f"--load is {name!r}, which is no file and none of {', '.join(LOADS)}")
     return FileLoad(name, tuple(_read_requests(path)[:requests]), concurrency or _CONCURRENCY)
 
@@ -137,7 +138,7 @@ def _read_requests(path: Path) -> list[Request]:
             requests += [_request(json.loads(line))] if line.strip() else []
         except json.JSONDecodeError as error:
             raise BadLoad(f"{path}, line {number}: give one JSON object on each line ({error.msg})") from None
-        except BadLoad as error:
+        except (ValueError, RecursionError) as error:
             raise BadLoad(f"{path}, line {number}: {error}") from None
     if not requests:
         raise BadLoad(f"{path} holds no prompt")
