@@ -1,6 +1,6 @@
 """A record for each family of models. The support check, warm-up, the random models and docs/support.md read them.
 
-A new sparse model needs a record here, the module that the record names in each plugin, and an accuracy case.
+"Adding a model" in CONTRIBUTING.md lists what a new sparse model needs besides its record.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ class SparseAttention:
     module: str  # its name in each plugin's `models` package
     packed_format: str  # the `kv_format` of its packed fp8 cache
     always_packed: bool = False  # it has no 16-bit cache
-    expands_short_prompts: bool = True  # one that top-k keeps whole takes the expanded form
+    expands_short_prompts: bool = True  # a prompt so short that top-k keeps every key takes the expanded form
     shards_queries: bool = True  # a rank may attend its share of a prefill with every rank's heads
     window: int = 0  # the latest tokens, which every query attends to beside its picks
     unindexed_ratio: int = 0  # of a compressed cache whose every entry a query attends to

@@ -1,4 +1,4 @@
-"""Which requests take the decode kernel, and the plans that serve them."""
+"""The shape of a layer's decode calls, and the plans that serve them."""
 
 import functools
 import logging

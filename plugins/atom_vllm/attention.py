@@ -85,7 +85,7 @@ class AtomAttention(MLACommonImpl):
         if self.dcp_world_size > 1:
             return 1  # a rank's share of the keys does not tell which of them each of several tokens may see
         longest: int = _LONGEST_ABSORBED_FP8 if self._fp8_cache else _LONGEST_ABSORBED
-        # Where a prompt is cut into chunks depends on its neighbours, and only one kernel for all hides the cuts.
+        # A prompt's chunks depend on the rest of the batch, so batch invariance needs one kernel for every length.
         # vLLM's own expanded form leaves out an adapter on `kv_b_proj`.
         loses_adapters = config.lora_config and not names.is_atom(config.attention_config.mla_prefill_backend)
         if envs.VLLM_BATCH_INVARIANT or loses_adapters:

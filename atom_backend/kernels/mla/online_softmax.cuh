@@ -1,4 +1,4 @@
-// The online softmax: masks a tile's logits, turns them into weights, and ends each split with its rows' LSE.
+// The online softmax: scales a tile's logits, turns them into weights, and ends each split with its rows' LSE.
 
 #include "kernels/mla/row_stats.cuh"
 

@@ -40,12 +40,12 @@ struct alignas(16) StageMeta {
     Element* out[TILE_ROWS];  // and where it goes; null for padding
     int has_decay[QK_WARPS];  // by warp
 #if BATCH_INVARIANT
-    float lse[TILE_ROWS];    // from the QK warpgroup, which runs ahead while the PV warpgroups still read the ring
+    float lse[TILE_ROWS];    // from the QK warpgroup, which runs ahead while the PV ones still read partial results
     u32 largest[TILE_ROWS];  // among the PV warpgroups; the QK warpgroup clears it
 #endif
 };
 
-// Where the narrow softmax's warps exchange their row maxima and sums.
+// Where the QK warps exchange their row maxima and sums, unless the variant is WIDE.
 struct SoftmaxScratch {
     float warp_maxes[QK_WARPS][TILE_ROWS], warp_sums[QK_WARPS][TILE_ROWS], row_maxes[TILE_ROWS];
 };

@@ -1,5 +1,7 @@
 """Decode's split-KV scheduler: shares a step's keys among a fixed number of workers, on the device.
 
+A *worker* is the blocks, one to four, that walk the same keys. Their query rows make a *group*; see layout.py.
+
 A *work item* is one group of a request's query rows against all of that request's keys, which come in *tiles*. Laid
 end to end, the items form a line, and worker w takes the stretch from *boundary* w to w + 1. A boundary is 5 numbers:
 
@@ -22,12 +24,12 @@ from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 
 TILE_KEYS = tl.constexpr(64)
-BOUNDARY_INTS = tl.constexpr(8)  # invariant.py uses the last three
-BUNDLED_REQUESTS = tl.constexpr(5)  # otherwise this one is above 0 if `request` is a place among bundles' members
+BOUNDARY_INTS = tl.constexpr(8)  # the five above, and three more that invariant.py uses
+BUNDLED_REQUESTS = tl.constexpr(5)  # here the sixth is above 0 if `request` is a place among bundles' members
 PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
 REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
-# What counts of a request, so that no sum can wrap. The worker that gets the end of a larger one takes all the rest.
+# Caps on a request's counts, so that no sum can wrap. The worker that gets the end of a larger one takes all the rest.
 _MOST_ITEMS, _MOST_TILES = tl.constexpr(2**14), tl.constexpr(2**24)
 _QUOTAS = tl.constexpr(8)  # split sizes tried for an aligned schedule
 _WHOLE = tl.constexpr(2**30)  # a split size that leaves every work item whole

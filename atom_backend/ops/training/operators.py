@@ -13,7 +13,7 @@ from atom_backend.runtime import checks
 def check_packed(q: Tensor, k: Tensor, v: Tensor) -> None:
     checks.check_qkv(q, k, v)
     for name, tensor in (("q", q), ("v", v)):
-        if tensor.shape[2] % 8:  # the backward reads rows in pieces of 16 bytes
+        if tensor.shape[2] % 8:  # the backward reads rows 16 bytes at a time
             raise ValueError(f"{name}'s head size is {tensor.shape[2]}; supported: multiples of 8")
 
 

@@ -17,7 +17,7 @@ from atom_backend.tools.bench.topk_scores import DISTRIBUTIONS
 
 PAGE_SIZE, CONTEXT_TOKENS = 64, 163_840
 JUDGED_ROWS = 128  # spread over the batch
-ANY_TIES = math.inf  # as a contender's slack: it may pick any of the scores that tie at the cut
+ANY_TIES = math.inf  # as a contender's slack: it may pick any of the scores that tie for k-th place
 
 
 @dataclass(frozen=True)

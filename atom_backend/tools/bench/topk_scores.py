@@ -6,7 +6,7 @@ import torch
 
 
 def _mostly_zeros(normal: torch.Tensor, k: int) -> torch.Tensor:
-    """About k / 4 positive scores in a row, so that the cut falls among the zeros, as it does in real indexers."""
+    """About k / 4 positive scores in a row, so that the k-th largest is a zero, as it is in real indexers."""
     share = min(k / (4 * max(normal.shape[-1], 1)), 0.25)
     return (normal + float(torch.special.ndtri(torch.tensor(share)))).relu_()
 

@@ -3,7 +3,8 @@
 //
 //     producer --loaded--> QK warpgroup --weights_ready--> two PV warpgroups --empty--> producer
 //
-// Grid: (workers, row tiles of a group).
+// Grid: (workers, row tiles of a group). `run_roles` in block.cuh starts the roles, whose main loop is in kernels/mla/.
+// Each namespace gets its own copy of the headers, under its own macros: see `read_source` in runtime/nvrtc.py.
 
 #include "kernels/wgmma.cuh"
 #include "ops/decode/hopper/call.cuh"

@@ -17,7 +17,7 @@ struct alignas(16) Member {
     int request, table_row, first_tile, end_tile;
 };
 
-// Its place on the line alone.
+// Reads only a boundary's request, group and tile.
 DEVICE Boundary load_place(const Boundary* boundary) {
     const int4 fields = load_four_now(boundary);
     return {fields.x, fields.y, fields.z};

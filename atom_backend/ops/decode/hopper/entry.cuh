@@ -4,7 +4,7 @@
 DEVICE void run_block(const DecodeCall& call) {
     plain::set_up_block(call);
     wait_for_previous_kernel();
-    let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own
+    let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own wait
 #if SHARES_PREFIXES
     if (bundled_requests(call)) {
         plain::retire_block();

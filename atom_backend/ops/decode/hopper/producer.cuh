@@ -1,4 +1,4 @@
-// The producer brings in the block's keys and queries.
+// The producer brings in the block's keys and queries, each in the two parts of kernels/mla/shared_storage.cuh.
 
 #include "kernels/mla/copies.cuh"
 #include "ops/decode/hopper/tile_scheduler.cuh"
@@ -33,7 +33,7 @@ struct Producer {
     METHOD int stage() const { return u32(steps) % STAGES; }
     METHOD void wait_until_empty(int part) { shared.empty[stage()][part].wait(u32(steps) / STAGES - 1); }
 
-    // The description travels with the front.
+    // Hands the other roles the `Tile` record, under the barrier of the keys' FRONT part.
     METHOD void describe(const Tile& tile) {
         if (threadIdx.x == 0) {
             shared.meta[stage()].tile = tile;

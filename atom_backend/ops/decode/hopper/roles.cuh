@@ -16,7 +16,7 @@ template <class Visit>
 DEVICE void for_each_barrier(SharedStorage& shared, Visit visit) {
     if (threadIdx.x > 0) return;
     for (int stage = 0; stage < STAGES; ++stage) {
-        visit(shared.loaded[stage][FRONT], WARPGROUP + 1);  // each thread's copies, and the description
+        visit(shared.loaded[stage][FRONT], WARPGROUP + 1);  // each thread's copies, and the tile's `Tile` record
         visit(shared.loaded[stage][BACK], WARPGROUP);
         visit(shared.weights_ready[stage], QK_THREADS);
         visit(shared.factors_ready[stage], QK_THREADS);

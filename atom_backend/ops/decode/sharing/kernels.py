@@ -167,7 +167,7 @@ def atom_decode_prefix_bundle(
     plain_cost, pays = tl.sum(tiles).to(tl.float32), tl.min(common) != _UNFIT
     pays &= tl.sum(common) > step_cost
     if pays:
-        # A cut makes the next bundle load the common tiles again. Each bundle takes the size that costs a member least.
+        # Each new bundle loads the common tiles again, and takes the size that costs a member least.
         end, least, joined = place + 1, tl.full([MOST_REQUESTS], float("inf"), tl.float32), place < requests
         for size in tl.static_range(1, MOST_MEMBERS + 1):
             joined &= tl.zeros_like(place) + size <= most_members
