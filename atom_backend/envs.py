@@ -63,8 +63,8 @@ SELF_CHECK = Choice(
     "ATOM_SELF_CHECK", _SWITCH, default="0", meaning="the self-check runs on a tested engine release and GPU too"
 )
 TUNING_DIR = Text("ATOM_TUNING_DIR", "the folder of the user's tuning tables, by default under their config folder")
-API_KEY = Text("ATOM_API_KEY", "the key of the server at the accuracy command's --url")
-STOCK_API_KEY = Text("ATOM_STOCK_API_KEY", "the key of the server at the accuracy command's --stock-url")
+API_KEY = Text("ATOM_API_KEY", "the key of the server at --url, for `accuracy` and `compare`")
+STOCK_API_KEY = Text("ATOM_STOCK_API_KEY", "the key of the server at --stock-url, for `accuracy` and `compare`")
 
 _KERNELS_KEY = KERNELS.name.encode()
 

@@ -5,7 +5,8 @@
 #include "ops/decode/hopper/call.cuh"
 
 // For a request whose rows start at `first_row` of the tile, which may lie before it.
-DEVICE void mask_by_position(const DecodeCall& call, float (&logits)[LOGITS], const Tile& tile, int first_row, int tokens) {
+DEVICE void mask_by_position(const DecodeCall& call, float (&logits)[LOGITS], const Tile& tile, int first_row,
+                             int tokens) {
     const int seen_by_all = call.causal ? tile.length - tokens + 1 : tile.length;
     if (tile.first_key + TILE_KEYS <= seen_by_all) return;
 #pragma unroll

@@ -70,7 +70,9 @@ DEVICE TmaPass tma_pass(const DecodeCall& call, const Pages& pages, const Tile& 
 // `load_split` takes a whole split, or one range of a bundle's.
 constexpr int ENDS_LOAD = BUNDLED ? int(ENDS_RANGE) : int(ENDS_SPLIT);
 
-DEVICE void mark_last(Tile& tile) { tile.flags |= BUNDLED && tile.flags & IN_LAST_RANGE ? ENDS_LOAD | ENDS_SPLIT : ENDS_LOAD; }
+DEVICE void mark_last(Tile& tile) {
+    tile.flags |= BUNDLED && tile.flags & IN_LAST_RANGE ? ENDS_LOAD | ENDS_SPLIT : ENDS_LOAD;
+}
 
 DEVICE void advance(Tile& tile) {
     tile.flags &= ~(STARTS_SPLIT | BY_TMA);
