@@ -71,7 +71,7 @@ def test_a_plans_members():
     [
         ("check", [], "--engine"),
         ("accuracy", [-1], "--level --engine --list --output --models --url --server-log --stock-url"),
-        ("warmup", [1], "--tp --dtype --kv-cache-dtype --batch-invariant --gpu"),
+        ("warmup", [-1], "--tp --dtype --kv-cache-dtype --batch-invariant --gpu"),
         ("bench", [-1], "--case --filter --json --host-time"),
         ("tune", [], "--heads --cache --plot --fresh --show"),
     ],

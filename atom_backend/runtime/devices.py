@@ -30,6 +30,11 @@ class Processor:
         return self.backend == "cuda" and self.arch == 90
 
     @property
+    def capability(self) -> tuple[int, int]:
+        """As torch reports it: (9, 0) for sm_90, and (9, 4) for gfx942."""
+        return divmod(self.arch if isinstance(self.arch, int) else int(self.arch[3:-1]), 10)
+
+    @property
     def has_dependent_launch(self) -> bool:
         """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
         return self.backend == "cuda" and int(self.arch) >= 90

@@ -12,6 +12,7 @@ import typer
 from atom_backend import envs
 from atom_backend.tools.compare.cli import compare
 from atom_backend.tools.console import open_console
+from atom_backend.tools.explain.cli import explain
 
 app = typer.Typer(
     help="Check and time the MLA attention kernels on this machine.",
@@ -122,7 +123,13 @@ def accuracy(
 
 @app.command()
 def warmup(
-    model: Annotated[str, typer.Argument(help="A model's folder, its config.json, or its name on the Hub.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL | -- COMMAND",
+            help="A model's folder, its config.json, or its name on the Hub; or the server's command line.",
+        ),
+    ],
     tp: Annotated[
         int,
         typer.Option(
@@ -144,13 +151,21 @@ def warmup(
 ) -> None:
     """Build a model's kernels into the disk caches ahead of time, as for a container image."""
     os.environ.pop("TRITON_INTERPRET", None)
-    from atom_backend.tools.warmup import CannotWarmUp, run_warmup
+    from atom_backend.tools.gpus import UnknownGpu
+    from atom_backend.tools.launch_command import BadCommand, read_command
+    from atom_backend.tools.warmup import CannotWarmUp, is_command, run_warmup, run_warmup_for_command
 
+    console = open_console()
     try:
-        run_warmup(
-            model, open_console(), tp=tp, dtype=dtype, cache=kv_cache_dtype, gpu=gpu, batch_invariant=batch_invariant
-        )
-    except CannotWarmUp as error:
+        if not is_command(words):
+            run_warmup(
+                words[0], console, tp=tp, dtype=dtype, cache=kv_cache_dtype, gpu=gpu, batch_invariant=batch_invariant
+            )
+        elif (tp, dtype, kv_cache_dtype, batch_invariant) == (1, "auto", "auto", False):
+            run_warmup_for_command(read_command(words), console, gpu)
+        else:
+            _refuse("give one model, or only --gpu and then -- before the server's command, which settles the rest")
+    except (CannotWarmUp, BadCommand, UnknownGpu) as error:
         _refuse(" ".join(str(error).split()))  # the Hub's errors have several lines
 
 
@@ -227,3 +242,4 @@ def tune(
 
 
 app.command()(compare)
+app.command()(explain)

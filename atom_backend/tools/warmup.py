@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,22 +20,19 @@ from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.ops.topk.warmup import warm_up_topk
 from atom_backend.runtime import builds
 from atom_backend.runtime.caches import nvrtc_cache_folder
-from atom_backend.runtime.devices import Processor, building_for, hopper_tier_allowed, processor_of
-from atom_backend.runtime.platforms import PLATFORMS, fp8_dtype
+from atom_backend.runtime.devices import building_for, hopper_tier_allowed, processor_of
+from atom_backend.runtime.platforms import fp8_dtype
 from atom_backend.serving.config import ServingConfig
+from atom_backend.serving.dry_run import ServedModel
 from atom_backend.serving.models import SPARSE_FAMILIES
 from atom_backend.serving.plans import DecodePlans, DecodeShape
 from atom_backend.serving.support import Support
+from atom_backend.tools.explain.engine_process import ask_engine
+from atom_backend.tools.gpus import choose_gpu
+from atom_backend.tools.launch_command import LaunchCommand
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.float16}
-_CARDS = {
-    "a100": "sm_80",
-    "l40s": "sm_89",
-    **dict.fromkeys(("h100", "h200", "h800", "h20", "gh200"), "sm_90"),
-    "b200": "sm_100",
-    **dict.fromkeys(("mi300x", "mi325x"), "gfx942"),
-    **dict.fromkeys(("mi350x", "mi355x"), "gfx950"),
-}
+_BUILD_SETTINGS = ("ATOM_", "TRITON_CACHE_DIR", "XDG_CACHE_HOME")
 
 
 class CannotWarmUp(ValueError):
@@ -125,30 +124,41 @@ def _prepare_folders() -> list[Path]:
     return folders
 
 
-def _platform(gpu: str) -> Processor:
-    name = gpu.lower()
-    if (platform := _CARDS.get(name, name)) not in PLATFORMS:
-        raise CannotWarmUp(f"--gpu is {gpu!r}; supported values are {', '.join((*PLATFORMS, *_CARDS))}")
-    return PLATFORMS[platform]
+def is_command(words: Sequence[str]) -> bool:
+    """A command may also come as one quoted text, and a model's path may hold spaces."""
+    return len(words) > 1 or bool(re.search(r"(?:vllm|sglang)\S*\s+(?:serve\s|[\\-])", words[0]))
 
 
 def run_warmup(
     model: str, console: Console, *, tp: int, dtype: str, cache: str, gpu: str | None, batch_invariant: bool
 ) -> None:
-    if gpu is None and not torch.cuda.is_available():
-        raise CannotWarmUp(f"there is no GPU here; name the one to build for with --gpu: {', '.join(PLATFORMS)}")
-    target = None if gpu is None else _platform(gpu)
-    config = read_config(model)
-    heads, left_over = divmod(_size(config, "num_attention_heads"), tp)
-    if left_over or not heads:
-        raise CannotWarmUp(f"--tp {tp} does not divide the model's {config['num_attention_heads']} heads")
-    device = torch.device("cpu") if target else torch.device("cuda", torch.cuda.current_device())
-    with building_for(target) if target else nullcontext():
-        serving, folders = describe(config, dtype, cache, device), _prepare_folders()
-        index_topk = _size(config, "index_topk") if serving.sparse else 0
-        console.print(f"Building for {heads} heads of {serving.model} on {processor_of(device).name}.")
-        with console.status("compiling"):
-            build_kernels(serving, heads, tp, index_topk, batch_invariant, device)
+    processor, config = choose_gpu(gpu), read_config(model)
+    heads = _size(config, "num_attention_heads")
+    if heads % tp or not heads:
+        raise CannotWarmUp(f"--tp {tp} does not divide the model's {heads} heads")
+    with building_for(processor):
+        serving = replace(describe(config, dtype, cache, torch.device("cpu")), batch_invariant=batch_invariant)
+    _build([ServedModel(serving, heads, tp, _size(config, "index_topk") if serving.sparse else 0)], console, gpu)
+
+
+def run_warmup_for_command(command: LaunchCommand, console: Console, gpu: str | None) -> None:
+    """For the target and its draft, with the command's own settings of atom and of the caches."""
+    findings = ask_engine(command, choose_gpu(gpu))
+    if findings.reasons:
+        raise CannotWarmUp(". ".join(findings.reasons))
+    os.environ |= {name: value for name, value in command.environment.items() if name.startswith(_BUILD_SETTINGS)}
+    _build(findings.models, console, gpu)
+
+
+def _build(models: Sequence[ServedModel], console: Console, gpu: str | None) -> None:
+    device = torch.device("cpu") if gpu else torch.device("cuda", torch.cuda.current_device())
+    folders = _prepare_folders()
+    with building_for(choose_gpu(gpu)) if gpu else nullcontext():
+        for model in models:
+            serving, heads = model.serving, model.heads // model.ranks
+            console.print(f"Building for {heads} heads of {serving.model} on {processor_of(device).name}.")
+            with console.status("compiling"):
+                build_kernels(serving, heads, model.ranks, model.index_topk, serving.batch_invariant, device)
     console.print(f"{len(builds.history)} kernels are in {folders[0]} and {folders[1]}.", soft_wrap=True)
     if "TRITON_CACHE_DIR" not in os.environ:
         console.print(

@@ -1,6 +1,8 @@
 import runpy
 from pathlib import Path
 
+from atom_backend.serving import checked
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -11,6 +13,5 @@ def test_the_page_is_current(capsys):
 
 
 def test_only_known_features_are_listed_as_checked():
-    matrix = runpy.run_path(str(ROOT / "scripts/support_matrix.py"))
-    for (engine, _), features in [*matrix["ON_GPU"].items(), *matrix["ON_CPU"].items()]:
-        assert all(engine in matrix["FEATURES"][feature][1] for feature in features)
+    for (engine, _), features in [*checked.ON_GPU.items(), *checked.ON_CPU.items()]:
+        assert all(engine in checked.FEATURES[feature][1] for feature in features)

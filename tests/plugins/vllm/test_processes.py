@@ -1,5 +1,6 @@
 """What only a fresh process shows: the entry point, spawning, a server that did not choose us, and two ranks."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -7,7 +8,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from typer.testing import CliRunner
+
+from atom_backend.tools.cli import app
 from atom_vllm import names
+from tests.helpers import sparse_models
+from tests.helpers.dry_runs import SECRET, has_reasons
 from tests.plugins.vllm.worker import engine_config
 
 PRELUDE = "from tests.plugins.vllm import without_gpu; without_gpu.install()\n"
@@ -99,3 +105,14 @@ def test_two_context_parallel_ranks_combine_by_our_lse(model, tmp_path):
 
 def test_two_ranks_share_a_sparse_prefills_tokens_unless_that_is_turned_off(tmp_path):
     run_two_ranks("sharded_prefill", tmp_path)
+
+
+def test_explain_takes_a_quoted_line_with_a_config_file(tmp_path):
+    model = sparse_models.write_config(tmp_path / SECRET, "v32")
+    (tmp_path / "serve.yaml").write_text(f"api-key: {SECRET}\nblock_size: 32\n")
+    line = f"VLLM_BATCH_INVARIANT=0 vllm serve {model} \\\n --config {tmp_path}/serve.yaml --dtype float16"
+    result = CliRunner().invoke(app, ["explain", "--gpu", "h200", "--json", "--", line])
+    assert result.exit_code == 1 and SECRET not in result.output, result.output
+    data = json.loads(result.stdout)
+    assert (data["format"], data["gpu"], data["model"]) == ("atom-explain/1", "H200", f"{tmp_path}/***")
+    assert has_reasons(data, "block size is 32", "use --dtype bfloat16")

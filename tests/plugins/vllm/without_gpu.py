@@ -1,18 +1,18 @@
 """Lets the real vLLM run its CUDA code paths on CPU tensors.
 
-Only the hardware is stood in for: the device queries, and the few compiled operators that move rows in and out of the
-cache. Selection, configuration, builders and layers are vLLM's own.
+Only the hardware is stood in for: the device queries, as for `explain`, and the few compiled operators that move rows
+in and out of the cache. Selection, configuration, builders and layers are vLLM's own.
 """
 
 import os
 import sys
-import types
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
 
-_COMMUNICATORS = "vllm.distributed.device_communicators.base_device_communicator"
+from atom_backend.runtime.devices import H100
+from atom_vllm import stand_ins
 
 
 def install():
@@ -20,18 +20,8 @@ def install():
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     if torch.cuda.is_available():
         return
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM disables Triton for want of a driver
-    for library in ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa3_C"):  # these link to libcuda
-        sys.modules[library] = types.ModuleType(library)
-
-    import vllm.platforms
-
-    vllm.platforms.resolve_current_platform_cls_qualname = lambda: f"{__name__}.HopperOnCpu"
+    stand_ins.install(H100)
     _define_operators()
-
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect_model: inspect_model()  # a subprocess would lack all of the above
 
 
 @contextmanager
@@ -52,31 +42,6 @@ def libraries():
             }.items():
                 stack.enter_context(mock.patch(name, stand_in))
         yield
-
-
-def __getattr__(name):
-    """vLLM asks for the platform while it is being imported, so the class cannot be made sooner."""
-    if name != "HopperOnCpu":
-        raise AttributeError(name)
-    from vllm.platforms.cuda import CudaPlatformBase
-    from vllm.platforms.interface import DeviceCapability
-
-    class HopperOnCpu(CudaPlatformBase):
-        device_type = "cpu"
-        dispatch_key = "CPU"
-        dist_backend = "gloo"
-        device_name = "cpu"
-
-        get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
-        get_device_name = classmethod(lambda cls, device_id=0: "none")
-        get_device_total_memory = classmethod(lambda cls, device_id=0: 80 << 30)
-        device_count = classmethod(lambda cls: 2)
-        num_compute_units = classmethod(lambda cls, device_id=0: 132)
-        is_pin_memory_available = classmethod(lambda cls: False)
-        get_device_communicator_cls = classmethod(lambda cls: f"{_COMMUNICATORS}.DeviceCommunicatorBase")
-        import_kernels = classmethod(lambda cls: None)
-
-    return HopperOnCpu
 
 
 def _rows(cache):
@@ -134,6 +99,3 @@ def _define_operators():
     torch.ops._C.fused_kimi_k3_mla_kv_concat = _kimi_keys
     torch.ops._C.fused_kimi_k3_mla_key_concat_kv_cache_insert = _kimi_prefill
     torch.ops._C.fused_kimi_k3_mla_decode_q_concat_kv_cache_insert = _kimi_decode
-    torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda capability: False
-    torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda capability: False
-    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = lambda device: 232_448

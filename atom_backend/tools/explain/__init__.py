@@ -1,0 +1,1 @@
+"""`atom-backend explain`: whether and how atom serves a launch command."""

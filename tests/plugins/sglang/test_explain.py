@@ -1,0 +1,77 @@
+"""`explain` on launch commands, through SGLang's own parser and resolution of arguments."""
+
+import pytest
+from typer.testing import CliRunner
+
+from atom_backend.runtime.platforms import PLATFORMS
+from atom_backend.tools.cli import app
+from atom_sglang import stand_ins
+from atom_sglang.dry_run import dry_run
+from tests.helpers.dry_runs import DENSE, LLAMA, SECRET, checks, explain_here, has_reasons
+from tests.helpers.sparse_models import write_config
+
+pytestmark = pytest.mark.sglang_on_cpu
+
+EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-num-draft-tokens 4"
+CHAIN = f"{EAGLE} --speculative-eagle-topk 1"
+
+
+@pytest.fixture
+def explain(tmp_path):
+    def explained(name, flags="", platform="sm_90", **changes):
+        model = write_config(tmp_path / "model", name, num_nextn_predict_layers=1, **changes)
+        with stand_ins.as_if_on(PLATFORMS[platform]):
+            return explain_here(dry_run(), f"sglang serve {model} {flags}", tmp_path, platform)
+
+    return explained
+
+
+def test_v4_gets_the_cache_that_sglang_chooses_for_it(explain):
+    data = explain("v4", CHAIN)
+    assert [(run["role"], run["cache"]) for run in data["runs"]] == [("target", "fp8"), ("draft", "fp8")]
+    assert data["runs"][0]["tiers"] == {"top-k": "Hopper", "sparse attention": "Hopper"}
+    assert checks(data) == {"fp8 cache": "GPU", "MTP drafts": "GPU"} and data["checked_on_gpu"]
+
+
+def test_dp_attention_divides_the_heads_within_a_group(explain):
+    data = explain("v32", "--tp 8 --attn-dp-size 4 --enable-hierarchical-cache", **DENSE)
+    assert data["runs"][0]["heads_per_gpu"] == 8
+    assert checks(data)["HiCache"] is None and not data["checked_on_gpu"]
+
+
+def test_another_backends_decode_is_not_called_ours(explain):
+    data = explain("v32", "--decode-attention-backend flashmla", **DENSE)
+    assert list(data["runs"][0]["tiers"]) == ["prefill", "merge"] and data["left_to_engine"][0] == "decode"
+
+
+def test_every_refusal_is_listed(explain):
+    data = explain("v32", f"{EAGLE} --speculative-eagle-topk 2 --kv-cache-dtype fp8_e5m2", v_head_dim=512, **DENSE)
+    assert has_reasons(data, "tree drafts", "--kv-cache-dtype fp8_e5m2", "head sizes 192 and 512")
+
+
+@pytest.mark.parametrize("platform", ["sm_100", "gfx942"])
+def test_the_gpu_decides_on_a_sparse_model(explain, platform):
+    assert has_reasons(explain("v32", platform=platform), "only on Hopper")
+
+
+def test_a_draft_without_mla_is_refused_until_its_advice_is_followed(explain, tmp_path):
+    flags = f"{CHAIN} --speculative-draft-model-path {write_config(tmp_path / 'draft', 'v32', **LLAMA)}"
+    advice = "--speculative-draft-attention-backend triton"
+    assert has_reasons(explain("v32", flags, **DENSE), f"add {advice}")
+    assert "the attention of the draft" in explain("v32", f"{flags} {advice}", **DENSE)["left_to_engine"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(f"--api-kye {SECRET}", "arguments: --api-kye"), ("--tp 3", "3 ranks do not divide the 16")]
+)
+def test_what_starts_no_server_is_bad_input(explain, flags, message):
+    error = explain("v32", flags, **DENSE)
+    assert message in error and SECRET not in error
+
+
+def test_the_command_prints_a_served_launch(tmp_path):
+    words = ["python3", "-m", "sglang.launch_server", "--model-path", write_config(tmp_path, "glm"), "--tp", "2"]
+    result = CliRunner().invoke(app, ["explain", "--gpu", "H20", "--", *words, "--api-key", SECRET])
+    assert result.exit_code == 0 and result.output.startswith(f"Served: {tmp_path} in SGLang"), result.output
+    assert "4 heads a GPU" in result.output and "sparse attention  Hopper kernels" in result.output
+    assert "unmeasured on H20" in result.output and SECRET not in result.output
