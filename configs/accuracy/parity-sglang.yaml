@@ -62,6 +62,12 @@ cases:
     parity: {stock_args: *triton, min_draft_acceptance: 0}
 
   - <<: *v3
+    name: sglang-v3-compile
+    # Every decode step replays a compiled graph. SGLang's own mode would spend minutes tuning matrix products.
+    args: [*dense, --enable-torch-compile --cuda-graph-bs-decode 4 32 --cuda-graph-bs-prefill 32 128 256]
+    env: {SGLANG_TORCH_COMPILE_MODE: default}
+
+  - <<: *v3
     name: sglang-v3-our-decode
     args: [*triton, --decode-attention-backend atom --page-size 16]
     parity: {stock_args: *triton, only_our_kernels: false}

@@ -9,6 +9,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import DeepseekMHAForwardMixin
 
 from atom_backend import mla_decode, mla_prefill
+from atom_backend.runtime.tracing import untraced
 from atom_sglang import forms, self_check, startup
 from atom_sglang.contract import CONTRACT
 from atom_sglang.metadata import Step, plan_step
@@ -82,6 +83,7 @@ class AtomBackend(AttentionBackend):
         declared = super().shared_read_ends(fm)
         return SharedReadEnds.max_of([declared, SharedReadEnds.POST_REPLAY])
 
+    @untraced
     def forward_extend(
         self,
         q: torch.Tensor,

@@ -7,6 +7,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 
 from atom_backend import topk_transform
+from atom_backend.runtime.tracing import untraced
 
 
 class V32Topk:
@@ -18,6 +19,7 @@ class V32Topk:
     def should_use_topk_v2(self) -> bool:
         return True
 
+    @untraced
     def topk_transform(
         self,
         logits: torch.Tensor,
@@ -64,6 +66,7 @@ class V4Topk:
     def should_use_topk_v2(self) -> bool:
         return False  # or SGLang would plan that kernel's work at each step
 
+    @untraced
     def transform(
         self,
         scores: torch.Tensor,

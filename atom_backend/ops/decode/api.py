@@ -9,6 +9,7 @@ from atom_backend.ops.decode.portable import launch as portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import describe
+from atom_backend.runtime.tracing import untraced
 
 _PLAN_SETTINGS = (
     *("heads", "kv_lora_rank", "kv_dtype", "device"),
@@ -16,6 +17,7 @@ _PLAN_SETTINGS = (
 )
 
 
+@untraced
 def mla_decode(
     q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
     kv_cache: torch.Tensor,

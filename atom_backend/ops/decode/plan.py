@@ -16,6 +16,7 @@ from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, processor_of
 from atom_backend.runtime.launch_cache import LaunchCache
 from atom_backend.runtime.placeholders import or_placeholder
+from atom_backend.runtime.tracing import untraced
 
 _MOST_SPLITS = 1024
 
@@ -71,6 +72,7 @@ class DecodePlan:
             Its contents need not last from one `mla_decode` call to the next.
     """
 
+    @untraced
     def __init__(
         self,
         *,
@@ -154,6 +156,7 @@ class DecodePlan:
             raise ValueError(f"{name} has {len(workspace)} bytes; it needs {size}, contiguous and aligned to 16")
         return workspace
 
+    @untraced
     def update(
         self,
         seq_lens: torch.Tensor,

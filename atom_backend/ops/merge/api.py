@@ -8,6 +8,7 @@ from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import LaunchCache, describe
 from atom_backend.runtime.strides import are_aligned
+from atom_backend.runtime.tracing import untraced
 
 MAX_HEAD_DIM = 2048
 _MAX_ROWS = 2**30  # the kernel counts rows in 32 bits
@@ -15,6 +16,7 @@ _MAX_ROWS = 2**30  # the kernel counts rows in 32 bits
 _launch_cache = LaunchCache()
 
 
+@untraced
 def merge_states(
     out_a: torch.Tensor,
     lse_a: torch.Tensor,

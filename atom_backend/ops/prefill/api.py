@@ -9,10 +9,12 @@ from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import LaunchCache, describe
 from atom_backend.runtime.strides import are_aligned
+from atom_backend.runtime.tracing import untraced
 
 _launch_cache = LaunchCache()
 
 
+@untraced
 def mla_prefill(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -10,12 +10,14 @@ from atom_backend.ops.sparse.workspace import workspace_bytes
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import LaunchCache, describe
+from atom_backend.runtime.tracing import untraced
 
 _MOST_PICKS = 2**24
 
 _launch_cache = LaunchCache()
 
 
+@untraced
 def sparse_mla(
     q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
     kv_cache: torch.Tensor,

@@ -8,12 +8,14 @@ from atom_backend.ops.topk.portable.kernel import topk_portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.launch_cache import LaunchCache, describe
+from atom_backend.runtime.tracing import untraced
 
 _INT32 = (torch.int32,)
 
 _launch_cache = LaunchCache()
 
 
+@untraced
 def topk_transform(
     scores: torch.Tensor,
     lengths: torch.Tensor,

@@ -7,6 +7,7 @@ from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend, D
 from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import DeepseekMHAForwardMixin
 
 from atom_backend import mla_prefill, sparse_mla
+from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
 from atom_sglang import lora, self_check, sparse
 from atom_sglang.contract import CONTRACT
@@ -55,6 +56,7 @@ class Backend(DeepseekSparseAttnBackend):
     def _build_topk_v2_plan(self, seqlens_expanded: torch.Tensor) -> Any:
         return None if self._our_topk else super()._build_topk_v2_plan(seqlens_expanded)
 
+    @untraced
     def _forward_fa3(
         self,
         *,
@@ -87,6 +89,7 @@ class Backend(DeepseekSparseAttnBackend):
         )
         return out
 
+    @untraced
     def _forward_standard_mha(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any, forward_batch: Any, metadata: Any
     ) -> torch.Tensor:

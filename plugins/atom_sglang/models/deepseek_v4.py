@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend, DeepseekV4MultiStepBackend
 
 from atom_backend import sparse_mla
+from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
 from atom_sglang import self_check, sparse
 from atom_sglang.topk import V4Topk
@@ -36,6 +37,7 @@ class Backend(DeepseekV4AttnBackend):
         """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""
         return False
 
+    @untraced
     def _attend(
         self,
         *,

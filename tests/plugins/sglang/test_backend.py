@@ -9,6 +9,7 @@ import torch
 from atom_backend.ops.decode.reference import decode_reference
 from atom_backend.ops.prefill.reference import prefill_reference
 from tests.helpers.common import assert_attention_close
+from tests.helpers.tracing import compiled, nothing_of_ours_traced
 from tests.plugins.sglang.servers import FP8
 from tests.plugins.sglang.worker import mla_layer, new_batch, scratch_is_as_at_sizing, worker
 
@@ -154,6 +155,34 @@ def expanded(runner, keys_of):
 @pytest.mark.parametrize("keys_of", ["new", "chunk", "all"])
 def test_the_expanded_form(run, keys_of):
     assert_attention_close(*run(expanded, keys_of))
+
+
+def eager_and_compiled(runner, mode):
+    """Two steps through SGLang's layer. The second is as the capture of a graph, which must compile nothing."""
+    new, results = NEW_TOKENS[mode], []
+    layer, widths = (
+        (mla_layer(runner).attn_mqa, (576, 512)) if mode == "DECODE" else (mla_layer(runner).attn_mha, (192, 128))
+    )
+
+    def attend(q, k, batch):
+        return -layer(-q, k, k[..., : widths[1]], batch)
+
+    with nothing_of_ours_traced():
+        compiled_attend = compiled(attend, torch.device("cpu"))
+        for stance in "default", "fail_on_recompile":
+            batch = new_batch(runner, mode, CACHED, new)
+            runner.attn_backend.init_forward_metadata(batch)
+            q, k = (torch.randn(sum(new), heads, widths[0]).half() for heads in (HEADS, layer.tp_k_head_num))
+            with torch.compiler.set_stance(stance):
+                got = compiled_attend(q, k, batch)  # first: the slots that it must write hold NaN
+            results.append((got, attend(q, k, batch)))
+    return results
+
+
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
+def test_torch_compile_changes_no_bit_and_stays_out_of_the_backend(run, mode):
+    for got, want in run(eager_and_compiled, mode):
+        assert torch.equal(got, want)
 
 
 def forms(runner, cached, new, sinks=False):

@@ -16,6 +16,7 @@ from atom_sglang.models import deepseek_v4, deepseek_v32
 from atom_sglang.topk import V4Topk, V32Topk
 from tests.helpers.common import assert_attention_close
 from tests.helpers.sparse_models import pad_heads
+from tests.helpers.tracing import compiled, nothing_of_ours_traced
 from tests.ops.sparse.batches import ints
 
 HEADS, SCALE = 2, 0.05
@@ -26,6 +27,16 @@ def _scratch(device):
     """As a server has it before it builds a backend."""
     indexed = torch.empty(0, device=device).device
     scratch.reserve_sparse(indexed, heads=HEADS, max_tokens=2, picks=16, kv_format="plain")
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def called(request, device):
+    """Gives a function as SGLang's code calls it, without and with `--enable-torch-compile`."""
+    if request.param == "eager":
+        yield lambda function: function
+    else:
+        with nothing_of_ours_traced():
+            yield lambda function: compiled(lambda *args, **kwargs: function(*args, **kwargs), device)
 
 
 def exact_keys(count, width, group, device):
@@ -41,11 +52,11 @@ def plain_attention(q, keys, sink):
     return logits.softmax(1)[:, :-1] @ keys[:, :512].double()
 
 
-def test_v32_reads_the_packed_cache(device):
+def test_v32_reads_the_packed_cache(device, called):
     keys = exact_keys(12, 576, 128, device)
     q = torch.randn(2, HEADS, 576).to(device, torch.bfloat16)
     picks = ints([[9, 0, 4, 11], [3, 5, -1, -1]], device)
-    out = deepseek_v32.Backend._forward_fa3(
+    out = called(deepseek_v32.Backend._forward_fa3)(
         SimpleNamespace(_kv_format="deepseek_v32", _batch_invariant=False),
         q_rope=q[..., 512:],
         kv_cache=quantize_k_cache(keys[:, None, None]).view(12, 1, 656),
@@ -69,10 +80,10 @@ def v4_cache(keys, slots, page_size):
 
 
 @pytest.mark.parametrize("extra_page_size", [None, 64, 2])
-def test_v4_reads_both_packed_caches_and_only_the_real_heads(device, extra_page_size):
+def test_v4_reads_both_packed_caches_and_only_the_real_heads(device, called, extra_page_size):
     keys, slots = exact_keys(7, 512, 64, device), ints([255, 256, 300, 5, 63, 64, 129], device)
     q, sink = torch.randn(1, HEADS, 512).to(device, torch.bfloat16), torch.tensor([1.0, 2.0], device=device)
-    (out,) = deepseek_v4.Backend._attend(
+    (out,) = called(deepseek_v4.Backend._attend)(
         SimpleNamespace(_heads=HEADS),
         q=pad_heads(q, torch.nan)[:, None],
         k_cache=v4_cache(keys[:3], slots[:3], 256),
@@ -90,17 +101,17 @@ def test_v4_reads_both_packed_caches_and_only_the_real_heads(device, extra_page_
     )
 
 
-def test_v4_picks_are_those_of_sglangs_plain_top_k(device):
+def test_v4_picks_are_those_of_sglangs_plain_top_k(device, called):
     scores, lengths = torch.randn(3, 640, device=device), ints([600, 512, 1], device)
     table = torch.randperm(30, dtype=torch.int32, device=device).view(3, 10)
     ours, plain = torch.zeros(2, 2, 3, 512, dtype=torch.int32, device=device)  # each: slots, and positions
-    V4Topk().transform(scores, lengths, table, ours[0], 64, ours[1])
+    called(V4Topk().transform)(scores, lengths, table, ours[0], 64, ours[1])
     topk_transform_pytorch_vectorized(scores, lengths, table, plain[0], 64, plain[1])
     assert torch.equal(ours.sort().values, plain.sort().values)
 
 
 @pytest.mark.parametrize("step", ["decode", "prefill", "prefill in chunks", "unfused"])
-def test_v32_picks_are_those_of_sglangs_plain_top_k(device, step):
+def test_v32_picks_are_those_of_sglangs_plain_top_k(device, called, step):
     """In prefill, the scores of two requests lie side by side."""
     scores, lengths = torch.randn(3, 200, device=device), ints([99, 100, 5], device)
     requests, starts = ints([0, 0, 1], device), None if step == "decode" else ints([0, 0, 100], device)
@@ -120,5 +131,5 @@ def test_v32_picks_are_those_of_sglangs_plain_top_k(device, step):
     if step == "prefill in chunks":
         picks = indexer.topk_transform(scores[1:], 16, starts[1:], ke_offset=lengths[1:], batch_idx_list=requests[1:])
     else:
-        picks = indexer.topk_transform(scores, 16, starts)
+        picks = called(indexer.topk_transform)(scores, 16, starts)
     assert picks.sort().values.tolist() == want[-len(picks) :].sort().values.tolist()
