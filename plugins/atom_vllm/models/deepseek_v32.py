@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
     SparseMLACommonMetadataBuilder,
 )
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
+from vllm.v1.attention.backends.mla.indexer import _BUILD_PREFILL_CHUNK_METADATA_KERNEL, _PREPARE_UNIFORM_DECODE_KERNEL
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
@@ -60,6 +61,9 @@ class AtomSparseAttention(SparseMLACommonImpl):
             v_dim=self.v_head_dim,
         )
         layer_patches.install()
+        if config.kernel_config.enable_jit_warmup:  # the layer asks for the indexer's kernels by the backend's name
+            _PREPARE_UNIFORM_DECODE_KERNEL.register_warmup()
+            _BUILD_PREFILL_CHUNK_METADATA_KERNEL.register_warmup()
         gpu, dtype = device.worker_device(config), config.model_config.dtype
         choose_topk(layer["indexer"], gpu)
         packed = self.kv_cache_dtype == "fp8_ds_mla"
@@ -181,7 +185,7 @@ class AtomPerTensorSparseBackend(AtomSparseBackend):
 
 @functools.cache
 def install() -> None:
-    """The layer turns fp8 into fp8_ds_mla by the backend's name."""
+    """By the backend's name, the layer turns fp8 into fp8_ds_mla, and warms up the kernel that maps picks to rows."""
 
     def wrap(stock: Any) -> Any:
         def cache_format(attn_backend: Any, kv_cache_dtype: str) -> Any:
@@ -190,7 +194,11 @@ def install() -> None:
 
         return cache_format
 
+    def with_our_rows(stock: Any) -> Any:
+        return lambda self: isinstance(self.impl, AtomSparseAttention) or stock(self)
+
     layer = mla_attention.__name__
+    CONTRACT.patch(f"{layer}:MLAAttention._uses_flat_kv_cache", with_our_rows, read_by=layer)
     CONTRACT.patch(f"{layer}:_canonicalize_sparse_mla_kv_cache_dtype", wrap, read_by=layer)
 
 

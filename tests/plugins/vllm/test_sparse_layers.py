@@ -6,6 +6,8 @@ import pytest
 import torch
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm.v1.attention.backends.mla import indexer, sparse_utils
 
 from atom_backend import sparse_mla
 from atom_backend.serving import scratch
@@ -44,6 +46,24 @@ def test_v4_attends_to_its_window_compressed_keys_and_sink(tmp_path, layer, rati
     window = worker.metadata[worker.layer.swa_cache_layer.prefix]
     assert (window.num_decode_tokens, window.num_prefill_tokens) == (4, 5)
     assert not built
+
+
+@pytest.mark.parametrize(("name", "cache"), [("v32", "auto"), ("glm", "fp8"), ("v4", "fp8")])
+def test_vllm_warms_up_the_kernels_around_its_indexer(tmp_path, name, cache):
+    config = sparse_config(tmp_path, name, kv_cache_dtype=cache)
+    config.kernel_config.enable_jit_warmup = True
+    registry = JitWarmupRegistry(config)
+    with registry.activate():
+        worker = V4Worker(config, {}, 1) if name == "v4" else V32Worker(config, {0: 200})
+    asked = registry._registrations
+    assert {indexer._PREPARE_UNIFORM_DECODE_KERNEL, indexer._BUILD_PREFILL_CHUNK_METADATA_KERNEL} <= asked.keys()
+    if name != "v4":
+        to_rows = sparse_utils._CONVERT_REQ_INDEX_TO_GLOBAL_INDEX_KERNEL
+        ((args, kwargs),) = asked[to_rows]
+        with mock.patch.object(sparse_utils, "_CONVERT_REQ_INDEX_TO_GLOBAL_INDEX_KERNEL", wraps=to_rows) as launch:
+            assert worker.step({0: 1}) < FP8_CACHE
+        used = {name: value for name, value in launch.call_args.kwargs.items() if name != "workspace_rank_stride"}
+        assert to_rows.dispatch(**used) in to_rows.get_warmup_keys(*args, **kwargs)
 
 
 @pytest.mark.parametrize("lengths", [[[200], [1]], [[199, 200], [0, 1]]], ids=["for each request", "for each row"])
