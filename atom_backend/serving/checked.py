@@ -24,6 +24,8 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", KIMI_LINEAR): {"default"},
     ("vLLM", DEEPSEEK_V32): {"tensor"},
     ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},
+    ("SGLang", DEEPSEEK_V4): {"kernel flags"},
+    ("SGLang", DEEPSEEK_V32): {"kernel flags"},
 }
 
 _Facts = dict[str, Any]
@@ -54,7 +56,7 @@ FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
     "other prefill": ("The engine's prefill beside atom's decode", _in_both(our_prefill=False)),
     "kernel flags": (
         "`--dsa-decode-backend` and its like",
-        {"SGLang": {"flags": {"sparse kernel flag": "--dsa-decode-backend"}}},
+        {"SGLang": {"ignored_flags": ("--dsa-decode-backend",)}},
     ),
     "tensor": ("Tensor parallelism", _in_both()),
     "dp": ("DP attention", {"SGLang": {"flags": {"DP attention": True}}}),

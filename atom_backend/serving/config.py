@@ -42,6 +42,7 @@ class ServingConfig:
     batch_invariant: bool = False
     host_cache: bool = False  # HiSparse
     context_parallel: bool = False
+    ignored_flags: tuple[str, ...] = ()  # which only choose among the engine's kernels that atom replaces
     flags: Mapping[str, Any] = field(default_factory=dict)  # other settings, which only the engine's plugin reads
 
     @property

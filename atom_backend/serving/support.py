@@ -145,11 +145,18 @@ class Support:
         _log_decision(serving, processor, self.kernels(serving, processor))
 
 
+def ignored_flag_notes(serving: ServingConfig) -> list[str]:
+    why = f"it chooses among {serving.engine}'s kernels, which atom replaces"
+    return [f"{flag} has no effect: {why}" for flag in serving.ignored_flags]
+
+
 def _log_decision(serving: ServingConfig, processor: Processor, kernels: Mapping[str, str]) -> None:
     tiers = ", ".join(f"{tier} {operation}" for operation, tier in kernels.items())
     cache = serving.cache.removesuffix("_e4m3") if serving.fp8_cache else str(serving.dtype).removeprefix("torch.")
     _log_once(logging.INFO, f"atom serves the MLA layers on {processor.name}")
     _log_once(logging.INFO, f"atom's kernels: {tiers}; {cache} cache")
+    for note in ignored_flag_notes(serving):
+        _log_once(logging.WARNING, note)
     if not any(gpu in processor.name for gpu in MEASURED_GPUS):
         slower = f"may be slower there than {serving.engine}'s own backends"
         _log_once(logging.WARNING, f"atom is unmeasured on {processor.name}, and {slower}")

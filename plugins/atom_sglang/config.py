@@ -11,7 +11,13 @@ from atom_sglang.support import SUPPORT
 
 _OVERRIDES = "sglang.srt.arg_groups.model_override_base"
 _MODEL_CONFIG = "sglang.srt.configs.model_config"
-_SPARSE_KERNEL_FLAGS = ("dsa_prefill_backend", "dsa_decode_backend", "dsv4_attn_backend", "dsv4_prefill_backend")
+# The fields that choose among SGLang's sparse attention kernels, each with its value when the flag is not given.
+_SPARSE_KERNEL_FIELDS = {
+    "dsa_prefill_backend": None,
+    "dsa_decode_backend": None,
+    "dsv4_attn_backend": "auto",
+    "dsv4_prefill_backend": "auto",
+}
 
 
 def has_sinks(attn: Any) -> bool:
@@ -35,6 +41,19 @@ def _chosen(args: Any) -> tuple[str | None, str | None]:
     )
 
 
+def _flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _declare(server_args: Any, **fields: Any) -> None:
+    """Decide these fields in place of what the user typed, as a step of SGLang's own does."""
+    SGLANG.find("sglang.srt.arg_groups.overrides:declare_resolution")(server_args, NAME, **fields)
+
+
+def _typed_kernel_fields(server_args: Any) -> dict[str, str | None]:
+    return {name: unset for name, unset in _SPARSE_KERNEL_FIELDS.items() if getattr(server_args, name, unset) != unset}
+
+
 def is_named(server_args: Any) -> bool:
     """For either phase, or for the draft."""
     return NAME in (*_chosen(server_args), server_args.speculative_draft_attention_backend)
@@ -44,7 +63,7 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
     """As much as is known before any layer is built."""
     args = _resolved(server_args)
     fields = SGLANG.find("sglang.srt.arg_groups.arg_utils:record_fields")(type(server_args))
-    flags = {"--" + field.name.replace("_", "-"): getattr(args, field.name) for field in fields}
+    flags = {_flag_of(field.name): getattr(args, field.name) for field in fields}
     flags["--cuda-graph-backend-prefill"] = args.cuda_graph_config.prefill.backend  # however it was given
     flags["SGLANG_USE_AITER"] = SGLANG.find("sglang.srt.environ:envs").SGLANG_USE_AITER.get()
     prefill, decode = _chosen(args)
@@ -77,10 +96,11 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
 
 
 def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
-    typed = (flag for flag in _SPARSE_KERNEL_FLAGS if getattr(server_args, flag, None) not in (None, "auto"))
+    typed, target_is_ours = tuple(map(_flag_of, _typed_kernel_fields(server_args))), NAME in _chosen(server_args)
     topk = "--speculative-dsa-topk-backend" if serving.is_draft else "--dsa-topk-backend"
     derived = {
-        "sparse kernel flag": next((f"--{flag.replace('_', '-')}" for flag in typed), None),
+        "sparse kernel flag": typed[0] if typed and not target_is_ours else None,
+        "TileLang": server_args.dsa_prefill_backend == server_args.dsa_decode_backend == "tilelang",
         "DP attention": serving.flags.get("--enable-dp-attention") or (serving.flags.get("--attn-dp-size") or 1) > 1,
     }
     return dataclasses.replace(
@@ -89,6 +109,7 @@ def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
         sliding_window=False,
         on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
         our_topk=serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or ""),  # the default
+        ignored_flags=typed if target_is_ours else (),
         flags={**serving.flags, **derived},
     )
 
@@ -101,7 +122,9 @@ def keep_our_name(server_args: Any, hf_config: Any) -> dict[str, str]:
 def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
     """Ahead of SGLang's adjustments for the model, which replace our name for DeepSeek V4."""
     if NAME in _chosen(server_args):
-        SUPPORT.check(describe(server_args, target_model(server_args)))
+        SUPPORT.check(serving := describe(server_args, target_model(server_args)))
+        if serving.ignored_flags:  # SGLang also reads them for the cache's layout, the rope and the draft's prefill
+            _declare(server_args, **_typed_kernel_fields(server_args))
     if server_args.speculative_draft_attention_backend == NAME:  # its model is checked when it has been loaded
         target = describe(server_args, target_model(server_args))
         SUPPORT.check(

@@ -52,8 +52,13 @@ _REFUSALS = (
     ),
     Refusal(
         lambda s: s.sparse and s.flags.get("sparse kernel flag"),
-        "{flags[sparse kernel flag]} chooses among SGLang's sparse attention kernels, which atom replaces",
-        f"drop it, or {DROP_ATOM}",
+        "{flags[sparse kernel flag]} chooses the target's kernels, and would also reach a draft on atom",
+        "drop it, or drop --speculative-draft-attention-backend atom",
+    ),
+    Refusal(
+        lambda s: s.sparse_attention == models.DEEPSEEK_V32.sparse and s.fp8_cache and s.flags.get("TileLang"),
+        "with tilelang, SGLang stores an fp8 cache without scales, a format that atom does not serve there",
+        f"drop --dsa-prefill-backend and --dsa-decode-backend, or {DROP_ATOM}",
     ),
     Refusal(
         lambda s: s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),

@@ -9,7 +9,7 @@ from atom_backend.runtime.platforms import platform_name
 from atom_backend.serving import checked
 from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.dry_run import Findings, ServedModel
-from atom_backend.serving.support import MEASURED_GPUS
+from atom_backend.serving.support import MEASURED_GPUS, ignored_flag_notes
 
 FORMAT = "atom-explain/1"
 _CHECKS = {"GPU": "checked on a GPU", "CPU": "checked only on the CPU", None: "unchecked"}
@@ -82,6 +82,8 @@ def _title(feature: str) -> str:
 
 
 def _notes(findings: Findings, processor: Processor, is_measured: bool) -> Iterator[str]:
+    if findings.models and not findings.reasons:
+        yield from (f"{note}." for note in ignored_flag_notes(findings.models[0].serving))
     if not findings.is_tested_release:
         yield f"atom is untested with {findings.engine} {findings.version}."
     if not is_measured:

@@ -44,6 +44,11 @@ def test_another_backends_decode_is_not_called_ours(explain):
     assert list(data["runs"][0]["tiers"]) == ["prefill", "merge"] and data["left_to_engine"][0] == "decode"
 
 
+def test_a_flag_without_effect_is_named(explain):
+    data = explain("v32", "--dsa-decode-backend flashmla_sparse")
+    assert data["served"] and data["notes"][0].startswith("--dsa-decode-backend has no effect")
+
+
 def test_every_refusal_is_listed(explain):
     data = explain("v32", f"{EAGLE} --speculative-eagle-topk 2 --kv-cache-dtype fp8_e5m2", v_head_dim=512, **DENSE)
     assert has_reasons(data, "tree drafts", "--kv-cache-dtype fp8_e5m2", "head sizes 192 and 512")

@@ -20,7 +20,7 @@ from atom_backend.serving.self_check import SelfCheckError
 from atom_sglang.backend import AtomBackend
 from atom_sglang.models import deepseek_v4, deepseek_v32
 from atom_sglang.self_check import check_dense, check_v4, check_v32
-from tests.plugins.sglang.worker import sparse_worker, worker
+from tests.plugins.sglang.worker import KERNEL_FLAGS, sparse_worker, worker
 
 HEADS, FP8 = 2, torch.float8_e4m3fn
 
@@ -141,5 +141,5 @@ def test_a_dense_server_checks_each_operation(small_model):
 @pytest.mark.sglang_on_cpu
 @pytest.mark.parametrize(("family", "others"), [("v32", {"top-k", "prefill"}), ("v4", {"top-k"})])
 def test_a_sparse_server_checks_each_operation(tmp_path, family, others):
-    with sparse_worker(tmp_path, family, "--kv-cache-dtype", "fp8_e4m3") as run:
+    with sparse_worker(tmp_path, family, "--kv-cache-dtype", "fp8_e4m3", *KERNEL_FLAGS[family]) as run:
         assert run(checks_at_start) == {"sparse attention", *others}

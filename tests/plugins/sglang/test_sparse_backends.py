@@ -1,28 +1,33 @@
 """What a server of a sparse model builds, and that it stops if SGLang renames something that we take over."""
 
 import inspect
+import logging
 import re
 import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+from sglang.kernels.ops.quantization.dsa_quant_k_cache import quantize_k_cache
 
 from atom_backend.serving.engine import ContractError
-from tests.plugins.sglang.worker import scratch_is_as_at_sizing, sparse_worker
+from tests.plugins.sglang.worker import KERNEL_FLAGS, mla_layer, new_batch, scratch_is_as_at_sizing, sparse_worker
 
 pytestmark = pytest.mark.sglang_on_cpu
 
 
 @pytest.fixture(scope="module")
 def v32(tmp_path_factory):
-    with sparse_worker(tmp_path_factory.mktemp("v32"), "v32", "--kv-cache-dtype", "fp8_e4m3") as run:
+    with sparse_worker(
+        tmp_path_factory.mktemp("v32"), "v32", "--kv-cache-dtype", "fp8_e4m3", *KERNEL_FLAGS["v32"]
+    ) as run:
         yield run
 
 
 @pytest.fixture(scope="module")
 def v4(tmp_path_factory):
-    with sparse_worker(tmp_path_factory.mktemp("v4"), "v4") as run:
+    with sparse_worker(tmp_path_factory.mktemp("v4"), "v4", *KERNEL_FLAGS["v4"]) as run:
         yield run
 
 
@@ -40,6 +45,39 @@ def test_the_model_and_its_draft_get_our_backend_our_top_k_and_the_early_scratch
     run = request.getfixturevalue(family)
     assert run(backends) == {(f"atom_sglang.models.deepseek_{family}", "atom_sglang.topk")}
     assert run(scratch_is_as_at_sizing)
+
+
+def decode_over_equal_keys(runner):
+    """A decode step through SGLang's metadata, top-k seam and quantiser. Gives its output, and the keys' latent."""
+    backend, layer = runner.attn_backend, mla_layer(runner).attn_mqa
+    batch = new_batch(runner, "DECODE", [69], [1])
+    batch.seq_lens_cpu, slots = batch.seq_lens, runner.req_to_token_pool.req_to_token[batch.req_pool_indices[0], :70]
+    key = (torch.arange(576) % 15 - 7).bfloat16()  # exact in fp8
+    cache = runner.token_to_kv_pool.get_key_buffer(0).view(torch.uint8)
+    cache[slots] = quantize_k_cache(key[None, None, None]).view(torch.uint8).flatten()
+    backend.init_forward_metadata(batch)
+    picks = backend.get_indexer_metadata(0, batch).topk_transform(torch.randn(1, 128), 2048)
+    q, q_rope = (torch.randn(1, 2, width).bfloat16() for width in (512, 64))
+    out = backend.forward(q, None, None, layer, batch, save_kv_cache=False, q_rope=q_rope, topk_indices=picks)
+    return out.view(2, 512), key[:512].expand(2, -1)
+
+
+def test_v32_decodes_from_the_usual_cache_whatever_the_kernel_flags(v32):
+    torch.testing.assert_close(*v32(decode_over_equal_keys))
+
+
+def warnings_at_start(runner):
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    with mock.patch("atom_backend.serving.support._log_once") as log:
+        ATTENTION_BACKENDS["atom"](runner)
+    return [call.args[1] for call in log.call_args_list if call.args[0] == logging.WARNING]
+
+
+@pytest.mark.parametrize("family", ["v32", "v4"])
+def test_the_log_names_each_flag_that_has_no_effect(request, family):
+    warnings = request.getfixturevalue(family)(warnings_at_start)
+    assert [line.split()[0] for line in warnings if "has no effect" in line] == KERNEL_FLAGS[family][::2]
 
 
 def reservation(runner):

@@ -12,6 +12,7 @@ from tests.plugins.sglang.test_launch import ATOM, EAGLE, resolve
 
 pytestmark = pytest.mark.sglang_on_cpu
 
+TILELANG = "--dsa-prefill-backend tilelang --dsa-decode-backend tilelang"
 # As operators run V4 today on SGLang's own backend.
 V4_LAUNCH = (
     "--tp 8 --page-size 256 --swa-full-tokens-ratio 0.10 --chunked-prefill-size 16384 --max-running-requests 256"
@@ -53,6 +54,27 @@ def test_without_the_flag_v4_keeps_sglangs_backend(launch):
     assert launch("v4", "")[0].attention_backend == "dsv4"
 
 
+@pytest.mark.parametrize(
+    ("name", "others", "flags"),
+    [
+        ("v32", "", TILELANG),
+        ("glm", "--kv-cache-dtype fp8_e4m3", "--dsa-prefill-backend flashmla_sparse_q8 --dsa-decode-backend trtllm"),
+        ("v32", "--dsa-topk-backend torch", "--dsa-decode-backend flashmla_kv"),
+        ("v4", "", "--dsv4-attn-backend trtllm --dsv4-prefill-backend flashmla_sparse_q8"),
+    ],
+)
+def test_flags_for_sglangs_kernels_change_no_resolved_argument(launch, name, others, flags):
+    plain, flagged = (launch(name, f"{ATOM} --random-seed 0 {others} {extra}")[1] for extra in ("", flags))
+    assert {flag for flag in plain.flags if flag[0] == "-" and plain.flags[flag] != flagged.flags[flag]} == set()
+    assert (plain.ignored_flags, flagged.ignored_flags) == ((), tuple(flags.split()[::2]))
+    assert flagged.our_topk == ("topk" not in others)
+
+
+def test_a_stock_target_keeps_its_kernel_flags(launch):
+    resolved, serving = launch("v32", f"{TILELANG} --speculative-draft-attention-backend atom")
+    assert resolved.dsa_decode_backend == "tilelang" and not serving.ignored_flags
+
+
 @pytest.mark.parametrize("choice", ["torch", "sgl-kernel"])
 def test_a_top_k_that_the_user_names_is_kept(launch, choice):
     assert not launch("v4", f"{ATOM} --dsa-topk-backend {choice}")[1].our_topk
@@ -63,10 +85,9 @@ def test_a_top_k_that_the_user_names_is_kept(launch, choice):
     ("name", "flags", "message"),
     [
         ("v4", "--decode-attention-backend atom", "the prefill and the decode of DeepseekV4ForCausalLM together"),
-        ("v4", f"{ATOM} --dsv4-attn-backend trtllm", "--dsv4-attn-backend chooses among SGLang's sparse"),
         ("v4", f"{ATOM} --enable-hisparse", "does not serve HiSparse"),
         ("v4", f"{ATOM} --speculative-algorithm DSPARK", "with DSPARK drafts"),
-        ("v32", f"{ATOM} --dsa-decode-backend fa3", "--dsa-decode-backend chooses among SGLang's sparse"),
+        ("v32", f"{ATOM} {TILELANG} --kv-cache-dtype fp8_e4m3", "stores an fp8 cache without scales"),
         ("v32", f"{ATOM} --dtype float16", "atom serves sparse models in bfloat16"),
         ("v4", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),
         ("v32", f"{ATOM} --enable-deterministic-inference --dsa-topk-backend torch", "needs atom's top-k"),

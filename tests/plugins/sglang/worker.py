@@ -14,6 +14,12 @@ from tests.helpers.sparse_models import write_config
 from tests.plugins.sglang import without_gpu
 from tests.plugins.sglang.servers import ATOM, NO_GRAPHS, SMALL_ON_CPU
 
+# Without atom, trtllm would give the cache another layout.
+KERNEL_FLAGS = {
+    "v32": ["--dsa-prefill-backend", "flashmla_sparse_q8", "--dsa-decode-backend", "trtllm"],
+    "v4": ["--dsv4-attn-backend", "trtllm", "--dsv4-prefill-backend", "flashmla_sparse_q8"],
+}
+
 _runner = None
 
 
