@@ -79,8 +79,6 @@ class DryRun:
                 )
             if not findings.reasons:
                 model.tiers = self.support.kernels(model.serving, job.processor)
-            if not model.serving.our_decode:
-                model.tiers.pop("decode", None)
             model.serving = replace(model.serving, flags={})  # they hold the engine's objects, and its keys
         if envs.KERNELS.get() != "auto" and job.processor.is_hopper:
             findings.features.append("The portable kernels on Hopper")

@@ -5,7 +5,7 @@ The refusals here hold for any engine. Each plugin's `support.py` adds its engin
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -109,6 +109,7 @@ class Support:
     own_refusals: Sequence[Refusal] = ()
     ways_out: Mapping[Refusal, str] = field(default_factory=dict)  # of shared refusals, in this engine's flags
     merges: Callable[[ServingConfig], bool] = lambda serving: serving.has_expanded_form  # whether it calls our merge
+    division: Callable[[ServingConfig], Iterable[str]] = lambda serving: ()  # log lines on what other backends run
 
     @property
     def refusals(self) -> list[Refusal]:
@@ -129,7 +130,7 @@ class Support:
         from atom_backend.serving.tiers import tiers_of  # which imports the kernels, as an entry point must not
 
         runs = {
-            "decode": not serving.sparse,
+            "decode": serving.our_decode and not serving.sparse,
             "top-k": serving.sparse and serving.our_topk,
             "sparse attention": serving.sparse,
             "prefill": serving.our_prefill and serving.has_expanded_form,
@@ -142,7 +143,7 @@ class Support:
         if processor.backend != "interpreter":
             serving = replace(serving, platform=platform_name(processor))
         self.check(serving)
-        _log_decision(serving, processor, self.kernels(serving, processor))
+        _log_decision(serving, processor, self.kernels(serving, processor), self.division(serving))
 
 
 def ignored_flag_notes(serving: ServingConfig) -> list[str]:
@@ -150,11 +151,15 @@ def ignored_flag_notes(serving: ServingConfig) -> list[str]:
     return [f"{flag} has no effect: {why}" for flag in serving.ignored_flags]
 
 
-def _log_decision(serving: ServingConfig, processor: Processor, kernels: Mapping[str, str]) -> None:
+def _log_decision(
+    serving: ServingConfig, processor: Processor, kernels: Mapping[str, str], division: Iterable[str]
+) -> None:
     tiers = ", ".join(f"{tier} {operation}" for operation, tier in kernels.items())
     cache = serving.cache.removesuffix("_e4m3") if serving.fp8_cache else str(serving.dtype).removeprefix("torch.")
     _log_once(logging.INFO, f"atom serves the MLA layers on {processor.name}")
     _log_once(logging.INFO, f"atom's kernels: {tiers}; {cache} cache")
+    for line in division:
+        _log_once(logging.INFO, line)
     for note in ignored_flag_notes(serving):
         _log_once(logging.WARNING, note)
     if not any(gpu in processor.name for gpu in MEASURED_GPUS):

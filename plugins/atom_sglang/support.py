@@ -1,9 +1,13 @@
 """What atom refuses in SGLang, beyond the shared refusals. Imports nothing of SGLang's."""
 
+from collections.abc import Iterator
+
 import torch
 
 from atom_backend.serving import models, support
+from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.support import DROP_ATOM, Refusal, Support
+from atom_sglang.names import NAME
 
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
 _NO_CONTEXT_PARALLELISM = "drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --attn-dp-size"
@@ -11,6 +15,23 @@ _NO_CONTEXT_PARALLELISM = "drop --dcp-size, --attn-cp-size and --enable-prefill-
 
 def _flag(flag: str, feature: str) -> Refusal:
     return Refusal(lambda s: s.flags.get(flag), f"atom does not serve {feature}", f"drop {flag}, or {DROP_ATOM}")
+
+
+def _division(serving: ServingConfig) -> Iterator[str]:
+    """Which backend runs each kind of step, unless atom runs them all."""
+    flags = serving.flags
+    steps = {
+        phase: flags.get(f"--{phase}-attention-backend") or flags.get("--attention-backend") or NAME
+        for phase in ("prefill", "decode")
+    }
+    if serving.speculative_method:
+        steps["verification"] = steps[flags.get("--speculative-attention-mode", "prefill")]
+        if draft := flags.get("--speculative-draft-attention-backend"):
+            steps["the draft model"] = draft
+    if set(steps.values()) != {NAME}:
+        yield "attention backends: " + ", ".join(f"{backend} for {step}" for step, backend in steps.items())
+    if serving.our_prefill and not serving.our_decode:
+        yield "the steps that atom runs use its decode kernel where they take the absorbed form"
 
 
 _REFUSALS = (
@@ -129,4 +150,5 @@ SUPPORT = Support(
         support.HOST_CACHE: f"drop --enable-hisparse, or {DROP_ATOM}",
     },
     merges=lambda serving: serving.our_prefill and not serving.sparse,
+    division=_division,
 )

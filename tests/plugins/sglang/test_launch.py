@@ -1,6 +1,8 @@
 """What a launch offers and refuses, through SGLang's own plugin loader, parser and resolution of arguments."""
 
 import json
+import logging
+import re
 import shlex
 import subprocess
 import sys
@@ -15,8 +17,11 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from atom_backend.runtime.devices import H100
+from atom_backend.serving import support
 from atom_backend.serving.engine import ContractError
 from atom_sglang import config, contract, registries
+from atom_sglang.support import SUPPORT
 from tests.plugins.sglang import without_gpu
 from tests.plugins.sglang.worker import worker
 
@@ -24,6 +29,7 @@ pytestmark = pytest.mark.sglang_on_cpu
 
 ATOM = "--attention-backend atom"
 EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-num-draft-tokens 4"
+CHAIN = f"{EAGLE} --speculative-eagle-topk 1"
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "head_dim": 64, "num_nextn_predict_layers": 0}
 
 
@@ -67,6 +73,39 @@ def test_each_flag_takes_the_name_and_keeps_it(launch, flag):
     resolved = resolved_view(launch(f"--{flag} atom"))
     assert getattr(resolved, flag.replace("-", "_")) == "atom"
     assert resolved.page_size == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "kernels", "backends"),
+    [
+        (ATOM, "decode prefill merge", None),
+        (f"{ATOM} --decode-attention-backend flashmla", "prefill merge", "atom for prefill, flashmla for decode"),
+        (f"{ATOM} --prefill-attention-backend triton", "decode", "triton for prefill, atom for decode"),
+        (
+            f"--attention-backend triton --decode-attention-backend atom {CHAIN}",
+            "decode",
+            "triton for prefill, atom for decode, triton for verification",
+        ),
+        (
+            f"{ATOM} --decode-attention-backend triton {CHAIN} --speculative-attention-mode decode",
+            "prefill merge",
+            "atom for prefill, triton for decode, triton for verification",
+        ),
+        (
+            f"{ATOM} {CHAIN} --speculative-draft-attention-backend triton",
+            "decode prefill merge",
+            "atom for prefill, atom for decode, atom for verification, triton for the draft model",
+        ),
+    ],
+)
+def test_the_log_names_what_runs_each_step(launch, caplog, flags, kernels, backends):
+    arguments = launch(flags)
+    support._log_once.cache_clear()
+    logging.getLogger().addHandler(caplog.handler)  # SGLang's parser has removed it
+    with caplog.at_level(logging.INFO, "atom_backend"):
+        SUPPORT.admit(config.describe(arguments, config.target_model(arguments)), H100)
+    assert re.findall(r"Hopper (\w+)", caplog.text) == kernels.split()
+    assert re.findall("attention backends: (.*)", caplog.text) == ([backends] if backends else [])
 
 
 @pytest.mark.parametrize(
