@@ -125,7 +125,7 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
         SUPPORT.check(serving := describe(server_args, target_model(server_args)))
         if serving.ignored_flags:  # SGLang also reads them for the cache's layout, the rope and the draft's prefill
             _declare(server_args, **_typed_kernel_fields(server_args))
-    if server_args.speculative_draft_attention_backend == NAME:  # its model is checked when it has been loaded
+    if server_args.speculative_draft_attention_backend == NAME:  # its model is checked later
         target = describe(server_args, target_model(server_args))
         SUPPORT.check(
             ServingConfig(
@@ -142,10 +142,42 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
 def check_after(server_args: Any, adjust: Callable[[Any], None]) -> None:
     """Once SGLang has filled in its defaults and made its last choice of backend."""
     adjust(server_args)
-    if NAME not in _chosen(server_args):
-        return
+    if NAME in _chosen(server_args):
+        _check_target(server_args)
+    if is_named(server_args):
+        _place_draft(server_args)
+
+
+def _check_target(server_args: Any) -> None:
     serving = describe(server_args, target_model(server_args))
     for asked, given in zip(_chosen(server_args), _chosen(_resolved(server_args)), strict=True):
         if asked == NAME != given:
             serving = dataclasses.replace(serving, flags={**serving.flags, "replacement": str(given)})
     SUPPORT.check(serving)
+
+
+def draft_model(server_args: Any) -> Any:
+    args = _resolved(server_args)
+    return SGLANG.find(f"{_MODEL_CONFIG}:ModelConfig.from_server_args")(
+        server_args,
+        model_path=args.speculative_draft_model_path,
+        model_revision=args.speculative_draft_model_revision,
+        is_draft_model=True,
+    )
+
+
+def _place_draft(server_args: Any) -> None:
+    """A draft inherits the target's backend. One without MLA gets the default, which it would inherit without atom."""
+    args, target = _resolved(server_args), target_model(server_args)
+    is_own_model = args.speculative_draft_model_path not in (None, args.model_path)
+    if not is_own_model or args.speculative_algorithm not in ("EAGLE", "EAGLE3", "STANDALONE"):
+        return
+    if args.speculative_draft_attention_backend not in (None, NAME):
+        return
+    draft = describe(server_args, draft_model(server_args))
+    if draft.has_mla or args.speculative_draft_attention_backend or describe(server_args, target).sparse:
+        SUPPORT.check(draft)
+    else:
+        default = SGLANG.require(f"{_OVERRIDES}:get_default_attn_backend", ["use_mla_backend", "model_config"])
+        backend = default(server_args, use_mla_backend=True, model_config=target)
+        _declare(server_args, speculative_draft_attention_backend=backend)

@@ -38,15 +38,13 @@ def _configure(model: str, flags: Sequence[str]) -> Any:
 
 def _examine(server_args: Any, findings: Findings) -> None:
     from sglang.srt.arg_groups.model_override_base import resolved_view
-    from sglang.srt.configs.model_config import ModelConfig
 
     from atom_sglang import config
 
     args, target, draft = resolved_view(server_args), config.target_model(server_args), None
     _examine_model(server_args, target, findings)
     if args.speculative_algorithm and args.speculative_algorithm.upper() != "NGRAM":
-        path, revision = args.speculative_draft_model_path, args.speculative_draft_model_revision
-        draft = ModelConfig.from_server_args(server_args, model_path=path, model_revision=revision, is_draft_model=True)
+        draft = config.draft_model(server_args)
         _examine_model(server_args, draft, findings)
     flags = config.describe(server_args, target).flags
     used = {

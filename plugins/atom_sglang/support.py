@@ -43,7 +43,7 @@ _REFUSALS = (
     Refusal(
         lambda s: s.is_draft and not s.has_mla,
         "atom serves MLA layers, and the draft model {model} has none",
-        "add --speculative-draft-attention-backend triton",
+        "use --speculative-draft-attention-backend triton",
     ),
     Refusal(
         lambda s: s.sinks and not s.our_decode,

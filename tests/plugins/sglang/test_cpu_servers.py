@@ -1,10 +1,12 @@
 """Whole `sglang serve` processes on the CPU, against transformers in float32. A missed list shows in their counts."""
 
+import json
 import re
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+from transformers import LlamaConfig
 
 from atom_backend.tools.accuracy.clients import RequestFailed, SglangClient
 from tests.helpers.selection import in_full
@@ -117,6 +119,19 @@ def test_an_mtp_layer_drafts_on_atom_for_a_stock_target(small_model, tmp_path):
     with serving(small_model, tmp_path, *STOCK, *drafts, *NO_GRAPHS) as server:
         assert served(server, [MEDIUM])["drafted"]
         assert server.our_builds()
+
+
+def test_a_draft_without_mla_needs_no_flag(small_model, tmp_path):
+    target = json.loads((small_model.folder / "config.json").read_text())
+    shared = {name: target[name] for name in ("hidden_size", "vocab_size", "max_position_embeddings")}
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 32, "intermediate_size": 64}
+    draft = LlamaConfig(architectures=["LlamaForCausalLMEagle"], dtype="float16", **shared, **sizes)
+    draft.save_pretrained(tmp_path / "draft")
+    drafts = [*eagle(small_model, own_draft=False), "--speculative-draft-model-path", str(tmp_path / "draft")]
+    with serving(small_model, tmp_path, *ATOM, *drafts, *NO_GRAPHS) as server:
+        counts = served(server, [SHORT])
+    assert counts["drafted"] and counts["TARGET_VERIFY MLA"]
+    assert "atom for verification, triton for the draft model" in server.log_path.read_text()
 
 
 def test_an_fp8_cache_is_written_and_read_in_both_forms(small_model, tmp_path):

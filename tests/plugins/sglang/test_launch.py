@@ -15,6 +15,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import prepare_server_args
 
 from atom_backend.runtime.devices import H100
@@ -23,7 +24,6 @@ from atom_backend.serving.engine import ContractError
 from atom_sglang import config, contract, registries
 from atom_sglang.support import SUPPORT
 from tests.plugins.sglang import without_gpu
-from tests.plugins.sglang.worker import worker
 
 pytestmark = pytest.mark.sglang_on_cpu
 
@@ -170,16 +170,31 @@ def test_a_launch_stops_if_sglang_replaces_our_name(launch):
         config.check_after(arguments, replace)
 
 
-def prepare_as_a_draft(runner, folder):
-    from sglang.srt.configs.model_config import ModelConfig
+@pytest.fixture
+def llama_drafts(small_model, tmp_path_factory):
+    return (
+        f"{CHAIN} --speculative-draft-model-path {write_config(small_model, tmp_path_factory.mktemp('draft'), **LLAMA)}"
+    )
 
-    runner.model_config = ModelConfig.from_server_args(runner.server_args, model_path=folder, is_draft_model=True)
-    ATTENTION_BACKENDS["atom"](runner)
+
+@pytest.mark.parametrize(
+    ("flags", "on_hopper", "backend"),
+    [
+        (ATOM, True, "fa3"),
+        (ATOM, False, "triton"),
+        (f"{ATOM} --decode-attention-backend flashmla", True, "fa3"),
+        (f"{ATOM} --speculative-draft-attention-backend triton", True, "triton"),
+        ("--attention-backend triton", True, None),
+    ],
+)
+def test_a_draft_without_mla_gets_sglangs_default(launch, llama_drafts, flags, on_hopper, backend):
+    with override_platform(is_hopper_with_cuda_12_3=on_hopper):
+        assert resolved_view(launch(f"{flags} {llama_drafts}")).speculative_draft_attention_backend == backend
 
 
-def test_a_draft_without_mla_is_told_which_flag_to_add(small_model, tmp_path):
-    with worker(small_model.folder) as run, pytest.raises(ValueError, match="--speculative-draft-attention-backend"):
-        run(prepare_as_a_draft, write_config(small_model, tmp_path, **LLAMA))
+def test_a_draft_without_mla_that_names_us_stops_the_launch(launch, llama_drafts):
+    with pytest.raises(ValueError, match="LlamaForCausalLM has none; use --speculative-draft-attention-backend"):
+        launch(f"{ATOM} {llama_drafts} --speculative-draft-attention-backend atom")
 
 
 def stock_arguments(model, with_plugin):
