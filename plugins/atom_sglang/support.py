@@ -9,6 +9,7 @@ from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 from atom_sglang.names import NAME
 
+_WITHOUT_DRAFTS = f"drop the --speculative-* flags, or {DROP_ATOM}"
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
 _NO_CONTEXT_PARALLELISM = "drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --attn-dp-size"
 
@@ -64,7 +65,7 @@ _REFUSALS = (
     Refusal(
         lambda s: s.sparse and s.speculative_method not in (None, "EAGLE", "NEXTN"),
         "atom does not serve sparse attention with {speculative_method} drafts",
-        "use --speculative-algorithm EAGLE",
+        f"{_WITHOUT_DRAFTS}; with an MTP layer in the checkpoint, --speculative-algorithm EAGLE is served",
     ),
     Refusal(
         lambda s: s.sparse and not (s.our_prefill and s.our_decode),
@@ -111,7 +112,7 @@ _REFUSALS = (
     Refusal(
         lambda s: not s.sparse and s.speculative_method not in (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
         "atom does not serve --speculative-algorithm {speculative_method}",
-        "use EAGLE, EAGLE3, NEXTN or STANDALONE",
+        f"{_WITHOUT_DRAFTS}; with a draft for them, EAGLE, EAGLE3, NEXTN and STANDALONE are served",
     ),
     Refusal(
         lambda s: s.speculative_method and (s.flags.get("--speculative-eagle-topk") or 1) > 1,

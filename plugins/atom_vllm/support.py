@@ -11,7 +11,7 @@ _REFUSALS = (
     Refusal(
         lambda s: s.sparse and s.speculative_method not in (None, "mtp"),
         "atom does not serve sparse attention with {speculative_method} drafts",
-        "use the method mtp",
+        f"drop --speculative-config, or {DROP_ATOM}; with an MTP layer in the checkpoint, the method mtp is served",
     ),
     Refusal(
         lambda s: s.sparse and s.batch_invariant,

@@ -115,7 +115,7 @@ def test_the_log_names_what_runs_each_step(launch, caplog, flags, kernels, backe
         (f"{EAGLE} --speculative-eagle-topk 2", "tree drafts; use --speculative-eagle-topk 1"),
         (f"{EAGLE} --speculative-eagle-topk 2 --page-size 16", "tree drafts"),
         (f"{EAGLE} --speculative-eagle-topk 1 --enable-multi-layer-eagle", "drop --enable-multi-layer-eagle"),
-        ("--speculative-algorithm NGRAM", "--speculative-algorithm NGRAM; use EAGLE"),
+        ("--speculative-algorithm NGRAM", "--speculative-algorithm NGRAM; drop the --speculative-"),
         ("--speculative-algorithm DFLASH", "--speculative-algorithm DFLASH"),
         ("--kv-cache-dtype nvfp4", "--kv-cache-dtype nvfp4 .*; use --kv-cache-dtype auto or fp8_e4m3"),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2"),

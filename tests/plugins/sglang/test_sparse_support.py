@@ -99,6 +99,15 @@ def test_what_we_do_not_serve_is_refused_by_name(launch, name, flags, message):
         launch(name, flags)
 
 
+def test_the_advice_on_a_draft_method_needs_no_mtp_layer(launch):
+    drafts = "--speculative-algorithm NGRAM --speculative-ngram-max-bfs-breadth 1"
+    no_mtp = {"num_nextn_predict_layers": 0}
+    with pytest.raises(ValueError, match=rf"NGRAM drafts; drop the --speculative-\* flags, or drop {ATOM}"):
+        launch("v32", f"{ATOM} {drafts}", **no_mtp)
+    assert launch("v32", ATOM, **no_mtp)[1].our_decode
+    assert launch("v32", drafts, **no_mtp)[0].speculative_algorithm == "NGRAM"
+
+
 def test_v32_is_admitted_in_deterministic_mode(launch):
     assert launch("v32", f"{ATOM} --enable-deterministic-inference")[1].batch_invariant
 

@@ -114,6 +114,14 @@ def test_batch_invariant_mode_is_refused(tmp_path, monkeypatch):
         sparse_config(tmp_path, "v4")
 
 
+def test_the_advice_on_a_draft_method_needs_no_mtp_layer(tmp_path):
+    no_mtp, drafts = {"num_nextn_predict_layers": 0}, {"method": "ngram", "num_speculative_tokens": 2}
+    with pytest.raises(ValueError, match="ngram drafts; drop --speculative-config, or drop --attention-backend atom"):
+        sparse_config(tmp_path, "v32", no_mtp, speculative_config=dict(drafts))
+    assert sparse_config(tmp_path, "v32", no_mtp).attention_config.backend is not None
+    assert sparse_config(tmp_path, "v32", no_mtp, speculative_config=drafts, attention_backend=None).speculative_config
+
+
 @pytest.mark.parametrize("drafts_only", [False, True])
 def test_other_gpus_are_refused_and_keep_vllms_backends(tmp_path, monkeypatch, drafts_only):
     blackwell = classmethod(lambda cls, device_id=0: DeviceCapability(10, 0))
