@@ -59,7 +59,7 @@ def _examine(server_args: Any, findings: Findings) -> None:
         "--enable-torch-compile": args.enable_torch_compile,
         "The engine's decode beside atom's prefill": any(not each.serving.our_decode for each in findings.models),
     }
-    findings.features += [feature for feature, is_used in used.items() if is_used]
+    findings.features.extend(feature for feature, is_used in used.items() if is_used)
 
 
 def _examine_model(server_args: Any, model: Any, findings: Findings) -> None:

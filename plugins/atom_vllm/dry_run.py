@@ -67,7 +67,7 @@ def _examine(vllm_config: Any, findings: Findings) -> None:
             _examine_model(vllm_config, draft, findings)
         else:
             findings.left_to_engine.append(f"the attention of the draft, {draft.architecture}")
-    findings.features += _features(vllm_config, findings)
+    findings.features.extend(_features(vllm_config, findings))
 
 
 def _examine_model(vllm_config: Any, model: Any, findings: Findings) -> None:
@@ -136,7 +136,7 @@ def _validate(vllm_config: Any, backend: Any, findings: Findings, dtype: torch.d
             findings.left_to_engine.append(f"the {kind} MLA layers")
             return False
         capability, asked = current_platform.get_device_capability(), question["attn_selector_config"]._asdict()
-        findings.reasons += backend.validate_configuration(device_capability=capability, **asked)
+        findings.reasons.extend(backend.validate_configuration(device_capability=capability, **asked))
     return True
 
 
