@@ -39,6 +39,8 @@ def test_a_name_that_vllm_stops_using_stops_the_start(tmp_path, monkeypatch, mod
 
 
 def test_the_plugin_changes_vllm_only_through_the_contract():
-    sources = [file.read_text() for file in Path(atom_vllm.__file__).parent.rglob("*.py")]
+    not_in_servers = {"dry_run", "stand_ins"}  # `explain` runs them in a process of its own
+    files = Path(atom_vllm.__file__).parent.rglob("*.py")
+    sources = [file.read_text() for file in files if file.stem not in not_in_servers]
     targets = {source.splitlines()[line - 1].split()[0] for source in sources for line in bare_assignments(source)}
     assert targets == {"ours.parent", "registry[NAME].__reduce_ex__"}  # our logger, and pickle's hook on our member
