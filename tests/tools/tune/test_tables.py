@@ -122,7 +122,7 @@ def test_the_users_table_comes_first_and_the_shipped_ones_fill_its_gaps(folder, 
     [
         ({"gpu": "NVIDIA A100"}, "fields gpu and sm_count are 'NVIDIA A100' and 132"),
         ({"sm_count": 60}, "fields gpu and sm_count are 'NVIDIA H200' and 60"),
-        ({"format_version": 3, "novelty": 1}, "field format_version is 3; expected 1 or 2"),
+        ({"format_version": 99, "novelty": 1}, "field format_version is 99; expected 1, 2 or 3"),
     ],
 )
 def test_a_foreign_table_is_passed_over_with_a_warning(folder, caplog, changes, message):
