@@ -46,8 +46,8 @@ def _tiles_give_equal_bits(shape: DecodeShape) -> bool:
 class DecodePlans:
     """A plan for each row tile, so that one-token steps do not pay for the longest query that may come."""
 
-    def __init__(self, shape: DecodeShape) -> None:
-        self._shape = shape
+    def __init__(self, shape: DecodeShape, lane: int = 0) -> None:
+        self._shape, self._lane = shape, lane
         limits = {shape.max_query_len}
         if not shape.batch_invariant or _tiles_give_equal_bits(shape):
             useful = {1, shape.usual_query_len, *(rows // shape.heads for rows in _ROW_TILES)}
@@ -66,7 +66,7 @@ class DecodePlans:
             kv_dtype=shape.kv_dtype,
             batch_invariant=shape.batch_invariant,
             share_prefixes=shape.prefix_caching and envs.SHARE_PREFIXES.get(),
-            allocate_workspace=lambda size_bytes: scratch.reserve(shape.device, size_bytes),
+            allocate_workspace=lambda size_bytes: scratch.reserve(shape.device, size_bytes, self._lane),
         )
 
     def warm_up(self) -> None:
@@ -96,6 +96,7 @@ def _announce_sharing(shares: bool) -> None:
         )
 
 
-def reserve_scratch(shape: DecodeShape) -> None:
-    """Grow the shared buffer now, so that the engine counts it when it sizes the cache. The plans come later."""
-    DecodePlans(shape)
+def reserve_scratch(shape: DecodeShape, lanes: int = 1) -> None:
+    """Grow each lane's buffer now, so that the engine counts it when it sizes the cache. The plans come later."""
+    for lane in range(lanes):
+        DecodePlans(shape, lane)

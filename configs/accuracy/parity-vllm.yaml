@@ -58,6 +58,14 @@ cases:
     parity: {stock_args: *quick, min_draft_acceptance: 0}
 
   - <<: *v3
+    name: vllm-v3-overlap
+    ranks: 2
+    args:
+      - [*quick, --tensor-parallel-size 2]
+      - --enable-dbo --dbo-decode-token-threshold 8 --dbo-prefill-token-threshold 64
+    parity: {stock_args: *quick}
+
+  - <<: *v3
     name: vllm-v3-stock-prefill
     args: [*quick, --attention-config, '{"mla_prefill_backend": "FLASH_ATTN"}']
     parity: {only_our_kernels: false}

@@ -1,5 +1,6 @@
 """One layer's attention: the absorbed form for short queries, the expanded form for long ones."""
 
+import itertools
 from typing import Any, ClassVar
 
 import torch
@@ -30,7 +31,7 @@ _LONGEST_ABSORBED_FP8 = 32
 
 class AtomAttention(MLACommonImpl):
     OWN_NAMES = (
-        *("sinks", "adapters", "decode_shape", "_fp8_cache", "_expansion_bytes", "_temporary_bytes"),
+        *("sinks", "adapters", "decode_shape", "lanes", "_fp8_cache", "_expansion_bytes", "_temporary_bytes"),
         *("use_adapters_of", "reserve_all_temporaries", "_longest_absorbed_query", "_peak_bytes", "_gather", "_expand"),
     )
     READ_BY: ClassVar[dict[str, str]] = {"supports_quant_query_input": MLACommonImpl.__module__}
@@ -75,7 +76,9 @@ class AtomAttention(MLACommonImpl):
         )
         self._expansion_bytes, self._temporary_bytes = self._peak_bytes(config)
         layer_patches.install()
-        plans.reserve_scratch(self.decode_shape)
+        plans.reserve_scratch(self.decode_shape, memory.lanes(config))
+        # vLLM makes a group's builders in a row, one for each micro-batch, and tells none which it is.
+        self.lanes = itertools.cycle(range(memory.lanes(config)))
 
     def use_adapters_of(self, layer: Any) -> None:
         """Once vLLM has wrapped the layers."""

@@ -52,7 +52,7 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         for name in layer_names:
             layer = vllm_config.compilation_config.static_forward_context[name]
             layer.impl.use_adapters_of(layer)
-        self._plans = DecodePlans(impl.decode_shape)
+        self._plans = DecodePlans(impl.decode_shape, next(impl.lanes))
         self._plans.warm_up()
         self_check.check_dense(impl, kv_cache_spec, self._plans)
         warm_up_merges(vllm_config, impl.decode_shape.device)

@@ -10,6 +10,7 @@ from vllm.forward_context import set_forward_context
 from vllm.models.kimi_k3.nvidia.mla import MultiHeadLatentAttention
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
+from vllm.v1.worker.utils import AttentionGroup
 
 from atom_backend import DecodePlan
 from atom_backend.serving import scratch
@@ -265,3 +266,24 @@ def test_scratch_is_held_from_the_layers_construction(model, monkeypatch):
     worker.step({0: 3})
     assert scratch.workspace(DEVICE) is reserved[0]
     assert reserved[0].numel() >= worker.metadata.decode.plan.workspace_bytes > 0
+
+
+def test_each_micro_batch_decodes_in_scratch_of_its_own(model, monkeypatch):
+    monkeypatch.setattr(scratch, "_buffers", {})
+    config = engine_config(model)
+    config.parallel_config.enable_dbo = True
+    reserved, groups = [], []
+
+    class Overlapped(Worker):
+        def _make_builder(self):
+            reserved.extend(buffer.data_ptr() for buffer in scratch._buffers.values())
+            spec = self.layer.get_kv_cache_config(config).spec
+            for _ in range(2):  # vLLM makes them anew after it has profiled its graphs
+                groups.append(AttentionGroup(self.layer.get_attn_backend(), [LAYER_NAME], spec, 0))
+                groups[-1].create_metadata_builders(config, DEVICE, num_metadata_builders=2)
+
+    worker, used = Overlapped(config), []
+    for worker.builder in (builder for group in groups for builder in group.metadata_builders):
+        worker.step({0: 1})
+        used.append(worker.metadata.decode.plan.state.partial_out.data_ptr())
+    assert len(set(used)) == 2 and used == reserved * 2
