@@ -85,6 +85,14 @@ cases:
     parity: {<<: *long_prompts, stock_args: &flashmla [*sparse, --dsa-decode-backend flashmla_sparse]}
 
   - <<: *sparse_case
+    name: sglang-v32-tp2
+    level: main
+    model: random:v32
+    ranks: 2
+    args: [*sparse, --tp-size 2]
+    parity: {<<: *long_prompts, stock_args: *flashmla, sharded_prefill: true}
+
+  - <<: *sparse_case
     name: sglang-v32-eagle
     model: random:v32
     args: [*sparse, *eagle]

@@ -9,7 +9,7 @@ from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha imp
 from atom_backend import mla_prefill, sparse_mla
 from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
-from atom_sglang import lora, self_check, sparse
+from atom_sglang import lora, self_check, sharding, sparse
 from atom_sglang.contract import CONTRACT
 from atom_sglang.topk import V32Topk
 
@@ -46,6 +46,7 @@ class Backend(DeepseekSparseAttnBackend):
             self.supports_mha_one_shot = False
         if self._our_topk:
             self.dsa_topk_backend = V32Topk()
+        sharding.shard_indexers(runner.model)
         self_check.check_v32(self, runner)
 
     def set_dsa_prefill_impl(self, forward_batch: Any = None) -> None:
