@@ -25,7 +25,7 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V32): {"tensor"},
     ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},
     ("SGLang", DEEPSEEK_V4): {"kernel flags"},
-    ("SGLang", DEEPSEEK_V32): {"kernel flags"},
+    ("SGLang", DEEPSEEK_V32): {"dp", "kernel flags"},
 }
 
 _Facts = dict[str, Any]

@@ -93,6 +93,13 @@ cases:
     parity: {<<: *long_prompts, stock_args: *flashmla, sharded_prefill: true}
 
   - <<: *sparse_case
+    name: sglang-v32-dp2
+    model: random:v32
+    ranks: 2
+    args: [*sparse, --tp-size 2 --attn-dp-size 2]
+    parity: {<<: *long_prompts, stock_args: *flashmla}
+
+  - <<: *sparse_case
     name: sglang-v32-eagle
     model: random:v32
     args: [*sparse, *eagle]

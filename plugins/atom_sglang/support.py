@@ -83,8 +83,8 @@ _REFUSALS = (
         f"drop --dsa-prefill-backend and --dsa-decode-backend, or {DROP_ATOM}",
     ),
     Refusal(
-        lambda s: s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),
-        "with DP attention, SGLang keeps the all-reduce of {model} safe in graphs only for its own backend",
+        lambda s: s.on_amd and s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),
+        "on ROCm with DP attention, SGLang keeps the all-reduce of {model} safe in graphs only for its own backend",
         f"serve it without DP attention, or {DROP_ATOM}",
     ),
     Refusal(

@@ -14,6 +14,7 @@ from sglang.kernels.ops.quantization.dsa_quant_k_cache import quantize_k_cache
 
 from atom_backend.serving.engine import ContractError
 from atom_sglang.sharding import pays
+from tests.helpers.common import assert_attention_close
 from tests.plugins.sglang import sparse_ranks
 from tests.plugins.sglang.worker import KERNEL_FLAGS, mla_layer, new_batch, scratch_is_as_at_sizing, sparse_worker
 
@@ -132,6 +133,17 @@ def test_without_nccl_every_rank_scores_every_row(v32):
 )
 def test_a_prefill_is_sharded_where_that_pays(lengths, new, ranks, sharded):
     assert pays(lengths, new, ranks=ranks, heads=64, picks=2048) == sharded
+
+
+@pytest.mark.parametrize(
+    ("mode", "cached", "new", "padding"),
+    [("EXTEND", [70, 0], [2, 1], 2), ("DECODE", [64, 3], [1, 1], 1), ("DECODE", None, [1, 1], 0)],
+    ids=["padded prefill", "padded decode", "idle in a graph"],
+)
+def test_a_rank_of_dp_attention_attends_its_own_rows_and_zeroes_the_padding(v32, mode, cached, new, padding):
+    out, want = v32(sparse_ranks.padded_step, mode, cached, new, padding)
+    assert_attention_close(out[: len(want)], None, want, None)
+    assert len(out) == len(want) + padding and not out[len(want) :].any()
 
 
 def start_after_renaming(runner, pattern, folder):

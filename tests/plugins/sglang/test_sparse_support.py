@@ -1,5 +1,7 @@
 """Which launches of a sparse model pass the support check, through SGLang's own parser."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from sglang.srt.plugins import load_plugins
@@ -7,6 +9,7 @@ from sglang.srt.runtime_context import override_platform
 
 from atom_backend.serving import models
 from atom_sglang import config
+from atom_sglang.support import SUPPORT
 from tests.helpers.sparse_models import write_config
 from tests.plugins.sglang.test_launch import ATOM, EAGLE, resolve
 
@@ -50,6 +53,13 @@ def test_v32_and_glm_keep_our_name(launch, name, flags):
     assert name in serving.sparse_family.random_models and serving.our_topk
 
 
+@pytest.mark.parametrize("name", ["v32", "glm"])
+def test_dp_attention_is_refused_only_on_rocm(launch, name):
+    resolved, serving = launch(name, f"{ATOM} --tp 2 --attn-dp-size 2")
+    assert (resolved.attention_backend, resolved.attn_dp_size) == ("atom", 2)
+    assert any("with DP attention" in reason for reason in SUPPORT.reasons(replace(serving, platform="gfx942")))
+
+
 def test_without_the_flag_v4_keeps_sglangs_backend(launch):
     assert launch("v4", "")[0].attention_backend == "dsv4"
 
@@ -91,7 +101,6 @@ def test_a_top_k_that_the_user_names_is_kept(launch, choice):
         ("v32", f"{ATOM} --dtype float16", "atom serves sparse models in bfloat16"),
         ("v4", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),
         ("v32", f"{ATOM} --enable-deterministic-inference --dsa-topk-backend torch", "needs atom's top-k"),
-        ("v32", f"{ATOM} --tp 2 --attn-dp-size 2", "with DP attention"),
     ],
 )
 def test_what_we_do_not_serve_is_refused_by_name(launch, name, flags, message):
