@@ -22,7 +22,7 @@ ON_GPU: dict[tuple[str, Family], set[str]] = {
 ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V3): {"float16", "context", "lora", "sinks"},
     ("vLLM", KIMI_LINEAR): {"default"},
-    ("vLLM", DEEPSEEK_V32): {"tensor"},
+    ("vLLM", DEEPSEEK_V32): {"tensor", "context"},
     ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},
     ("SGLang", DEEPSEEK_V4): {"kernel flags"},
     ("SGLang", DEEPSEEK_V32): {"dp", "kernel flags"},
@@ -61,6 +61,10 @@ FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
     "tensor": ("Tensor parallelism", _in_both()),
     "dp": ("DP attention", {"SGLang": {"flags": {"DP attention": True}}}),
     "context": ("Context parallelism", _in_both(context_parallel=True)),
+    "prefill context": (
+        "Prefill context parallelism in sparse layers",
+        {"vLLM": {"context_parallel": True, "flags": {"prefill context parallelism": True}}},
+    ),
     "hisparse": ("HiSparse", _in_both(host_cache=True)),
     "lora": ("LoRA", _in_both()),
     "sinks": ("Attention sinks in dense layers", _in_both(sinks=True)),

@@ -49,11 +49,6 @@ SPARSE_CACHE = Refusal(
     "atom does not serve {model} with --kv-cache-dtype {cache}",
     "use auto or fp8_e4m3",
 )
-SPARSE_CONTEXT_PARALLEL = Refusal(
-    lambda s: s.sparse and s.context_parallel,
-    "atom does not serve sparse attention with context parallelism",
-    "turn it off",
-)
 HOST_CACHE = Refusal(
     lambda s: s.sparse and s.host_cache,
     "atom does not serve HiSparse, which keeps the cache in host memory",
@@ -87,7 +82,6 @@ SHARED_REFUSALS = (
         "use --dtype bfloat16",
     ),
     SPARSE_CACHE,
-    SPARSE_CONTEXT_PARALLEL,
     HOST_CACHE,
     Refusal(
         lambda s: not s.sparse and s.dtype not in _CACHES,

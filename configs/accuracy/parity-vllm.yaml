@@ -96,6 +96,18 @@ cases:
     parity: {<<: *long_prompts, stock_args: [*sparse, *uncompiled], sharded_prefill: true}
 
   - <<: *vllm
+    name: vllm-v32-dcp2
+    model: random:v32
+    threshold: 2
+    ranks: 2
+    args:
+      - [*sparse, *uncompiled, --tensor-parallel-size 2]
+      - --decode-context-parallel-size 2 --dcp-comm-backend ag_rs
+    env:  # ranks that share a GPU exchange over NCCL
+      {VLLM_USE_FLASHINFER_SAMPLER: 0, VLLM_USE_DIRECT_DCP_Q_GATHER: 0, VLLM_USE_DIRECT_DCP_KV_GATHER: 0}
+    parity: {<<: *long_prompts, stock_args: [*sparse, *uncompiled]}
+
+  - <<: *vllm
     name: vllm-v32-mtp
     model: random:v32
     threshold: 2

@@ -11,7 +11,6 @@ from atom_sglang.names import NAME
 
 _WITHOUT_DRAFTS = f"drop the --speculative-* flags, or {DROP_ATOM}"
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
-_NO_CONTEXT_PARALLELISM = "drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --attn-dp-size"
 
 
 def _flag(flag: str, feature: str) -> Refusal:
@@ -122,9 +121,9 @@ _REFUSALS = (
     _flag("--enable-multi-layer-eagle", "multi-layer EAGLE"),
     # Other ways to lay out the cache, or to run a step
     Refusal(
-        lambda s: not s.sparse and s.context_parallel,
+        lambda s: s.context_parallel,
         "atom does not serve context parallelism in SGLang",
-        _NO_CONTEXT_PARALLELISM,
+        "drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --attn-dp-size",
     ),
     _flag("--enable-kv-cache-sharding", "a sharded cache"),
     _flag("--enable-unified-memory", "the unified memory pool"),
@@ -147,7 +146,6 @@ SUPPORT = Support(
     ways_out={
         support.WIDE_HEADS: "name another --prefill-attention-backend",
         support.SINKS_IN_OTHER_PREFILL: "drop --prefill-attention-backend",
-        support.SPARSE_CONTEXT_PARALLEL: _NO_CONTEXT_PARALLELISM,
         support.HOST_CACHE: f"drop --enable-hisparse, or {DROP_ATOM}",
     },
     merges=lambda serving: serving.our_prefill and not serving.sparse,

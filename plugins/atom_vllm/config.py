@@ -42,6 +42,7 @@ def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
         context_parallel=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         batch_invariant=envs.VLLM_BATCH_INVARIANT,
         flags={
+            "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
             "--monokernel": vllm_config.kernel_config.monokernel,
             "decode_backend": extra.get("decode_backend") if isinstance(extra, dict) else None,
         },

@@ -1,7 +1,7 @@
 """What atom refuses in vLLM, beyond the shared refusals. Imports nothing of vLLM's."""
 
 from atom_backend.serving import support
-from atom_backend.serving.models import KIMI_LINEAR
+from atom_backend.serving.models import DEEPSEEK_V4, KIMI_LINEAR
 from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 
 _NO_CONTEXT_PARALLELISM = "drop --decode-context-parallel-size and --prefill-context-parallel-size"
@@ -35,6 +35,16 @@ _REFUSALS = (
         "drop --kv-cache-dtype, or name one as mla_prefill_backend",
     ),
     # Context parallelism
+    Refusal(
+        lambda s: s.context_parallel and s.sparse_family is DEEPSEEK_V4,
+        "atom does not serve {model} with context parallelism",
+        _NO_CONTEXT_PARALLELISM,
+    ),
+    Refusal(
+        lambda s: s.sparse and s.flags.get("prefill context parallelism"),
+        "atom does not serve sparse attention with prefill context parallelism",
+        "drop --prefill-context-parallel-size",
+    ),
     Refusal(
         lambda s: s.context_parallel and s.batch_invariant,
         "with context parallelism, a prompt's results depend on how it is cut into chunks, so are not batch-invariant",
@@ -71,7 +81,6 @@ SUPPORT = Support(
         support.WIDE_HEADS: "name another mla_prefill_backend",
         support.SINKS_IN_OTHER_PREFILL: "drop mla_prefill_backend",
         support.SPARSE_CACHE: "use auto, fp8 or fp8_ds_mla",
-        support.SPARSE_CONTEXT_PARALLEL: _NO_CONTEXT_PARALLELISM,
         support.HOST_CACHE: f"drop hisparse_config, or {DROP_ATOM}",
     },
 )

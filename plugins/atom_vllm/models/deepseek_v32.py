@@ -44,6 +44,8 @@ _LONGEST_ABSORBED = 128
 class AtomSparseAttention(SparseMLACommonImpl):
     OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries")
 
+    can_return_lse_for_decode = True  # for every token; one with no pick on this rank gives (0, -inf)
+    supports_dcp = True
     supports_pcp = False
     supports_shardq = True  # a rank then attends its share of a long prefill's tokens, with every rank's heads
     group_conversion_decode_only = True  # map picks on a second stream only where several layers share the result
@@ -72,7 +74,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
         cache: dict[str, Any] = {"kv_format": self._kv_format}
         cache["kv_dtype"] = torch.float8_e4m3fn if self._scaled_cache else dtype
         tokens, picks = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config.index_topk
-        tokens_by_heads = {self.num_heads: tokens}
+        tokens_by_heads = {self.num_heads: tokens, self.num_heads * self.dcp_world_size: tokens}  # DCP gathers heads
         if self.use_shardq:
             ranks = config.parallel_config.tensor_parallel_size
             share = -(-tokens // ranks) + 2 * config.scheduler_config.max_num_seqs  # two rounded parts of each request
@@ -83,8 +85,11 @@ class AtomSparseAttention(SparseMLACommonImpl):
             )
             scratch.reserve_sparse(gpu, heads=heads, max_tokens=most, picks=picks, lanes=memory.lanes(config), **cache)
         rows = max(heads * most for heads, most in tokens_by_heads.items())
+        row_size = self.kv_lora_rank
+        if self.dcp_world_size > 1:  # the gathered queries, and the copy of the output that the ranks exchange
+            row_size += self.head_size + self.kv_lora_rank
         self._device = gpu
-        self._temporary_bytes = max(rows * self.kv_lora_rank * dtype.itemsize, memory.PREFILL_SCRATCH_BYTES)
+        self._temporary_bytes = max(rows * row_size * dtype.itemsize, memory.PREFILL_SCRATCH_BYTES)
 
     def reserve_workspace(self) -> None:
         """In vLLM's memory profile, take for a moment what our output, or a short prompt's prefill, can need."""
@@ -114,7 +119,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
             lengths=valid_counts,
             kv_scale=layer._k_scale if self._scaled_cache else None,
             workspace=memory.workspace(self._device),
-            return_lse=False,
+            return_lse=self.need_to_return_lse_for_decode,
         )
 
 
@@ -127,7 +132,11 @@ class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._init_reorder_batch_threshold(_LONGEST_ABSORBED, supports_spec_as_decode=True)
+        # The picks are causal already, so a rank's share of the keys serves a query of any length.
+        by_token = vllm_config.parallel_config.cp_kv_cache_interleave_size == 1
+        self._init_reorder_batch_threshold(
+            _LONGEST_ABSORBED, supports_spec_as_decode=True, supports_dcp_with_varlen=by_token
+        )
         warm_up_merges(vllm_config, device)
         self_check.check_v32(vllm_config, layer_names[0], kv_cache_spec)
 

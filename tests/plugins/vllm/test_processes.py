@@ -116,3 +116,7 @@ def test_explain_takes_a_quoted_line_with_a_config_file(tmp_path):
     data = json.loads(result.stdout)
     assert (data["format"], data["gpu"], data["model"]) == ("atom-explain/1", "H200", f"{tmp_path}/***")
     assert has_reasons(data, "block size is 32", "use --dtype bfloat16")
+
+
+def test_two_context_parallel_ranks_combine_their_picks_by_our_lse(tmp_path):
+    run_two_ranks("sparse_context_parallel", tmp_path)

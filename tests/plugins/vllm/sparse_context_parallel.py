@@ -1,0 +1,35 @@
+"""One of two ranks of a V3.2 layer under decode context parallelism. Each has every other token of the cache."""
+
+from pathlib import Path
+from unittest import mock
+
+import torch
+from vllm.distributed import get_dcp_group
+from vllm.v1.attention.ops import dcp
+
+from tests.helpers.common import new_builds
+from tests.plugins.vllm import sparse_worker, without_gpu
+from tests.plugins.vllm.worker import join_ranks
+
+
+class ShardedCache(sparse_worker.PagedCache):
+    def slots(self, request, positions, rows=None):
+        mine = positions % 2 == get_dcp_group().rank_in_group
+        return torch.where(mine, super().slots(request, positions // 2, rows), -1)
+
+
+def serve(folder, rank):
+    folder, rank = Path(folder), int(rank)
+    dcp._CORRECT_ATTN_CP_OUT_KERNEL.kernel.constexprs = range(3)  # Triton's interpreter does not list them
+    parallel = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "dcp_comm_backend": "ag_rs"}
+    with without_gpu.libraries(), mock.patch.object(sparse_worker, "PagedCache", ShardedCache):
+        config = sparse_worker.sparse_config(folder / str(rank), "v32", {"num_attention_heads": 32}, **parallel)
+        join_ranks(config, folder, rank, ranks=2)
+        torch.manual_seed(0)  # both ranks get the same picks, as from the indexer's merge
+        worker = sparse_worker.V32Worker(config, cached={0: 200, 1: 301})
+        worker.layer.q_b_proj.weight.data.mul_(-1 if rank else 1)  # so that the ranks' heads differ
+        with new_builds() as built:
+            error = worker.step({0: 1, 2: 2, 1: 3})  # rank 1 has no key for the first token of request 2
+    assert error < 0.02, error
+    assert not built
+    print("every row is right")
