@@ -1,12 +1,10 @@
 """Shards the indexer of V3.2 and GLM-5: each attention rank scores a run of a prefill's rows, and gathers the picks.
 
 SGLang 1.0's indexer has the loop and the gather, and asks `_indexer_tp_split` for the rows. Its own answer goes by a
-count of rows, which these models leave unset, and is no in a prefill graph, so we answer in its place. By default every
-chunk replays such a graph, but the indexer runs between its captured pieces, with the step's own lengths.
+count of rows, which these models leave unset, so we answer in its place.
 """
 
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,8 +34,6 @@ def pays(lengths: Sequence[int], new_tokens: Sequence[int], *, ranks: int, heads
 def shard_indexers(model: torch.nn.Module) -> None:
     if sglang.__version__.startswith("0."):  # whose indexer has no such loop
         return
-    if os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") == "0":  # a gather must not follow a graph that is still running
-        return
     stock = SGLANG.find(f"{_DSA}.dsa_indexer:Indexer")
     for indexer in model.modules():
         if isinstance(indexer, stock):
@@ -49,6 +45,7 @@ def _row_chooser(heads: int, picks: int) -> Any:
     balance = SGLANG.require(
         f"{_DSA}.utils:kv_balanced_row_bounds", ["seq_lens_cpu", "extend_lens", "num_rows", "parts"]
     )
+    in_graph = SGLANG.find(f"{_DSA}.dsa_indexer:get_is_capture_mode")
 
     def choose_rows(forward_batch: Any, q_offset: int, shard_q_bounds: Any = None) -> Any:
         """Reads only what all ranks of the group have alike: one that alone skipped the gather would hang the others.
@@ -60,7 +57,7 @@ def _row_chooser(heads: int, picks: int) -> Any:
             forward_batch.seq_lens_cpu,
             forward_batch.extend_seq_lens_cpu,
         )
-        if group.get_available_pynccl_comm() is None:  # a lone rank has no communicator
+        if group.get_available_pynccl_comm() is None or in_graph():  # a lone rank has no communicator
             return None
         if not pays(lengths.tolist(), new, ranks=group.world_size, heads=heads, picks=picks):
             return None

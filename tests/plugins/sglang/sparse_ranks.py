@@ -69,13 +69,6 @@ def prefill_picks(runner, ranks, has_nccl=True, unfused=False):
     return whole, picks, [scored[rank] for rank in range(ranks)], list(built)
 
 
-def prefill_picks_in_a_graph(runner, ranks):
-    from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import enable_breakable_cuda_graph
-
-    with enable_breakable_cuda_graph():
-        return prefill_picks(runner, ranks)
-
-
 def padded_step(runner, mode, cached, new, padding):
     """The output of a step that DP attention has padded to another rank's size, and its real rows' plain attention.
 

@@ -115,12 +115,6 @@ def test_ranks_score_each_row_once_and_all_get_the_unsharded_picks(v32, ranks, u
 
 
 @shards
-def test_a_prefill_that_replays_a_graph_is_sharded_too(v32):
-    whole, picks, scored, _ = v32(sparse_ranks.prefill_picks_in_a_graph, 2)
-    assert scored[0] + scored[1] == list(range(11)) and all(torch.equal(each, whole) for each in picks)
-
-
-@shards
 def test_without_nccl_every_rank_scores_every_row(v32):
     assert v32(sparse_ranks.prefill_picks, 2, False)[2] == [list(range(11))] * 2
 
