@@ -73,7 +73,7 @@ class DecodePlans:
         shape = self._shape
         for plan in self._plans.values():
             warm_up_decode(plan, dtype=shape.kv_dtype if shape.fp8_queries else shape.dtype, rope_dim=shape.rope_dim)
-        if shape.prefix_caching:
+        if shape.prefix_caching and envs.SHARE_PREFIXES.get():
             _announce_sharing(
                 self.for_query_len(min(shape.usual_query_len, shape.max_query_len)).state.bundler is not None
             )
@@ -91,8 +91,8 @@ def _announce_sharing(shares: bool) -> None:
         logger.info("decode reads shared prefixes once for several requests; ATOM_SHARE_PREFIXES=0 turns that off")
     else:
         logger.info(
-            "decode reads each request's prefix apart: sharing needs ATOM_SHARE_PREFIXES=1, at most 32 query rows a "
-            "request, a GPU with room for tiles of 64, and no batch-invariant mode"
+            "decode reads each request's prefix apart: sharing needs at most 32 query rows a request, "
+            "a GPU with room for tiles of 64, and no batch-invariant mode"
         )
 
 
