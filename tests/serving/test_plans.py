@@ -44,3 +44,18 @@ def test_a_misspelt_setting_is_named(monkeypatch):
     monkeypatch.setenv("ATOM_FP8_QUERIES", "yes")
     with pytest.raises(ValueError, match="ATOM_FP8_QUERIES is 'yes'"):
         envs.FP8_QUERIES.get()
+
+
+@pytest.mark.parametrize(
+    ("setting", "prefix_caching", "invariant", "shares"),
+    [("1", True, False, True), ("0", True, False, False), ("1", False, False, False), ("1", True, True, False)],
+)
+def test_prefixes_are_shared_only_with_prefix_caching_and_the_setting(
+    monkeypatch, setting, prefix_caching, invariant, shares
+):
+    monkeypatch.setattr(scratch, "_buffers", {})
+    monkeypatch.setenv(envs.SHARE_PREFIXES.name, setting)
+    dtype, cpu = torch.bfloat16, torch.device("cpu")
+    shape = plans.DecodeShape(8, 128, 1, 16, 512, 64, dtype, dtype, invariant, cpu, prefix_caching=prefix_caching)
+    with devices.building_for(devices.H100):
+        assert (plans.DecodePlans(shape).for_query_len(1).state.bundler is not None) == shares
