@@ -48,6 +48,7 @@ class DecodePlans:
 
     def __init__(self, shape: DecodeShape, lane: int = 0) -> None:
         self._shape, self._lane = shape, lane
+        self._may_share = shape.prefix_caching and envs.SHARE_PREFIXES.get()
         limits = {shape.max_query_len}
         if not shape.batch_invariant or _tiles_give_equal_bits(shape):
             useful = {1, shape.usual_query_len, *(rows // shape.heads for rows in _ROW_TILES)}
@@ -65,7 +66,7 @@ class DecodePlans:
             kv_lora_rank=shape.kv_lora_rank,
             kv_dtype=shape.kv_dtype,
             batch_invariant=shape.batch_invariant,
-            share_prefixes=shape.prefix_caching and envs.SHARE_PREFIXES.get(),
+            share_prefixes=self._may_share,
             allocate_workspace=lambda size_bytes: scratch.reserve(shape.device, size_bytes, self._lane),
         )
 
@@ -73,7 +74,7 @@ class DecodePlans:
         shape = self._shape
         for plan in self._plans.values():
             warm_up_decode(plan, dtype=shape.kv_dtype if shape.fp8_queries else shape.dtype, rope_dim=shape.rope_dim)
-        if shape.prefix_caching and envs.SHARE_PREFIXES.get():
+        if self._may_share:
             _announce_sharing(
                 self.for_query_len(min(shape.usual_query_len, shape.max_query_len)).state.bundler is not None
             )
