@@ -119,6 +119,19 @@ cases:
     parity: *long_prompts
 
   - <<: *sparse_case
+    name: sglang-v4-tp2
+    level: main
+    model: random:v4-h64
+    ranks: 2
+    # On two ranks, only long chunks late in a prompt are worth sharding.
+    args: [*v4, --chunked-prefill-size 4096 --tp-size 2]
+    parity:
+      <<: *long_prompts
+      prompt_lengths: [40, 700, 2500, 4200, 8000, 9001, 12000, 14400]
+      stock_args: [*v4, --chunked-prefill-size 4096]
+      sharded_prefill: true
+
+  - <<: *sparse_case
     name: sglang-v4-eagle
     model: random:v4-h64
     args: [*v4, *eagle]

@@ -130,6 +130,20 @@ cases:
     parity: *long_prompts
 
   - <<: *vllm
+    name: vllm-v4-tp2
+    level: main
+    model: random:v4
+    threshold: 2
+    ranks: 2
+    # On two ranks, only long chunks late in a prompt are worth sharding.
+    args: [*v4, --max-num-batched-tokens 4096 --tensor-parallel-size 2]
+    parity:
+      <<: *long_prompts
+      prompt_lengths: [40, 700, 2500, 4200, 8000, 9001, 12000, 14400]
+      stock_args: [*v4, --max-num-batched-tokens 4096]
+      sharded_prefill: true
+
+  - <<: *vllm
     name: vllm-v4-mtp
     model: random:v4
     threshold: 2

@@ -1,69 +1,105 @@
-"""Shards the indexer of V3.2 and GLM-5: each attention rank scores a run of a prefill's rows, and gathers the picks.
+"""Which of a prefill's rows each attention rank takes. `serving/sharding.py` chooses; this says when it may.
 
-SGLang 1.0's indexer has the loop and the gather, and asks `_indexer_tp_split` for the rows. Its own answer goes by a
-count of rows, which these models leave unset, so we answer in its place.
+Everything read here is alike on all ranks of the group: one that alone skipped a collective would hang the others.
 """
 
-import itertools
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import sglang
 import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.cp.utils import is_cp_active
 from sglang.srt.runtime_context import get_parallel
 
+from atom_backend.serving import sharding
+from atom_backend.serving.config import ServingConfig
 from atom_sglang.contract import CONTRACT, SGLANG
 
-_DSA = "sglang.srt.layers.attention.dsa"
+_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer"
 
-# A layer's costs. Scoring was timed on an H200, with 32 and 64 heads; the gather is modelled.
-# What top-k saves is left out.
-_SCORE_SECONDS = 0.28e-12  # for one row, key and indexer head
-_GATHER_BYTES_PER_SECOND = 300e9
-_FIXED_SECONDS = 40e-6  # 15 us for the collective, and the rest for the loop's small launches
+_exchanges: dict[torch.device, sharding.Exchange] = {}
 
 
-def pays(lengths: Sequence[int], new_tokens: Sequence[int], *, ranks: int, heads: int, picks: int) -> bool:
-    """A rank is spared the others' share of the scoring, and receives their picks. `lengths` count the new tokens."""
-    rows = sum(new_tokens)
-    scores = sum(new * (length - new / 2) for length, new in zip(lengths, new_tokens, strict=False))  # may be padded
-    gain = scores * heads * _SCORE_SECONDS - rows * picks * torch.int32.itemsize / _GATHER_BYTES_PER_SECOND
-    return rows >= ranks and gain * (1 - 1 / ranks) > _FIXED_SECONDS
+def group() -> Any:
+    return get_parallel().attn_tp_group
 
 
-def shard_indexers(model: torch.nn.Module) -> None:
-    if sglang.__version__.startswith("0."):  # whose indexer has no such loop
-        return
-    stock = SGLANG.find(f"{_DSA}.dsa_indexer:Indexer")
-    for indexer in model.modules():
-        if isinstance(indexer, stock):
-            CONTRACT.assign(indexer, "_indexer_tp_split", _row_chooser(indexer.n_heads, indexer.index_topk))
+def is_available() -> bool:
+    """A lone rank has no communicator, and the indexers of SGLang 0.5 cannot be given a run of rows."""
+    return not sglang.__version__.startswith("0.") and group().get_available_pynccl_comm() is not None
 
 
-def _row_chooser(heads: int, picks: int) -> Any:
-    share = SGLANG.require(f"{_DSA}.dsa_indexer:_IndexerTpSplit", ["group", "row_lo", "row_hi", "rows_per_rank"])
-    balance = SGLANG.require(
-        f"{_DSA}.utils:kv_balanced_row_bounds", ["seq_lens_cpu", "extend_lens", "num_rows", "parts"]
-    )
-    in_graph = SGLANG.find(f"{_DSA}.dsa_indexer:get_is_capture_mode")
+def layer_of(runner: Any, compress_ratio: int = 1, **attention: int) -> sharding.Layer:
+    model = runner.model_config.hf_text_config
+    return sharding.Layer(group().world_size, model.index_n_heads, model.index_topk, compress_ratio, **attention)
+
+
+def in_graph() -> bool:
+    return bool(SGLANG.find(f"{_INDEXER}:get_is_capture_mode")())
+
+
+def shards_of(layer: sharding.Layer | None, forward_batch: Any) -> sharding.Shards | None:
+    if layer is None or not forward_batch.forward_mode.is_extend_without_speculative() or is_cp_active(forward_batch):
+        return None
+    if in_graph():
+        return None
+    return sharding.choose(layer, tuple(forward_batch.seq_lens_cpu.tolist()), tuple(forward_batch.extend_seq_lens_cpu))
+
+
+def needs_every_pick(runner: Any) -> bool:
+    """Whether more than attention reads the picks: the client, the next pipeline stage, or a draft's later steps."""
+    args = runner.server_args
+    shared = args.enable_return_indexer_topk or envs.SGLANG_DSA_TOPK_BROADCAST.get()
+    return bool(shared or args.pp_size > 1 or runner.is_draft_worker)
+
+
+def reserve_exchange(runner: Any, serving: ServingConfig, heads: int, tokens: int, device: torch.device) -> int:
+    """Returns the most rows that a rank may attend with every rank's heads; 0 if it never will.
+
+    The number of heads decides attention's tiles, and so its bits: a batch-invariant server keeps to one.
+    """
+    attention, model = serving.sparse_attention, runner.model_config
+    if not (attention and attention.shards_queries and is_available()):
+        return 0
+    if serving.batch_invariant or serving.context_parallel or needs_every_pick(runner):
+        return 0
+    widths = {"q_width": model.kv_lora_rank + model.qk_rope_head_dim, "out_width": model.kv_lora_rank}
+    layer = sharding.with_exchange(layer_of(runner, heads=heads, **widths), tokens)
+    if layer.exchange_rows:
+        _exchanges[device] = exchange = sharding.Exchange(layer, model.dtype, device)
+        # NCCL allocates a connection's buffers when it is first used, and uses more connections for large messages.
+        size = len(exchange.sent) // layer.ranks
+        _all_to_all(exchange.received[: size * layer.ranks], exchange.sent[: size * layer.ranks])
+    return layer.exchange_rows // layer.ranks
+
+
+def exchange_for(runner: Any, device: torch.device) -> sharding.Exchange | None:
+    return None if runner.is_draft_worker else _exchanges.get(device)
+
+
+def _all_to_all(*buffers_and_sizes: Any) -> None:
+    torch.distributed.all_to_all_single(*buffers_and_sizes, group=group().device_group)
+
+
+def attend(exchange: sharding.Exchange, q: Any, shards: sharding.Shards, attend_rows: Any) -> torch.Tensor:
+    """`attend_rows(rows, q, out)` gets this rank's run of rows."""
+    rank = group().rank_in_group
+    return exchange.attend(q, shards, rank, _all_to_all, functools.partial(attend_rows, shards.rows(rank)))
+
+
+def shard_indexers(model: torch.nn.Module, layer: sharding.Layer) -> None:
+    """V3.2's and GLM-5's have the loop and the gather, and ask `_indexer_tp_split` for the rows."""
+    share = SGLANG.require(f"{_INDEXER}:_IndexerTpSplit", ["group", "row_lo", "row_hi", "rows_per_rank", "gather"])
 
     def choose_rows(forward_batch: Any, q_offset: int, shard_q_bounds: Any = None) -> Any:
-        """Reads only what all ranks of the group have alike: one that alone skipped the gather would hang the others.
-
-        `q_offset` counts the rows. `shard_q_bounds` comes only with a kernel of SGLang's that we replace.
-        """
-        group, lengths, new = (
-            get_parallel().attn_tp_group,
-            forward_batch.seq_lens_cpu,
-            forward_batch.extend_seq_lens_cpu,
-        )
-        if group.get_available_pynccl_comm() is None or in_graph():  # a lone rank has no communicator
+        """`q_offset` counts the rows. `shard_q_bounds` comes only with a kernel of SGLang's that we replace."""
+        if (shards := shards_of(layer, forward_batch)) is None or shards.bounds[-1] != q_offset:
             return None
-        if not pays(lengths.tolist(), new, ranks=group.world_size, heads=heads, picks=picks):
-            return None
-        bounds = balance(seq_lens_cpu=lengths, extend_lens=new, num_rows=q_offset, parts=group.world_size)
-        counts = [end - start for start, end in itertools.pairwise(bounds)]
-        rank = group.rank_in_group
-        return share(group=group, row_lo=bounds[rank], row_hi=bounds[rank + 1], rows_per_rank=counts)
+        rows = shards.rows(group().rank_in_group)
+        return share(group(), rows.start, rows.stop, shards.sizes, gather=not shards.attention)
 
-    return choose_rows
+    stock = SGLANG.find(f"{_INDEXER}:Indexer")
+    for indexer in model.modules():
+        if isinstance(indexer, stock):
+            CONTRACT.assign(indexer, "_indexer_tp_split", choose_rows)

@@ -12,7 +12,7 @@ from atom_backend.ops.topk.warmup import warm_up_topk
 from atom_backend.runtime.devices import processor_of
 from atom_backend.serving import scratch, self_check
 from atom_backend.serving.config import ServingConfig
-from atom_sglang import config, startup
+from atom_sglang import config, sharding, startup
 from atom_sglang.contract import SGLANG
 from atom_sglang.support import SUPPORT
 
@@ -38,7 +38,11 @@ def reserve_scratch(runner: Any) -> None:
     if serving.batch_invariant:  # which unpacks no keys
         tokens = 1
     device = startup.device_of(runner)
-    scratch.reserve_sparse(device, heads=local_heads(runner), max_tokens=tokens, picks=picks, kv_format=kv_format)
+    heads = local_heads(runner)
+    scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=picks, kv_format=kv_format)
+    if rows := sharding.reserve_exchange(runner, serving, heads, tokens, device):
+        heads *= sharding.group().world_size
+        scratch.reserve_sparse(device, heads=heads, max_tokens=rows, picks=picks, kv_format=kv_format)
 
 
 def prepare(runner: Any, kv_format: str) -> ServingConfig:
@@ -56,6 +60,10 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
     SUPPORT.admit(serving, processor_of(device))
 
     warm_up_sparse(device, heads=local_heads(runner), dtype=serving.dtype, kv_format=kv_format)
+    if exchange := sharding.exchange_for(runner, device):
+        warm_up_sparse(
+            device, heads=exchange.layer.heads * exchange.layer.ranks, dtype=serving.dtype, kv_format=kv_format
+        )
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)

@@ -5,12 +5,13 @@ Each fault is a tensor operation that a flag on the device arms, so it also acts
 
 import functools
 import os
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-NAMES = ("split", "merge", "top-k", "second-cache", "sink", "scale", "sharing")
+NAMES = ("split", "merge", "top-k", "second-cache", "sink", "scale", "sharing", "exchange")
 
 
 class Faults:
@@ -77,6 +78,7 @@ def _topk_transform(pick, scores, *args, **kwargs):
 def _sparse_mla(attend, q, kv_cache, *args, extra=None, sink=None, **kwargs):
     """No pick of the second cache counts; the sinks get no weight; the logits are a tenth too large."""
     device = kv_cache.device
+    _break_shardq()
     factor = 1 + 0.1 * _armed("scale", device)  # `scale` is a number on the host, which a graph would keep
     q = q * factor if isinstance(q, torch.Tensor) else tuple(part * factor for part in q)
     if extra is not None:
@@ -84,6 +86,26 @@ def _sparse_mla(attend, q, kv_cache, *args, extra=None, sink=None, **kwargs):
     if sink is not None:
         sink = sink.masked_fill(_flags["sink"], -torch.inf)
     return attend(q, kv_cache, *args, extra=extra, sink=sink, **kwargs)
+
+
+def _late_by_a_row(rows):
+    return torch.where(_armed("exchange", rows.device), rows.roll(1, 0), rows)
+
+
+def _with_late_rows(exchange):
+    """Each row of a sharded prefill gets the result for the row before it."""
+    return lambda *args, **kwargs: _late_by_a_row(exchange(*args, **kwargs))
+
+
+def _gather_picks(gather, picks, shards, rank, all_gather):
+    gather(picks, shards, rank, _with_late_rows(all_gather))
+
+
+def _break_shardq():
+    """vLLM's own exchange, which V3.2's layer imports long after the plugins load."""
+    layer = sys.modules.get("vllm.models.deepseek_v32.attention")
+    if layer and layer.unshard_out.__module__ != __name__:
+        layer.unshard_out = _with_late_rows(layer.unshard_out)
 
 
 def _update(update, plan, *args, **kwargs):
@@ -103,9 +125,12 @@ def _update(update, plan, *args, **kwargs):
 def install():
     """The server's side. It runs before the plugins import these names, which they do only to build a backend."""
     import atom_backend
+    from atom_backend.serving import sharding
 
     for broken in _merge_states, _mla_prefill, _topk_transform, _sparse_mla:
         name = broken.__name__.removeprefix("_")
         setattr(atom_backend, name, functools.partial(broken, getattr(atom_backend, name)))
+    sharding.gather_picks = functools.partial(_gather_picks, sharding.gather_picks)
+    sharding.Exchange.attend = _with_late_rows(sharding.Exchange.attend)
     update = atom_backend.DecodePlan.update
     atom_backend.DecodePlan.update = lambda *args, **kwargs: _update(update, *args, **kwargs)

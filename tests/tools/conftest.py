@@ -14,11 +14,11 @@ def command():
 def graphs(device, monkeypatch):
     """Lets `bench` run here, with every call taking 10 microseconds. Without a GPU, a replay is one more call."""
     monkeypatch.setattr(timing, "MOST_COPIES", 2)
-    monkeypatch.setattr(timing, "microseconds", lambda graphs, copies: dict.fromkeys(graphs, 10.0))
+    monkeypatch.setattr(timing, "microseconds", lambda graphs, copies, *_: dict.fromkeys(graphs, 10.0))
     if device.type == "cuda":
         return
 
-    def capture(call, copies):
+    def capture(call, copies, *_):
         outputs = call(copies - 1)
 
         def replay():

@@ -19,6 +19,7 @@ class Row:
     times_us: dict[str, float] = field(default_factory=dict)
     on_host: bool = False  # whether the times are the host's, for issuing a call, and not the GPU's
     plan_us: float | None = None
+    modelled_us: dict[str, float] = field(default_factory=dict)  # the part of each time that was not measured
     errors: dict[str, str] = field(default_factory=dict)  # by contender
     missing: dict[str, str] = field(default_factory=dict)  # peers that could not be imported
 
@@ -43,9 +44,9 @@ def _require_working_device(device: torch.device, culprit: str) -> None:
         raise DeviceLost(f"{culprit} left the GPU unusable ({describe_error(error)})") from error
 
 
-def _checked_graph(contender: Contender, inputs: Inputs, copies: int) -> timing.Captured | str:
+def _checked_graph(contender: Contender, inputs: Inputs, copies: int, least_calls: int) -> timing.Captured | str:
     """The graph to time, or what is wrong with its result."""
-    graph = timing.capture(contender.call, copies)
+    graph = timing.capture(contender.call, copies, least_calls)
     contender.after_capture()
     for output in graph.outputs:  # so that nothing passes on what an earlier call left there
         output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).min)
@@ -72,7 +73,7 @@ def _fill(row: Row, pool: RandomPool) -> None:
         try:
             if (contender := set_up(inputs)) is None:
                 continue
-            outcome = _checked_graph(contender, inputs, copies)
+            outcome = _checked_graph(contender, inputs, copies, row.op.least_calls)
         except Exception as error:
             _require_working_device(pool.device, name)
             is_missing = isinstance(error, ImportError) and name != OURS
@@ -85,7 +86,10 @@ def _fill(row: Row, pool: RandomPool) -> None:
     if row.on_host:
         row.times_us = timing.host_microseconds({name: each.call for name, each in contenders.items()}, copies)
         return
-    row.times_us = timing.microseconds(graphs, copies)
+    row.times_us = timing.microseconds(graphs, copies, row.op.least_calls)
+    row.modelled_us = {name: round(each.modelled_us, 2) for name, each in contenders.items() if each.modelled_us}
+    for name, modelled in row.modelled_us.items():
+        row.times_us[name] = round(row.times_us[name] + modelled, 2)
     if OURS in contenders and (plan := contenders[OURS].plan):
         row.plan_us = _planning_us(plan)
 

@@ -11,6 +11,7 @@ from atom_backend.tools.bench.compare import Verdict
 from atom_backend.tools.bench.inputs import RandomPool
 
 OURS = "atom"
+LEAST_CALLS = 16
 # For case names: a whole number from 1 up.
 COUNT = r"[1-9][0-9]*"
 
@@ -31,6 +32,8 @@ class Contender:
     plan: Callable[[], object] | None = None
     # Widens the tolerances, for a peer that computes in lower precision.
     slack: float = 1.0
+    # Added to its time, for collectives that one GPU cannot run.
+    modelled_us: float = 0.0
 
 
 class Inputs(Protocol):
@@ -66,6 +69,8 @@ class Op:
     contenders: Mapping[str, Callable[[Any], Contender | None]]
     # Contenders that do an easier job. They are timed, but stay out of the ratio.
     yardsticks: tuple[str, ...] = ()
+    # In a timed graph. Calls that take milliseconds need fewer.
+    least_calls: int = LEAST_CALLS
 
 
 def match_case(pattern: str, name: str, form: str) -> re.Match[str]:

@@ -37,6 +37,8 @@ class JsonLines:
             line["clock"] = "host"
         if row.plan_us is not None:
             line["plan_us"] = row.plan_us
+        if row.modelled_us:
+            line["modelled_us"] = row.modelled_us
         if row.errors or row.missing:
             line["errors"] = row.errors | row.missing
         with self._path.open("a") as file:
@@ -61,6 +63,9 @@ class OpTable:
     def add(self, row: Row) -> None:
         times = [_time_cell(row, name) for name in row.op.contenders]
         self._print([row.name, *times, _figure(row.plan_us), _rate(row), _figure(row.ratio)])
+        if row.modelled_us:
+            shares = ", ".join(f"{name} {time:.0f}" for name, time in row.modelled_us.items())
+            self._console.print(f"  of which modelled collectives: {shares}", style="dim", soft_wrap=True)
         for name, error in row.errors.items():
             self._console.print(f"  {name}: {error}", style="red", soft_wrap=True)
 

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from atom_backend.runtime.devices import processor_of
 from atom_backend.runtime.triton_kernel import INTERPRETED
-from atom_backend.tools.bench import decode, merge, prefill, sparse, topk, training
+from atom_backend.tools.bench import decode, merge, prefill, sharded, sparse, topk, training
 from atom_backend.tools.bench.inputs import RandomPool
 from atom_backend.tools.bench.measure import DeviceLost, Row, measure
 from atom_backend.tools.bench.op import OURS
@@ -32,6 +32,7 @@ OPS = {
         topk.TOPK,
         sparse.SPARSE_DECODE,
         sparse.SPARSE_PREFILL,
+        sharded.SHARDED_PREFILL,
         training.TRAINING,
     )
 }

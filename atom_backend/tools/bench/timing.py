@@ -7,18 +7,19 @@ those kernels alone is subtracted. The graphs take turns, so that a drifting clo
 
 import functools
 import gc
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from atom_backend.tools.bench.op import Outputs
+from atom_backend.tools.bench.op import LEAST_CALLS, Outputs
 
-ROTATED_BYTES, MOST_COPIES, LEAST_CALLS = 150e6, 1024, 16
+ROTATED_BYTES, MOST_COPIES = 150e6, 1024
 WARM_UP_ROUNDS, TIMED_ROUNDS = 2, 5
 
 
@@ -32,9 +33,9 @@ def copies_for(nbytes: float) -> int:
     return min(MOST_COPIES, math.ceil(ROTATED_BYTES / nbytes))
 
 
-def calls_for(copies: int) -> int:
+def calls_for(copies: int, least_calls: int = LEAST_CALLS) -> int:
     """Whole rotations, so that a graph ends on the last copy."""
-    return copies * math.ceil(LEAST_CALLS / copies)
+    return copies * math.ceil(least_calls / copies)
 
 
 @functools.cache
@@ -54,13 +55,13 @@ def _recording(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterat
         yield
 
 
-def capture(call: Callable[[int], Outputs], copies: int) -> Captured:
+def capture(call: Callable[[int], Outputs], copies: int, least_calls: int = LEAST_CALLS) -> Captured:
     stream, spacer = _capture_tools()
     call(0)  # compiles, and lets a peer make its plan, outside the graph
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with _recording(graph, stream):
-        for index in range(calls_for(copies)):
+        for index in range(calls_for(copies, least_calls)):
             outputs: Outputs = ()  # freed, so that each call writes where the one before did
             spacer.add_(1)
             outputs = call(index % copies)
@@ -76,12 +77,28 @@ def replay_us(graph: Captured) -> float:
     return float(start.elapsed_time(end)) * 1e3
 
 
-def microseconds(graphs: Mapping[str, Captured], copies: int) -> dict[str, float]:
+def microseconds(graphs: Mapping[str, Captured], copies: int, least_calls: int = LEAST_CALLS) -> dict[str, float]:
     """The time of one call in each graph."""
-    turns = [capture(lambda _: (), copies), *graphs.values()]
+    turns = [capture(lambda _: (), copies, least_calls), *graphs.values()]
     rounds = [[replay_us(graph) for graph in turns] for _ in range(WARM_UP_ROUNDS + TIMED_ROUNDS)]
     spacers, *totals = map(statistics.median, zip(*rounds[WARM_UP_ROUNDS:], strict=True))
-    return {name: round((total - spacers) / calls_for(copies), 2) for name, total in zip(graphs, totals, strict=True)}
+    calls = calls_for(copies, least_calls)
+    return {name: round((total - spacers) / calls, 2) for name, total in zip(graphs, totals, strict=True)}
+
+
+def queued_microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Rough times without a graph, for calls so long that the host stays ahead. The first round compiles."""
+    rounds = []
+    for _ in range(1 + WARM_UP_ROUNDS):
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(calls) + 1)]
+        events[0].record()
+        for call, end in zip(calls, events[1:], strict=True):
+            call()
+            end.record()
+        rounds.append(events)
+    torch.cuda.synchronize()
+    times = [[start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)] for events in rounds]
+    return list(map(min, zip(*times, strict=True)))
 
 
 def _issue_us(call: Callable[[int], Outputs], copies: int) -> float:

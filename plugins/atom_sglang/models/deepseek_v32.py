@@ -9,6 +9,7 @@ from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha imp
 from atom_backend import mla_prefill, sparse_mla
 from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
+from atom_backend.serving.sharding import Shards
 from atom_sglang import lora, self_check, sharding, sparse
 from atom_sglang.contract import CONTRACT
 from atom_sglang.topk import V32Topk
@@ -28,7 +29,7 @@ USED = {
 
 
 class Backend(DeepseekSparseAttnBackend):
-    OWN_NAMES = ("_kv_format", "_our_topk", "_batch_invariant", "_mla_layers")
+    OWN_NAMES = ("_kv_format", "_our_topk", "_batch_invariant", "_mla_layers", "_exchange", "_shards")
 
     use_mha: bool
 
@@ -46,7 +47,10 @@ class Backend(DeepseekSparseAttnBackend):
             self.supports_mha_one_shot = False
         if self._our_topk:
             self.dsa_topk_backend = V32Topk()
-        sharding.shard_indexers(runner.model)
+        self._exchange = sharding.exchange_for(runner, runner.req_to_token_pool.req_to_token.device)
+        self._shards: Shards | None = None
+        if sharding.is_available():
+            sharding.shard_indexers(runner.model, self._exchange.layer if self._exchange else sharding.layer_of(runner))
         self_check.check_v32(self, runner)
 
     def set_dsa_prefill_impl(self, forward_batch: Any = None) -> None:
@@ -56,6 +60,14 @@ class Backend(DeepseekSparseAttnBackend):
 
     def _build_topk_v2_plan(self, seqlens_expanded: torch.Tensor) -> Any:
         return None if self._our_topk else super()._build_topk_v2_plan(seqlens_expanded)
+
+    def forward_extend(self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Tells `_forward_fa3`, which is not given the batch, of its shards."""
+        self._shards = sharding.shards_of(self._exchange.layer if self._exchange else None, forward_batch)
+        try:
+            return super().forward_extend(q, k, v, layer, forward_batch, *args, **kwargs)
+        finally:
+            self._shards = None
 
     @untraced
     def _forward_fa3(
@@ -75,20 +87,25 @@ class Backend(DeepseekSparseAttnBackend):
         page_size: int = 1,
     ) -> torch.Tensor:
         """`page_table` holds each token's picks, and `cache_seqlens` their count. Padding can make the two differ."""
-        tokens = len(q_nope)
-        out, _ = sparse_mla(
-            (q_nope, q_rope),
-            kv_cache if self._kv_format == "plain" else kv_cache.view(torch.uint8),
-            page_table,
-            scale=sm_scale,
-            kv_format=self._kv_format,
-            kv_lora_rank=v_head_dim,
-            lengths=cache_seqlens[:tokens] if len(cache_seqlens) >= tokens else None,
-            batch_invariant=self._batch_invariant,
-            workspace=scratch.workspace(q_nope.device),
-            return_lse=False,
-        )
-        return out
+
+        def attend(rows: slice, q: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+            return sparse_mla(
+                q,
+                kv_cache if self._kv_format == "plain" else kv_cache.view(torch.uint8),
+                page_table[rows],
+                scale=sm_scale,
+                kv_format=self._kv_format,
+                kv_lora_rank=v_head_dim,
+                lengths=cache_seqlens[rows] if len(cache_seqlens) >= rows.stop else None,
+                batch_invariant=self._batch_invariant,
+                workspace=scratch.workspace(q_nope.device),
+                out=out,
+                return_lse=False,
+            )[0]
+
+        if self._exchange and self._shards and self._shards.attention:
+            return sharding.attend(self._exchange, (q_nope, q_rope), self._shards, attend)
+        return attend(slice(len(q_nope)), (q_nope, q_rope))
 
     @untraced
     def _forward_standard_mha(

@@ -8,7 +8,7 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from atom_backend import sparse_mla
 from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
-from atom_sglang import self_check, sparse
+from atom_sglang import self_check, sharding, sparse, v4_indexer
 from atom_sglang.topk import V4Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
@@ -21,7 +21,7 @@ USED = {f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_
 
 
 class Backend(DeepseekV4AttnBackend):
-    OWN_NAMES = ("_heads", "_attend")
+    OWN_NAMES = ("_heads", "_attend", "_sharded_layer")
 
     def __init__(self, runner: Any, **step: Any) -> None:
         serving = sparse.prepare(runner, "deepseek_v4")
@@ -31,7 +31,29 @@ class Backend(DeepseekV4AttnBackend):
         if serving.our_topk:
             self.dsa_topk_backend = V4Topk()
             self.flashinfer_topk_transform = self.dsa_topk_backend.transform
+        self._sharded_layer = v4_indexer.prepare(runner, serving)
         self_check.check_v4(self, runner)
+
+    def forward_c4_indexer(
+        self, x: torch.Tensor, q_lora: torch.Tensor, c4_indexer: Any, forward_batch: Any, *args: Any, **options: Any
+    ) -> None:
+        shards = sharding.shards_of(self._sharded_layer, forward_batch)
+        is_other_call = args or options.get("enable_multi_stream") or c4_indexer.use_fp4_indexer
+        if shards is None or is_other_call or not v4_indexer.has_own_lengths(forward_batch):
+            super().forward_c4_indexer(x, q_lora, c4_indexer, forward_batch, *args, **options)
+            return
+        positions = self.forward_metadata.core_metadata.positions
+        tokens = min(len(x), len(q_lora), len(positions))  # any of them may be padded
+        q, weights = self._forward_prepare_normal(
+            x=x[:tokens],
+            q_lora=q_lora[:tokens],
+            c4_indexer=c4_indexer,
+            positions=positions[:tokens],
+            forward_batch=forward_batch,
+            skip_compressor=options.get("skip_compressor", False),
+            q_lora_quant=options.get("q_lora_quant") if len(q_lora) == tokens else None,
+        )
+        v4_indexer.pick_sharded(self, shards, forward_batch, c4_indexer.layer_id, q, weights.squeeze(2))
 
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:
         """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""

@@ -17,13 +17,14 @@ from vllm.utils.math_utils import cdiv, round_up
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
-from atom_vllm import device, memory, names, self_check
+from atom_vllm import device, memory, names, self_check, sharding
 from atom_vllm.config import admit_sparse_layer
 from atom_vllm.contract import CONTRACT
 from atom_vllm.topk import choose_topk
 
 _V4 = "vllm.models.deepseek_v4"
 USED = {
+    **sharding.USED,
     f"{_V4}.common.ops:compute_global_topk_indices_and_lens": (
         "topk_indices token_to_req_indices block_table block_size is_valid_token"
     ),
@@ -83,6 +84,7 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
         admit_sparse_layer(vllm_config, cache=self.kv_cache_dtype)
         self._device = gpu = device.worker_device(vllm_config)
         choose_topk(self.indexer, gpu)
+        sharding.shard_indexer(self.indexer, vllm_config)
         warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
         self_check.check_v4(self, vllm_config)
         scratch.reserve_sparse(
@@ -109,8 +111,10 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
     def forward_mqa(self, q: torch.Tensor, kv: torch.Tensor, positions: torch.Tensor, output: torch.Tensor) -> None:
         metadata = get_forward_context().attn_metadata
         if metadata is None:  # the memory profile
+            sharding.reserve_gather(self.indexer)
             output.zero_()
             return
+        sharding.gather_picks(self.indexer, metadata)
         window = metadata[self.swa_cache_layer.prefix]
         decodes = window.num_decode_tokens
         tokens = decodes + window.num_prefill_tokens

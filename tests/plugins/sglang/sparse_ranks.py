@@ -1,16 +1,10 @@
 """Steps of V3.2 as one of several ranks sees them, through SGLang's own metadata and indexer. Runs in a worker."""
 
-from types import SimpleNamespace
-from unittest import mock
-
 import torch
 from sglang.kernels.ops.quantization.dsa_quant_k_cache import quantize_k_cache
 from sglang.srt.layers.dp_attention import DpPaddingMode
 
-from tests.helpers.common import new_builds
 from tests.plugins.sglang.worker import mla_layer, new_batch
-
-CACHED, NEW = [2300, 0, 2100], [5, 3, 3]
 
 
 class Indexed(torch.Tensor):
@@ -24,49 +18,6 @@ def planned(runner, mode, cached, new, **fields):
     batch.seq_lens_cpu, batch.extend_num_tokens = batch.seq_lens, sum(new)
     runner.attn_backend.init_forward_metadata(batch)
     return batch
-
-
-def prefill_picks(runner, ranks, has_nccl=True, unfused=False):
-    """The unsharded picks; each rank's; the rows that each scored; and the kernels built meanwhile.
-
-    The ranks run in turn, twice, so that in the second round the gather has every rank's part. A table stands in for
-    DeepGEMM's scores, and a row's weights hold its number.
-    """
-    from atom_sglang import sharding
-
-    indexer, batch, rows = mla_layer(runner).indexer, planned(runner, "EXTEND", CACHED, NEW), sum(NEW)
-    with mock.patch.object(runner.attn_backend, "use_fused_topk", not unfused):
-        metadata = runner.attn_backend.get_indexer_metadata(0, batch)
-    keys = sum(CACHED) + rows
-    scores, parts, scored = torch.randn(rows, keys), {}, {}
-    stored = torch.zeros(keys, 128, dtype=torch.uint8), torch.zeros(keys, 4, dtype=torch.uint8)
-
-    def on_rank(rank, ranks):
-        def score(q, keys, weights, starts, ends):
-            scored[rank] = weights[:, 0].long().tolist()
-            return scores[scored[rank]]
-
-        def gather(part, sizes, output):
-            assert len(part) == sizes[rank] and sum(sizes) == len(output)
-            parts[rank] = part
-            if len(parts) == ranks:
-                torch.cat([parts[each] for each in range(ranks)], out=output)
-
-        group = SimpleNamespace(world_size=ranks, rank_in_group=rank, all_gatherv=gather)
-        group.get_available_pynccl_comm = lambda: object() if has_nccl and ranks > 1 else None
-        with (
-            mock.patch.object(sharding, "get_parallel", lambda: SimpleNamespace(attn_tp_group=group)),
-            mock.patch.object(sharding, "_SCORE_SECONDS", 1.0),  # so that a few rows pay
-            mock.patch.object(indexer, "_mqa_logits", score),
-            mock.patch.object(runner.token_to_kv_pool, "get_index_k_scale_buffer", lambda *_: stored),
-        ):
-            q = torch.zeros(rows + 1, 1, 128).as_subclass(Indexed)  # with a row of padding
-            return indexer._get_topk_ragged(batch, 0, q, torch.arange(rows + 1.0)[:, None, None], metadata)
-
-    with new_builds() as built:
-        whole = on_rank(0, 1)
-        picks = [on_rank(rank, ranks) for rank in [*range(ranks)] * 2][ranks:]
-    return whole, picks, [scored[rank] for rank in range(ranks)], list(built)
 
 
 def padded_step(runner, mode, cached, new, padding):

@@ -8,12 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import sglang
 import torch
 from sglang.kernels.ops.quantization.dsa_quant_k_cache import quantize_k_cache
 
 from atom_backend.serving.engine import ContractError
-from atom_sglang.sharding import pays
 from tests.helpers.common import assert_attention_close
 from tests.plugins.sglang import sparse_ranks
 from tests.plugins.sglang.worker import KERNEL_FLAGS, mla_layer, new_batch, scratch_is_as_at_sizing, sparse_worker
@@ -99,40 +97,6 @@ def reservation(runner):
 def test_the_scratch_is_sized_for_a_whole_chunk_over_the_real_cache(v32, v4):
     assert v32(reservation) == ("deepseek_v32", 2, 0)
     assert v4(reservation) == ("deepseek_v4", 2, 128)  # and the window
-
-
-shards = pytest.mark.skipif(sglang.__version__.startswith("0."), reason="its indexer cannot be sharded")
-
-
-@shards
-@pytest.mark.parametrize(("ranks", "unfused"), [(2, False), (3, True)])
-def test_ranks_score_each_row_once_and_all_get_the_unsharded_picks(v32, ranks, unfused):
-    whole, picks, scored, built = v32(sparse_ranks.prefill_picks, ranks, True, unfused)
-    assert (whole >= 0).sum(1).tolist() == [2048] * 5 + [1, 2, 3] + [2048] * 3 + [0]
-    assert all(torch.equal(each, whole) for each in picks) and not built
-    assert [row for rows in scored for row in rows] == list(range(11))
-    assert len(scored[0]) < 11 // ranks  # its rows have the most keys
-
-
-@shards
-def test_without_nccl_every_rank_scores_every_row(v32):
-    assert v32(sparse_ranks.prefill_picks, 2, False)[2] == [list(range(11))] * 2
-
-
-@pytest.mark.parametrize(
-    ("lengths", "new", "ranks", "sharded"),
-    [
-        ([8192], [8192], 8, True),
-        ([131072], [64], 8, True),
-        ([6080, 5], [1984, 5], 2, True),  # the cheapest chunk that the accuracy case profiles
-        ([4096], [64], 8, False),
-        ([2100, *[200] * 30], [2100, *[200] * 30], 8, False),  # short prompts' picks cost more to send than to find
-        ([1 << 24], [7], 8, False),  # a rank would have no row
-        ([131072], [8192], 1, False),
-    ],
-)
-def test_a_prefill_is_sharded_where_that_pays(lengths, new, ranks, sharded):
-    assert pays(lengths, new, ranks=ranks, heads=64, picks=2048) == sharded
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from atom_backend.serving import scratch
+from atom_backend.tools.accuracy.servers import free_port
 from tests.helpers.servers import write_tokenizer
 from tests.helpers.sparse_models import write_config
 from tests.plugins.sglang import without_gpu
@@ -34,16 +35,47 @@ def worker(model, *arguments):
 @contextmanager
 def sparse_worker(folder, name, *arguments, **changes):
     """The same for a small sparse model with dummy weights, as on a Hopper GPU."""
+    with ProcessPoolExecutor(1, without_gpu.fresh) as process:
+        process.submit(_load_sparse, [*_sparse_arguments(folder, name, changes), *arguments]).result()
+        yield lambda function, *args: process.submit(_call, function, *args).result()
+
+
+@contextmanager
+def sparse_ranks(folder, name, *arguments, **changes):
+    """The same on two tensor-parallel ranks at once. `run` gives a result for each."""
+    arguments = [
+        *_sparse_arguments(folder, name, changes),
+        "--tp-size",
+        "2",
+        "--nccl-port",
+        str(free_port()),
+        *arguments,
+    ]
+    with ProcessPoolExecutor(1, without_gpu.fresh) as first, ProcessPoolExecutor(1, without_gpu.fresh) as second:
+
+        def results(*futures):
+            return [future.result() for future in futures]
+
+        results(first.submit(_load_rank, arguments, 0), second.submit(_load_rank, arguments, 1))
+        yield lambda *call: results(first.submit(_call, *call), second.submit(_call, *call))
+
+
+def _sparse_arguments(folder, name, changes):
     sizes = {"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 128, "num_attention_heads": 2}
     model = write_config(folder, name, **sizes | changes)
     write_tokenizer(folder)
     flags = "--device cpu --load-format dummy --context-length 4096 --max-total-tokens 16384 --max-running-requests 4"
-    with ProcessPoolExecutor(1, without_gpu.fresh) as process:
-        process.submit(_load_sparse, ["--model-path", model, *flags.split(), *NO_GRAPHS, *ATOM, *arguments]).result()
-        yield lambda function, *args: process.submit(_call, function, *args).result()
+    return ["--model-path", model, *flags.split(), *NO_GRAPHS, *ATOM]
 
 
-def _load_sparse(arguments):
+def _load_rank(arguments, rank):
+    from atom_sglang import sharding
+
+    sharding.is_available = lambda: True  # SGLang's collectives fall back on Gloo
+    _load_sparse(arguments, rank)
+
+
+def _load_sparse(arguments, rank=0):
     from sglang.srt.layers.rotary_embedding import rope_variant
 
     from atom_sglang import config
@@ -51,10 +83,10 @@ def _load_sparse(arguments):
     describe = config.describe
     config.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
     torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: (9, 0), lambda: "cpu"
-    _load(arguments)
+    _load(arguments, rank)
 
 
-def _load(arguments):
+def _load(arguments, rank=0):
     global _runner
     importlib.import_module("tests.plugins.sglang.cpu_engine")
     from sglang.benchmark import one_batch
@@ -64,10 +96,10 @@ def _load(arguments):
     load_plugins()
     server_args = prepare_server_args(arguments)
     server_args.resolve_once()
-    one_batch.publish(server_args, role="scheduler", ranks=one_batch.SpawnRanks(world_rank=0, gpu_id=0))
+    one_batch.publish(server_args, role="scheduler", ranks=one_batch.SpawnRanks(world_rank=rank, gpu_id=0))
     one_batch._init_process_global_configs()
     _note_scratch_at_sizing()
-    _runner = one_batch.load_model(server_args, PortArgs.init_new(server_args), 0, 0)[0].torch_runner
+    _runner = one_batch.load_model(server_args, PortArgs.init_new(server_args), 0, rank)[0].torch_runner
 
 
 def _note_scratch_at_sizing():

@@ -1,4 +1,4 @@
-"""One of two tensor-parallel ranks of a V3.2 layer, which share a prefill's tokens through vLLM's ShardQ."""
+"""One of two tensor-parallel ranks of a V3.2 layer, which share a prefill's tokens through vLLM's ShardQ; then V4's."""
 
 from pathlib import Path
 from unittest import mock
@@ -8,7 +8,7 @@ import torch
 from atom_vllm.models import deepseek_v32
 from tests.helpers.cold_start import forget_kernels
 from tests.helpers.common import new_builds
-from tests.plugins.vllm import without_gpu
+from tests.plugins.vllm import sharded_indexer, without_gpu
 from tests.plugins.vllm.sparse_worker import V32Worker, sparse_config
 from tests.plugins.vllm.worker import join_ranks
 
@@ -45,4 +45,7 @@ def serve(folder, rank):
         join_ranks(config(), folder, rank, ranks=2)
         assert shapes_of_calls(config(), rank) == [(1, 16), ((5, 6)[rank], 32)]
         assert shapes_of_calls(config(sparse_mla_shard_q=False), rank) == [(12, 16)]
+        v4 = sparse_config(folder / f"v4-{rank}", "v4", {"num_attention_heads": 4}, tensor_parallel_size=2)
+        assert sharded_indexer.scored_rows(v4, pays=True) == [*(range(1, 10), range(10, 16))[rank]]
+        assert sharded_indexer.scored_rows(v4, pays=False) == [*range(1, 16)]
     print("every row is right")

@@ -44,9 +44,9 @@ def start_worker(config):
 class PagedCache:
     """Shuffled pages, with another layer's bytes between them. What nobody has written is NaN in every format."""
 
-    def __init__(self, owner, name, config):
+    def __init__(self, owner, name, config, **builder_arguments):
         self.spec = spec = owner.get_kv_cache_config(config).spec
-        self.builder = owner.get_attn_backend().get_builder_cls()(spec, [name], config, DEVICE)
+        self.builder = owner.get_attn_backend().get_builder_cls()(spec, [name], config, DEVICE, **builder_arguments)
         self.rows = spec.block_size // spec.tokens_per_state
         pages = REQUESTS * MAX_LENGTH // spec.block_size
         self.table = torch.randperm(pages, dtype=torch.int32).view(REQUESTS, -1)
@@ -195,6 +195,9 @@ class V4Worker(_SparseWorker):
         for cache, keys in zip(self.caches.values(), self.keys, strict=False):
             cache.preload(keys, cached, "v4")
 
+    def other_metadata(self):
+        return {}
+
     def write(self, batch):
         from vllm.models.deepseek_v4.common.ops import quantize_and_insert_k_cache
 
@@ -216,7 +219,7 @@ class V4Worker(_SparseWorker):
         q = torch.randn(len(positions), layer.padded_heads, 512).to(DEVICE, torch.bfloat16)
         out = torch.full_like(q, torch.nan)
         self.metadata = {owner.prefix: cache.describe(spans) for owner, cache in self.caches.items()}
-        with set_forward_context(self.metadata, self.config):
+        with set_forward_context(self.metadata | self.other_metadata(), self.config):
             layer.forward_mqa(q, None, positions.to(DEVICE), out)
         want = []
         for row, (request, position), picked in zip(q[:, :heads].cpu(), tokens_of(spans), picks, strict=True):

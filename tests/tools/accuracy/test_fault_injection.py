@@ -15,6 +15,8 @@ FAULTS = {
     "v3-quick": ["split", "merge", "sharing"],
     "v32": ["top-k", "scale"],
     "v4": ["top-k", "second-cache", "sink", "scale"],
+    "v32-tp2": ["exchange"],
+    "v4-tp2": ["exchange"],
 }
 
 
@@ -24,7 +26,9 @@ def test_a_case_passes_until_a_fault_is_planted(engine, model, tmp_path):
     if not find_spec(engine):
         pytest.skip(f"needs {engine}; the engines cannot share an environment")
     (case,) = select([f"{engine}-{model}"])
-    if case.name == "vllm-v4":  # pins a split count, which spares vLLM many minutes of compiling its own kernels
+    if case.name.startswith(
+        "vllm-v4"
+    ):  # pins a split count, which spares vLLM many minutes of compiling its own kernels
         extension = "--worker-extension-cls", "tests.plugins.vllm.sparse_probes.Peaked"
         case = case.model_copy(update={"args": (*case.args, *extension)})
     case = case.model_copy(update={"env": case.env | {"ATOM_SHARE_PREFIXES": "1"}})

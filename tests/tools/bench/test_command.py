@@ -195,7 +195,7 @@ def test_a_row_shows_the_rate_that_bounds_it(capsys, name, ending):
 def test_graphs_take_turns_and_the_spacers_time_is_taken_off(monkeypatch):
     order = []
     replays = {"spacers": [999, 999] + [32] * 5, "a": [999, 999, 192, 192, 999, 0, 192], "b": [352] * 7}
-    monkeypatch.setattr(timing, "capture", lambda call, copies: "spacers")
+    monkeypatch.setattr(timing, "capture", lambda call, copies, calls: "spacers")
     monkeypatch.setattr(timing, "replay_us", lambda graph: order.append(graph) or replays[graph].pop(0))
     assert timing.microseconds({"a": "a", "b": "b"}, copies=1) == {"a": 10, "b": 20}
     assert order == ["spacers", "a", "b"] * 7
