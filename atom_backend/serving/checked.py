@@ -23,9 +23,10 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V3): {"float16", "context", "lora", "sinks"},
     ("vLLM", KIMI_LINEAR): {"default"},
     ("vLLM", DEEPSEEK_V32): {"tensor", "context"},
+    ("vLLM", DEEPSEEK_V4): {"tensor"},
     ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},
-    ("SGLang", DEEPSEEK_V4): {"kernel flags"},
-    ("SGLang", DEEPSEEK_V32): {"dp", "kernel flags"},
+    ("SGLang", DEEPSEEK_V4): {"tensor", "kernel flags"},
+    ("SGLang", DEEPSEEK_V32): {"tensor", "dp", "kernel flags"},
 }
 
 _Facts = dict[str, Any]

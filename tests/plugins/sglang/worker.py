@@ -69,10 +69,14 @@ def _sparse_arguments(folder, name, changes):
 
 
 def _load_rank(arguments, rank):
+    from sglang.srt.model_executor import model_runner
+
     from atom_sglang import sharding
 
-    sharding.is_available = lambda: True  # SGLang's collectives fall back on Gloo
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config  # pads heads for CPU kernels
+    sharding.is_available = lambda: True
     _load_sparse(arguments, rank)
+    sharding.group().pynccl_comm = None  # so that SGLang's collectives fall back on Gloo
 
 
 def _load_sparse(arguments, rank=0):

@@ -14,6 +14,9 @@ from atom_vllm import sharding as plugin
 from tests.helpers.common import new_builds
 from tests.plugins.vllm.sparse_worker import MAX_LENGTH, TOPK, PagedCache, V4Worker
 
+# The requests and rows of each call of the scorer, as vLLM cuts a larger step. The last three share one gather of keys.
+CHUNKS = [(slice(1, 3), slice(0, 6)), *((slice(3, 4), slice(first, first + 3)) for first in (0, 3, 6))]
+
 
 def gather_over_gloo(rows, dim, sizes):
     parts = [None] * len(sizes)
@@ -67,6 +70,7 @@ class Rank(V4Worker):
             set_forward_context(self.other_metadata(), self.config),
             mock.patch.object(self.index_metadata, "num_decodes", 0),  # their scorer is another, on every rank
             mock.patch.object(torch.ops.vllm, "sparse_attn_indexer", stock.sparse_attn_indexer),
+            mock.patch("torch.accelerator.empty_cache"),
             mock.patch.object(stock.ops, "cp_gather_indexer_k_quant_cache", gather_keys),
             mock.patch.object(stock, "fp8_fp4_mqa_logits", score),
         ):
@@ -76,15 +80,16 @@ class Rank(V4Worker):
 
 
 def scored_rows(config, *, pays):
-    """In a step with a decode, a short prompt and the ends of two long ones. vLLM cuts the last into chunks."""
+    """In a step with a decode, a short prompt and the ends of two long ones."""
     torch.manual_seed(0)
     worker = Rank(config, cached={0: 600, 1: 700, 3: 900}, layer_index=1)
+    builder = worker.index_cache.builder
     sharding.choose.cache_clear()
     with (
         set_current_vllm_config(config),
         mock.patch.object(sharding, "_SCORE", sharding.US if pays else 1),
         mock.patch.object(get_tp_group(), "all_gatherv", gather_over_gloo),
-        mock.patch("vllm.envs.VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", 3 * 230 * 4 / 2**20),
+        mock.patch.object(builder, "_split_indexer_prefill_chunks", lambda *_, **__: CHUNKS),
         new_builds() as built,
     ):
         assert worker.step({0: 1, 2: 4, 1: 2, 3: 9}) < 0.02
