@@ -6,10 +6,11 @@ shared:
   - &dense [*plain, --max-total-tokens 100000 --max-running-requests 32]
   - &quick [*dense, --cuda-graph-bs-decode 1 4 24 --cuda-graph-bs-prefill 32 128 256]
   - &triton [*quick, --attention-backend triton]
-  - &sparse
+  - &sparse_with_graphs
     - *plain
     - --context-length 16384 --max-total-tokens 65536 --max-running-requests 8
-    - --cuda-graph-bs-decode 2 8 --disable-prefill-cuda-graph --tool-call-parser deepseekv32
+    - --cuda-graph-bs-decode 2 8 --tool-call-parser deepseekv32
+  - &sparse [*sparse_with_graphs, --disable-prefill-cuda-graph]
   - &eagle >-
     --speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1
     --speculative-num-draft-tokens 4
@@ -90,6 +91,13 @@ cases:
     model: random:v32
     ranks: 2
     args: [*sparse, --tp-size 2]
+    parity: {<<: *long_prompts, stock_args: *flashmla, sharded_prefill: true}
+
+  - <<: *sparse_case
+    name: sglang-v32-tp2-graphs
+    model: random:v32
+    ranks: 2
+    args: [*sparse_with_graphs, --cuda-graph-bs-prefill 256 2048 --tp-size 2]
     parity: {<<: *long_prompts, stock_args: *flashmla, sharded_prefill: true}
 
   - <<: *sparse_case

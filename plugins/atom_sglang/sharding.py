@@ -4,6 +4,7 @@ Everything read here is alike on all ranks of the group: one that alone skipped 
 """
 
 import functools
+import os
 from typing import Any
 
 import sglang
@@ -40,9 +41,10 @@ def in_graph() -> bool:
 
 
 def shards_of(layer: sharding.Layer | None, forward_batch: Any) -> sharding.Shards | None:
+    """In a prefill graph, V3.2's indexer and attention run between the captured pieces, with the step's own lengths."""
     if layer is None or not forward_batch.forward_mode.is_extend_without_speculative() or is_cp_active(forward_batch):
         return None
-    if in_graph():
+    if in_graph() and os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") == "0":  # no collective may follow a running graph
         return None
     return sharding.choose(layer, tuple(forward_batch.seq_lens_cpu.tolist()), tuple(forward_batch.extend_seq_lens_cpu))
 
