@@ -20,7 +20,7 @@ def assert_rows_were_divided(ranks):
 
 
 def test_v32_shards_its_indexer_or_attention_too(tmp_path):
-    with sparse_ranks(tmp_path, "v32", "--chunked-prefill-size", "2048", num_attention_heads=4) as run:
+    with sparse_ranks(tmp_path, "v32", num_attention_heads=4, index_topk=64) as run:
         whole, gathered, exchanged = (run(v32_step, part) for part in (None, "indexer", "attention"))
         in_graph = run(v32_step, "attention", True)
     assert all(rank.scored == list(range(ROWS)) for rank in whole) and not torch.equal(whole[0].out, whole[1].out)

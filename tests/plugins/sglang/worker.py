@@ -75,6 +75,7 @@ def _load_rank(arguments, rank):
 
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config  # pads heads for CPU kernels
     sharding.is_available = lambda: True
+    sharding.sharding._ATTEND_LEAST = sharding.sharding.US  # so that even a small model gets the exchange's buffers
     _load_sparse(arguments, rank)
     sharding.group().pynccl_comm = None  # so that SGLang's collectives fall back on Gloo
 

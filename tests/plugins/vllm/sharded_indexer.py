@@ -79,7 +79,7 @@ class Rank(V4Worker):
         return [row[row >= 0].long() for row in self.want]
 
 
-def scored_rows(config, *, pays):
+def scored_rows(config):
     """In a step with a decode, a short prompt and the ends of two long ones."""
     torch.manual_seed(0)
     worker = Rank(config, cached={0: 600, 1: 700, 3: 900}, layer_index=1)
@@ -87,7 +87,7 @@ def scored_rows(config, *, pays):
     sharding.choose.cache_clear()
     with (
         set_current_vllm_config(config),
-        mock.patch.object(sharding, "_SCORE", sharding.US if pays else 1),
+        mock.patch.object(sharding, "_SCORE", sharding.US),
         mock.patch.object(get_tp_group(), "all_gatherv", gather_over_gloo),
         mock.patch.object(builder, "_split_indexer_prefill_chunks", lambda *_, **__: CHUNKS),
         new_builds() as built,
@@ -95,6 +95,8 @@ def scored_rows(config, *, pays):
         assert worker.step({0: 1, 2: 4, 1: 2, 3: 9}) < 0.02
     assert torch.equal(worker.picks[:16], worker.want)
     assert not built
+    sharding.choose.cache_clear()  # at the real costs, so few rows do not pay
+    assert not isinstance(worker.index_cache.describe(worker.spans).prefill, plugin.ShardedPrefill)
     with mock.patch.object(plugin.memory, "take_briefly") as take, set_forward_context(None, config):
         worker.layer.forward_mqa(None, None, None, torch.empty(1))
     assert take.call_args.args[0] == worker.picks.nbytes

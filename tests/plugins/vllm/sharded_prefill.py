@@ -46,6 +46,5 @@ def serve(folder, rank):
         assert shapes_of_calls(config(), rank) == [(1, 16), ((5, 6)[rank], 32)]
         assert shapes_of_calls(config(sparse_mla_shard_q=False), rank) == [(12, 16)]
         v4 = sparse_config(folder / f"v4-{rank}", "v4", {"num_attention_heads": 4}, tensor_parallel_size=2)
-        assert sharded_indexer.scored_rows(v4, pays=True) == [*(range(1, 10), range(10, 16))[rank]]
-        assert sharded_indexer.scored_rows(v4, pays=False) == [*range(1, 16)]
+        assert sharded_indexer.scored_rows(v4) == [*(range(1, 10), range(10, 16))[rank]]
     print("every row is right")
