@@ -154,7 +154,7 @@ class Exchange:
             self.all_heads(self.received, own[0], layer.q_width), self.all_heads(self.sent, own[0], layer.out_width)
         )
         self._swap(all_to_all, shards.sizes, own, layer.out_width)
-        out = self.sent.new_empty(len(q[0]), layer.heads, layer.out_width)
+        out: torch.Tensor = self.sent.new_empty(len(q[0]), layer.heads, layer.out_width)
         for peer, part in enumerate(self._parts(self.received, shards.sizes, layer.out_width)):
             _copy(out[shards.rows(peer)], part)
         out[rows:].zero_()

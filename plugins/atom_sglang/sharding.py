@@ -71,8 +71,8 @@ def reserve_exchange(runner: Any, serving: ServingConfig, heads: int, tokens: in
     if layer.exchange_rows:
         _exchanges[device] = exchange = sharding.Exchange(layer, model.dtype, device)
         # NCCL allocates a connection's buffers when it is first used, and uses more connections for large messages.
-        size = len(exchange.sent) // layer.ranks
-        _all_to_all(exchange.received[: size * layer.ranks], exchange.sent[: size * layer.ranks])
+        sizes = [len(exchange.sent) // layer.ranks] * layer.ranks
+        _all_to_all(exchange.received[: sum(sizes)], exchange.sent[: sum(sizes)], sizes, sizes)
     return layer.exchange_rows // layer.ranks
 
 
@@ -80,8 +80,8 @@ def exchange_for(runner: Any, device: torch.device) -> sharding.Exchange | None:
     return None if runner.is_draft_worker else _exchanges.get(device)
 
 
-def _all_to_all(*buffers_and_sizes: Any) -> None:
-    torch.distributed.all_to_all_single(*buffers_and_sizes, group=group().device_group)
+def _all_to_all(received: torch.Tensor, sent: torch.Tensor, received_sizes: list[int], sent_sizes: list[int]) -> None:
+    torch.distributed.all_to_all_single(received, sent, received_sizes, sent_sizes, group=group().device_group)
 
 
 def attend(exchange: sharding.Exchange, q: Any, shards: sharding.Shards, attend_rows: Any) -> torch.Tensor:

@@ -125,7 +125,7 @@ class ShardedInputs:
             if len(best) < len(scores) and scores[picked].min() < best[-1] - _SCORE_TOLERANCE * scores.std():
                 return Verdict(False, f"row {row} does not pick its best keys")
         q = self.attention.q[rows, : out.shape[1]]
-        want = sparse_reference(q=q, sink=None, **{"lengths": None, "extra": None} | self.keys_of(rows, picks))
+        want = sparse_reference(q, **self.keys_of(rows, picks))
         return compare_attention((out, want[1]), want, slack)
 
 
