@@ -57,7 +57,7 @@ def test_v32_reads_the_packed_cache(device, called):
     q = torch.randn(2, HEADS, 576).to(device, torch.bfloat16)
     picks = ints([[9, 0, 4, 11], [3, 5, -1, -1]], device)
     out = called(deepseek_v32.Backend._forward_fa3)(
-        SimpleNamespace(_kv_format="deepseek_v32", _batch_invariant=False),
+        SimpleNamespace(_kv_format="deepseek_v32", _batch_invariant=False, _exchange=None),
         q_rope=q[..., 512:],
         kv_cache=quantize_k_cache(keys[:, None, None]).view(12, 1, 656),
         v_head_dim=512,
