@@ -69,9 +69,12 @@ class Contract:
     def load_family(self, module: str) -> Any:
         """The plugin's module for a sparse family, checked. It lists in `USED` what it calls or reads of the engine's.
 
-        It may list in `REPLACED` the functions that one of its own stands in for, where no override shows that.
+        It may list in `REPLACED` the functions that one of its own stands in for, where no override shows that,
+        and name in `BUILDS_ON` the module whose classes it uses.
         """
         family = self.engine.find(f"{self.plugin_package}.models.{module}:")
+        if hasattr(family, "BUILDS_ON"):
+            self.load_family(family.BUILDS_ON)
         self.engine.require_all(getattr(family, "REPLACED", {}), family.USED)
         self.check_subclasses(module)
         return family

@@ -26,6 +26,7 @@ class Family:
     architectures: tuple[str, ...]  # the model's own, then those that the engines give its drafts
     sparse: SparseAttention | None = None
     lookalikes: tuple[str, ...] = ()  # model types that take those architectures' names, and have other attention
+    text_model_type: str | None = None  # where its config.json keeps the sizes under `text_config`
     # For the accuracy cases' `random:NAME`: what its config.json adds to the entries that all sparse ones have.
     random_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -108,7 +109,52 @@ DEEPSEEK_V4 = Family(
     random_models={"v4": _RANDOM_V4, "v4-h64": _RANDOM_V4 | {"num_attention_heads": 64, "o_groups": 8}},
 )
 
-FAMILIES = (DEEPSEEK_V3, KIMI_LINEAR, DEEPSEEK_V32, GLM_5, DEEPSEEK_V4)
+DEEPSEEK_V41 = Family(
+    "DeepSeek V4.1",
+    "deepseek_v41",
+    # SGLang gives it V4's names.
+    ("DeepseekV41ForCausalLM", "DSparkV41DraftModel", "DeepseekV4ForCausalLM", "DeepseekV4ForCausalLMDSpark"),
+    SparseAttention(
+        "deepseek_v41",
+        packed_format="deepseek_v4",
+        always_packed=True,
+        expands_short_prompts=False,
+        shards_queries=False,
+        window=128,
+    ),
+    lookalikes=("deepseek_v4",),
+    text_model_type="deepseek_v41_text",
+    random_models={
+        "v41": {
+            **_RANDOM_V4,
+            "hidden_size": 5120,
+            "num_attention_heads": 64,
+            "o_groups": 8,
+            "q_lora_rank": 1280,
+            "index_n_heads": 32,
+            "num_hidden_layers": 5,
+            "num_nextn_predict_layers": 0,
+            # The third layer reuses the second's keys and picks. The fifth picks among the fourth's candidates.
+            "compress_ratios": [0, 2, 2, 1, 1],
+            "kv_source_layer_ids": [1, 3],
+            "index_source_layer_ids": [1, 3, 4],
+            "candidate_source_layer_id": 3,
+            "candidate_topk_blocks": 2048,
+            "candidate_block_size": 8,
+            "engram_layer_ids": [],
+            # vLLM's class of this config has no defaults.
+            "hidden_act": "silu",
+            "norm_topk_prob": True,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10000.0,
+            "routed_scaling_factor": 1.5,
+            "swiglu_limit": 10.0,
+            "tie_word_embeddings": False,
+        }
+    },
+)
+
+FAMILIES = (DEEPSEEK_V3, KIMI_LINEAR, DEEPSEEK_V32, GLM_5, DEEPSEEK_V4, DEEPSEEK_V41)
 SPARSE_FAMILIES = tuple(family for family in FAMILIES if family.sparse)
 
 

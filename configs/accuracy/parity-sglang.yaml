@@ -123,3 +123,9 @@ cases:
     model: random:v4-h64
     args: [*v4, *eagle]
     parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}
+
+  - <<: *sparse_case
+    name: sglang-v41
+    model: random:v41
+    args: *v4
+    parity: {<<: *long_prompts, only_our_kernels: false}  # the top-k is SGLang's

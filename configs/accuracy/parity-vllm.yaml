@@ -135,3 +135,11 @@ cases:
     threshold: 2
     args: [*v4, *mtp]
     parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}
+
+  - <<: *vllm
+    name: vllm-v41
+    model: random:v41
+    threshold: 2
+    # Bounded replay is an approximation, which random weights do not bear.
+    args: [*sparse, *uncompiled, --block-size 64 --kv-cache-dtype fp8 --language-model-only --no-swa-bounded-replay]
+    parity: {<<: *long_prompts, only_our_kernels: false}  # the candidates' top-k is vLLM's

@@ -7,7 +7,7 @@ from typing import Any
 from atom_backend.serving.config import ServingConfig
 from atom_sglang.contract import SGLANG
 from atom_sglang.names import NAME
-from atom_sglang.support import SUPPORT
+from atom_sglang.support import KEEP_THEIR_TOPK, SUPPORT
 
 _OVERRIDES = "sglang.srt.arg_groups.model_override_base"
 _MODEL_CONFIG = "sglang.srt.configs.model_config"
@@ -98,6 +98,7 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
 def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
     typed, target_is_ours = tuple(map(_flag_of, _typed_kernel_fields(server_args))), NAME in _chosen(server_args)
     topk = "--speculative-dsa-topk-backend" if serving.is_draft else "--dsa-topk-backend"
+    is_default_topk = serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or "")
     derived = {
         "sparse kernel flag": typed[0] if typed and not target_is_ours else None,
         "TileLang": server_args.dsa_prefill_backend == server_args.dsa_decode_backend == "tilelang",
@@ -108,7 +109,7 @@ def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
         has_mla=True,  # SGLang counts V4 as a model with one KV head and a sliding window
         sliding_window=False,
         on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
-        our_topk=serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or ""),  # the default
+        our_topk=is_default_topk and serving.sparse_family not in KEEP_THEIR_TOPK,
         ignored_flags=typed if target_is_ours else (),
         flags={**serving.flags, **derived},
     )

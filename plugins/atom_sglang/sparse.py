@@ -29,10 +29,10 @@ def reserve_scratch(runner: Any) -> None:
     attention, picks = serving.sparse_attention, model.hf_text_config.index_topk
     assert attention is not None
     kv_format = attention.packed_format if attention.always_packed or runner.kv_cache_dtype.itemsize == 1 else "plain"
-    if attention.unindexed_ratio:
-        # The window, and either the indexer's picks or every entry of the unindexed cache. SGLang pads each to 64.
-        widths = attention.window, max(picks, model.context_len // attention.unindexed_ratio + _SPARE_ENTRIES)
-        picks = sum(-(-width // 64) * 64 for width in widths)
+    if attention.unindexed_ratio:  # a layer takes either the indexer's picks or every entry of that cache
+        picks = max(picks, model.context_len // attention.unindexed_ratio + _SPARE_ENTRIES)
+    if attention.window:  # SGLang pads each list to 64
+        picks = sum(-(-width // 64) * 64 for width in (attention.window, picks))
     # Without chunked prefill, one prompt may exceed the batch's limit.
     tokens = max_prefill_buffer_tokens() or max(get_schedule().max_prefill_tokens, model.context_len)
     if serving.batch_invariant:  # which unpacks no keys

@@ -9,6 +9,9 @@ from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 from atom_sglang.names import NAME
 
+# Their indexers select with fused kernels of their own, which no top-k backend reaches.
+KEEP_THEIR_TOPK = (models.DEEPSEEK_V41,)
+
 _WITHOUT_DRAFTS = f"drop the --speculative-* flags, or {DROP_ATOM}"
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
 
@@ -92,7 +95,12 @@ _REFUSALS = (
         "drop --enable-deterministic-inference",
     ),
     Refusal(
-        lambda s: s.sparse and s.batch_invariant and not s.our_topk,
+        lambda s: s.sparse_family in KEEP_THEIR_TOPK and s.batch_invariant,
+        "batch-invariant mode needs atom's top-k, and in SGLang the indexer of {model} has its own",
+        "drop --enable-deterministic-inference",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.batch_invariant and not s.our_topk and s.sparse_family not in KEEP_THEIR_TOPK,
         "batch-invariant mode needs atom's top-k, whose picks come in a fixed order",
         "drop --dsa-topk-backend and --speculative-dsa-topk-backend",
     ),

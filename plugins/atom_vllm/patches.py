@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def _checking_models(stock: Any) -> Any:
-    """DeepSeek V4.1 takes a backend that it does not know for FlashMLA, so refusals cannot wait for a layer."""
+    """Some models take a backend that they do not know for FlashMLA, so refusals cannot wait for a layer."""
 
     def create_engine_config(*args: Any, **kwargs: Any) -> Any:
         vllm_config = stock(*args, **kwargs)

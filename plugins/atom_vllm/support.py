@@ -1,7 +1,10 @@
 """What atom refuses in vLLM, beyond the shared refusals. Imports nothing of vLLM's."""
 
+from collections.abc import Iterator
+
 from atom_backend.serving import support
-from atom_backend.serving.models import DEEPSEEK_V4, KIMI_LINEAR
+from atom_backend.serving.config import ServingConfig
+from atom_backend.serving.models import DEEPSEEK_V4, DEEPSEEK_V41, KIMI_LINEAR
 from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 
 _NO_CONTEXT_PARALLELISM = "drop --decode-context-parallel-size and --prefill-context-parallel-size"
@@ -36,7 +39,7 @@ _REFUSALS = (
     ),
     # Context parallelism
     Refusal(
-        lambda s: s.context_parallel and s.sparse_family is DEEPSEEK_V4,
+        lambda s: s.context_parallel and s.sparse_family in (DEEPSEEK_V4, DEEPSEEK_V41),
         "atom does not serve {model} with context parallelism",
         _NO_CONTEXT_PARALLELISM,
     ),
@@ -73,6 +76,12 @@ _REFUSALS = (
     ),
 )
 
+
+def _division(serving: ServingConfig) -> Iterator[str]:
+    if serving.sparse_family is DEEPSEEK_V41 and serving.our_topk:
+        yield "the layers that pick among candidate blocks keep vLLM's top-k"
+
+
 SUPPORT = Support(
     _REFUSALS,
     ways_out={
@@ -83,4 +92,5 @@ SUPPORT = Support(
         support.SPARSE_CACHE: "use auto, fp8 or fp8_ds_mla",
         support.HOST_CACHE: f"drop hisparse_config, or {DROP_ATOM}",
     },
+    division=_division,
 )

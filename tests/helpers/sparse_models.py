@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 import atom_backend
-from atom_backend.tools.accuracy.models.sparse_configs import CONFIGS
+from atom_backend.tools.accuracy.models.sparse_configs import CONFIGS, as_published
 
 # Each engine compiles V4's hyper-connections anew for every split count, for minutes in all. The tests pin it.
 HYPER_CONNECTION_SPLITS = 16
@@ -15,7 +15,7 @@ HYPER_CONNECTION_SPLITS = 16
 
 def write_config(folder, name, **changes):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    (folder / "config.json").write_text(json.dumps(as_published(CONFIGS[name] | changes)))
     return str(folder)
 
 

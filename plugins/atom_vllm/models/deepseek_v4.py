@@ -14,13 +14,13 @@ from vllm.models.deepseek_v4.sparse_mla import (
 )
 from vllm.utils.math_utils import cdiv, round_up
 
-from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
 from atom_vllm import device, memory, names, self_check
 from atom_vllm.config import admit_sparse_layer
 from atom_vllm.contract import CONTRACT
 from atom_vllm.topk import choose_topk
+from atom_vllm.window import WINDOW_METADATA, attend_window
 
 _V4 = "vllm.models.deepseek_v4"
 USED = {
@@ -34,10 +34,7 @@ USED = {
     f"{_V4}.sparse_mla:DeepseekV4FlashMLAMetadata": (
         "block_table block_size c128a_global_decode_topk_indices c128a_decode_topk_lens"
     ),
-    "vllm.v1.attention.backends.mla.sparse_swa:DeepseekSparseSWAMetadata": (
-        "num_decode_tokens num_prefill_tokens is_valid_token token_to_req_indices"
-        " decode_swa_indices decode_swa_lens prefill_swa_indices prefill_swa_lens"
-    ),
+    **WINDOW_METADATA,
 }
 
 # The head counts for which vLLM's kernel that prepares the queries is compiled.
@@ -112,28 +109,9 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
             output.zero_()
             return
         window = metadata[self.swa_cache_layer.prefix]
-        decodes = window.num_decode_tokens
-        tokens = decodes + window.num_prefill_tokens
+        tokens = window.num_decode_tokens + window.num_prefill_tokens
         compressed = self._compressed_slots(metadata[self.prefix], window, tokens) if self.compress_ratio > 1 else None
-        heads = slice(self.n_local_heads)
-        for rows, slots, counts in (
-            (slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens),
-            (slice(decodes, tokens), window.prefill_swa_indices, window.prefill_swa_lens),
-        ):
-            if rows.stop > rows.start:
-                sparse_mla(
-                    q[rows, heads],
-                    self.swa_cache_layer.kv_cache,
-                    slots.squeeze(1),
-                    scale=self.scale,
-                    kv_format="deepseek_v4",
-                    lengths=counts,
-                    extra=None if compressed is None else (self.kv_cache, compressed[0][rows], compressed[1][rows]),
-                    sink=self.attn_sink[heads],
-                    workspace=memory.workspace(self._device),
-                    out=output[rows, heads],
-                    return_lse=False,
-                )
+        attend_window(self, q, output, window, None if compressed is None else (self.kv_cache, *compressed))
 
     def _compressed_slots(self, metadata: Any, window: Any, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         """[tokens, k] slots of the compressed cache, and how many of each row count."""

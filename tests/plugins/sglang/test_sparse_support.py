@@ -121,9 +121,10 @@ def test_v32_is_admitted_in_deterministic_mode(launch):
     assert launch("v32", f"{ATOM} --enable-deterministic-inference")[1].batch_invariant
 
 
-def test_v41_is_refused_by_name(launch):
-    with pytest.raises(ValueError, match=r"\(deepseek_v41\) has sparse attention layers.*not V4\.1"):
-        launch("v4", ATOM, model_type="deepseek_v41", compress_ratios=[0, 1, 2])
+def test_v41_is_told_from_v4_and_keeps_its_own_top_k(launch):
+    resolved, serving = launch("v41", ATOM)
+    assert (resolved.attention_backend, serving.model) == ("atom", "DeepseekV4ForCausalLM")
+    assert serving.sparse_family is models.DEEPSEEK_V41 and not serving.our_topk
 
 
 def test_other_gpus_are_refused(launch):

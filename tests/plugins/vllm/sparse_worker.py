@@ -106,10 +106,14 @@ class _SparseWorker:
     def scored_rows(self, tokens):
         return torch.arange(tokens)
 
+    @property
+    def indexer(self):
+        return self.layer.indexer
+
     def pick(self, visible):
         """Has the layer's selector pick among random scores. Gives the right picks, a list for each token."""
         scores = torch.randn(len(visible), MAX_LENGTH)
-        selector = get_indexer_topk(self.layer.indexer.indexer_op.topk_backend)
+        selector = get_indexer_topk(self.indexer.indexer_op.topk_backend)
         rows = self.scored_rows(len(visible))
         selector.forward_prefill(
             scores[rows].to(DEVICE), None, visible[rows].int().to(DEVICE), self.picks[: len(rows)], TOPK
@@ -207,12 +211,15 @@ class V4Worker(_SparseWorker):
                     quantize_and_insert_k_cache(rows, owner.kv_cache.flatten(1), slots.to(DEVICE), cache.rows)
         return spans
 
+    def compressed_picks(self, positions):
+        visible = (positions + 1) // self.layer.compress_ratio * (self.layer.compress_ratio > 1)
+        return self.pick(visible) if self.layer.indexer else list(map(torch.arange, visible.tolist()))
+
     @torch.no_grad()
     def step(self, batch):
         layer, spans = self.layer, self.write(batch)
         positions, heads = torch.cat(list(spans.values())), layer.n_local_heads
-        visible = (positions + 1) // layer.compress_ratio * (layer.compress_ratio > 1)
-        picks = self.pick(visible) if layer.indexer else list(map(torch.arange, visible.tolist()))
+        picks = self.compressed_picks(positions)
         q = torch.randn(len(positions), layer.padded_heads, 512).to(DEVICE, torch.bfloat16)
         out = torch.full_like(q, torch.nan)
         self.metadata = {owner.prefix: cache.describe(spans) for owner, cache in self.caches.items()}
@@ -226,3 +233,35 @@ class V4Worker(_SparseWorker):
             logits = torch.cat([row.float() @ keys.T * 512**-0.5, layer.attn_sink[:heads, None].cpu()], -1)
             want.append(logits.softmax(-1)[:, :-1] @ keys)
         return worst_error(out[:, :heads], torch.stack(want))
+
+
+class V41Worker(V4Worker):
+    """Builds every layer, and steps one, whose compressed cache and picks may be an earlier layer's."""
+
+    def __init__(self, config, cached, layer_index):
+        self._index = layer_index
+        super().__init__(config, cached, layer_index)
+
+    def build(self):
+        from vllm.models.deepseek_v41.nvidia import model
+
+        build, count = model._select_dsv4_attn_cls(self.config), self.config.model_config.hf_config.num_hidden_layers
+        with DEVICE:
+            candidates = torch.empty(MAX_LENGTH, 2048, dtype=torch.int32)
+            self.layers = [
+                build(self.config, f"model.layers.{index}.attn", self.picks, candidate_block_buffer=candidates)
+                for index in range(count)
+            ]
+        self.layer = layer = self.layers[self._index]
+        layer.attn_sink[: layer.n_local_heads].normal_(5, 1)
+        owners = [layer.swa_cache_layer, *([self.layers[layer.kv_source_layer_id]] if layer.compress_ratio else [])]
+        self.caches = {owner: PagedCache(owner, owner.prefix, self.config) for owner in owners}
+
+    @property
+    def indexer(self):
+        """The first, since the later ones' top-k is vLLM's, and needs a GPU."""
+        return self.layers[1].indexer
+
+    def compressed_picks(self, positions):
+        ratio = self.layer.compress_ratio
+        return self.pick((positions + 1) // ratio if ratio else torch.zeros_like(positions))

@@ -15,7 +15,8 @@ from atom_backend.serving import self_check
 from atom_backend.serving.self_check import SelfCheckError
 from atom_vllm.self_check import check_v32
 from tests.helpers.common import new_builds
-from tests.plugins.vllm.sparse_worker import V4Worker, V32Worker, sparse_config
+from tests.plugins.vllm.sparse_worker import V4Worker, V32Worker, V41Worker, sparse_config
+from tests.plugins.vllm.test_v41 import v41_config
 from tests.plugins.vllm.worker import DEVICE, ON_GPU, Worker, engine_config
 
 pytestmark = pytest.mark.usefixtures("one_rank", "without_gpu_libraries")
@@ -45,7 +46,7 @@ def convert_float(values, source, target, rounding, stock=interpreter._convert_f
     return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
 
-def write_v4_in_triton(q, kv, cache, slots, positions, cos_sin, padded_heads, eps, block_size):
+def write_v4_in_triton(q, kv, cache, slots, positions, cos_sin, padded_heads, eps, block_size, *of_v41):
     """vLLM's other writer of this format, which rotates nothing."""
     from vllm.models.deepseek_v4.common.ops import quantize_and_insert_k_cache
 
@@ -149,3 +150,8 @@ def test_v4_passes_until_the_writer_changes(tmp_path, server_log, monkeypatch):
     self_check._passed.clear()
     with pytest.raises(SelfCheckError, match=r"failed: sparse attention .*deepseek_v4"):
         V4Worker(sparse_config(tmp_path, "v4"), {}, layer_index=0)
+
+
+def test_v41_checks_its_own_writers_pages(tmp_path, server_log):
+    V41Worker(v41_config(tmp_path), {}, layer_index=0)
+    assert "deepseek_v4 cache, pages of 32" in passed(server_log)["sparse attention"]

@@ -82,7 +82,10 @@ def test_every_call_works_in_scratch_that_was_reserved_with_the_layer(tmp_path, 
     monkeypatch.setattr(scratch, "_buffers", {})
     config = sparse_config(tmp_path, name, kv_cache_dtype="fp8")
     worker = V4Worker(config, {0: 200}, 1) if name == "v4" else V32Worker(config, {0: 200})
-    reserved, module = scratch.workspace(DEVICE), f"atom_vllm.models.deepseek_{name}"
+    reserved, module = (
+        scratch.workspace(DEVICE),
+        "atom_vllm.window" if name == "v4" else "atom_vllm.models.deepseek_v32",
+    )
     with mock.patch(f"{module}.sparse_mla", wraps=sparse_mla) as attend:
         worker.step({0: 2})
     assert attend.call_count == 1 and attend.call_args.kwargs["workspace"] is reserved

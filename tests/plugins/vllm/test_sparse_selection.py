@@ -89,13 +89,13 @@ HOST_POOL = KVTransferConfig(
     kv_connector="HiSparseConnector", kv_role="kv_both", kv_connector_extra_config={"host_pool_gib": 1}
 )
 HISPARSE = {"attention_config": {"hisparse_config": {}}, "kv_transfer_config": HOST_POOL}
-V41 = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41", "compress_ratios": [0, 1, 2]}
+UNKNOWN = {"architectures": ["DeepseekV3ForCausalLM"]}
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "arguments", "message"),
     [
-        ("v4", V41, {}, r"DeepseekV41ForCausalLM \(deepseek_v41\w*\) has sparse attention layers.*not V4\.1"),
+        ("v32", UNKNOWN, {}, r"DeepseekV3ForCausalLM \(deepseek_v32\) has sparse attention layers"),
         ("v4", {}, {"dtype": "float16"}, "atom serves sparse models in bfloat16"),
         ("v32", {}, {"kv_cache_dtype": "fp8_e5m2"}, "with --kv-cache-dtype fp8_e5m2"),
         ("v4", {}, {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "with context parallelism"),

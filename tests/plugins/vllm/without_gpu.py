@@ -32,6 +32,10 @@ def libraries():
             for module in "v4.nvidia.ops.sparse_attn_compress", "v32.nvidia.ops.fused_q":
                 unsupported = mock.Mock(is_fused_q_cutedsl_supported=lambda *_, **__: False)
                 sys.modules.setdefault(f"vllm.models.deepseek_{module}_cutedsl", unsupported)
+            for module in "sparse_mla", "mqa_logits", "topk":
+                sys.modules.setdefault(
+                    f"vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.{module}", mock.Mock()
+                )
             for name, stand_in in {
                 "vllm.model_executor.layers.sparse_attn_indexer.has_deep_gemm": lambda: True,
                 "vllm.v1.attention.backends.mla.sparse_swa.get_mla_metadata": lambda: (None, None),

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from atom_backend.serving.models import sparse_family
 from atom_backend.tools.accuracy.models.files import write_config, write_tokenizer
+from atom_backend.tools.accuracy.models.sparse_configs import as_published
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -39,8 +40,8 @@ def write_sparse(folder: Path, config: Mapping[str, Any]) -> None:
     sizes = SimpleNamespace(**config)
     family = sparse_family(sizes.architectures[0], sizes.model_type)
     assert family and family.sparse
-    shapes = {"deepseek_v32": _v32, "deepseek_v4": _v4}[family.sparse.module](sizes)
-    write_config(folder, config)
+    shapes = {"deepseek_v32": _v32, "deepseek_v4": _v4, "deepseek_v41": _v41}[family.sparse.module](sizes)
+    write_config(folder, as_published(config))
     write_tokenizer(folder)
     weights = {
         name: draw(name, shape).to(torch.float32 if any(part in name for part in _FLOAT32) else torch.bfloat16)
@@ -151,3 +152,23 @@ def _v4(c: SimpleNamespace) -> Shapes:
         shapes |= _under(f"layers.{number}", _v4_layer(c, ratio))
     mtp = _weights(enorm=hidden, hnorm=hidden, e_proj=hidden * 2, h_proj=hidden * 2) | {"emb.tok_emb.weight": table}
     return shapes | _under("mtp.0", _v4_layer(c, 0) | head | mtp)
+
+
+def _v41_layer(c: SimpleNamespace, number: int, ratio: int) -> Shapes:
+    own: Shapes = {}
+    if number in c.kv_source_layer_ids:
+        states = c.head_dim, c.hidden_size
+        gate = _weights(wgate=states) if ratio > 1 else {}
+        own |= _under("compressor", _weights(wkv=states, norm=(c.head_dim,)) | gate)
+        own |= _under("indexer", _weights(wk=(c.index_head_dim, c.head_dim), k_norm=(c.index_head_dim,)))
+    if number in c.index_source_layer_ids:
+        own |= _under("indexer", _indexer_queries(c))
+    return _v4_layer(c, 0) | _under("attn", own)
+
+
+def _v41(c: SimpleNamespace) -> Shapes:
+    table = c.vocab_size, c.hidden_size
+    shapes = _weights(embed=table, norm=(c.hidden_size,), head=table)
+    for number, ratio in enumerate(c.compress_ratios):
+        shapes |= _under(f"layers.{number}", _v41_layer(c, number, ratio))
+    return shapes

@@ -1,5 +1,6 @@
 """The configs of the small sparse models: what all have, and what each family's record adds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from atom_backend.serving.models import SPARSE_FAMILIES
@@ -33,3 +34,13 @@ CONFIGS: dict[str, dict[str, Any]] = {
     for family in SPARSE_FAMILIES
     for name, entries in family.random_models.items()
 }
+
+
+def as_published(config: Mapping[str, Any]) -> dict[str, Any]:
+    """In the layout of the family's own config.json."""
+    family = next((each for each in SPARSE_FAMILIES if each.model_type == config["model_type"]), None)
+    if family is None or family.text_model_type is None:
+        return dict(config)
+    text = {name: value for name, value in config.items() if name != "architectures"}
+    outer = {name: config[name] for name in ("architectures", "model_type", "torch_dtype")}
+    return outer | {"text_config": text | {"model_type": family.text_model_type}}

@@ -1,0 +1,55 @@
+"""A step of DeepSeek V4.1, GLM-5.3-Flash and HY V4 through SGLang's own pools and metadata. The picks are made up."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from atom_backend.ops.sparse.formats import KvFormat, pack
+from atom_backend.ops.sparse.reference import sparse_reference
+from tests.helpers.common import assert_attention_close, new_builds
+from tests.plugins.sglang.test_self_check import checks_at_start
+from tests.plugins.sglang.worker import scratch_is_as_at_sizing, sparse_worker
+
+pytestmark = pytest.mark.sglang_on_cpu
+
+
+def fill_packed(buffer, page_size):
+    """Gives the random keys that the pages now hold, by slot."""
+    keys = torch.randint(-7, 8, (len(buffer), page_size, 512)) / 4  # exact in fp8
+    buffer.view(torch.uint8)[:, : page_size * 584] = pack(keys, KvFormat.DEEPSEEK_V4).flatten(1)
+    return keys.flatten(0, 1)
+
+
+def v41_decode(runner, index):
+    from sglang.srt.layers.attention import deepseek_v4_backend
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    backend, pool, layer = runner.attn_backend, runner.token_to_kv_pool, runner.model.model.layers[index].self_attn
+    table, slots, ratio = backend.req_to_token, 256 + torch.arange(200), layer.compress_ratio
+    table[1, :200], pool.full_to_swa_index_mapping[slots] = slots, slots + 256
+    with mock.patch.object(deepseek_v4_backend, "_create_flashmla_metadata", lambda: None):
+        step = backend.make_core_attn_metadata(table, torch.tensor([1]), torch.tensor([200]).int(), 256, slots[-1:])
+    backend.forward_metadata = deepseek_v4_backend.DSV4Metadata(step, None)
+    keys = fill_packed(pool.get_swa_key_buffer_radix(index), pool.get_swa_key_page_size())[slots[-128:] + 256]
+    if ratio:
+        picks = 256 // ratio + torch.randperm(200 // ratio)
+        step.sparse_page_indices(ratio)[0, : len(picks)] = picks
+        compressed = fill_packed(pool.get_extra_key_buffer(index), pool.get_extra_key_page_size(index))
+        keys = torch.cat([keys, compressed[picks]])
+    q, sink = torch.randn(1, 2, 512).bfloat16(), 5 + torch.randn(2)
+    batch = mock.Mock(forward_mode=ForwardMode.DECODE)
+    backend._swa_interleaved = False  # which SGLang sets only on CUDA
+    with new_builds() as built:
+        out = backend.forward(q, None, None, layer.attn_mqa, batch, ratio, save_kv_cache=False, attn_sink=sink)
+    assert not built
+    return ratio, out, sparse_reference(q, keys[None], torch.arange(len(keys))[None], scale=512**-0.5, sink=sink)[0]
+
+
+def test_v41_attends_to_its_window_its_sources_keys_and_its_sink(tmp_path):
+    with sparse_worker(tmp_path, "v41", o_groups=1, max_position_embeddings=4096) as run:
+        for index, ratio in (0, 0), (2, 2), (4, 1):
+            found, out, want = run(v41_decode, index)
+            assert found == ratio
+            assert_attention_close(out, None, want, None)
+        assert run(scratch_is_as_at_sizing) and run(checks_at_start) == {"sparse attention"}
