@@ -11,7 +11,7 @@ from typing import Any
 @dataclass(frozen=True)
 class SparseAttention:
     module: str  # its name in each plugin's `models` package
-    packed_format: str  # the `kv_format` of its packed fp8 cache
+    packed_format: str | None  # the `kv_format` of its packed fp8 cache, if atom reads one
     always_packed: bool = False  # it has no 16-bit cache
     expands_short_prompts: bool = True  # a prompt so short that top-k keeps every key takes the expanded form
     shards_queries: bool = True  # a rank may attend its share of a prefill with every rank's heads
@@ -154,8 +154,87 @@ DEEPSEEK_V41 = Family(
     },
 )
 
-FAMILIES = (DEEPSEEK_V3, KIMI_LINEAR, DEEPSEEK_V32, GLM_5, DEEPSEEK_V4, DEEPSEEK_V41)
+_RANDOM_WIDE_HEADS = {**_RANDOM_V32, "v_head_dim": 256, "index_n_heads": 32, "pad_token_id": 2, "eos_token_id": 1}
+GLM_53_FLASH = Family(
+    "GLM-5.3-Flash",
+    "glm5_next",
+    (
+        "Glm5NextForConditionalGeneration",
+        "Glm5NextForCausalLM",
+        "Glm5NextMTPModel",
+        "Glm5NextForConditionalGenerationNextN",
+    ),
+    SparseAttention("glm5_next", packed_format=None),
+    text_model_type="glm5_next_text",
+    random_models={
+        "glm53": {
+            **_RANDOM_WIDE_HEADS,
+            "num_nextn_predict_layers": 0,
+            "layer_types": ["deepseek_sparse_attention", "linear_attention", "deepseek_sparse_attention"],
+            "linear_num_heads": 8,
+            "linear_head_dim": 128,
+            "linear_conv_kernel_dim": 4,
+            "linear_lower_bound": -5.0,
+            "qk_nope_head_dim": 256,
+            "qk_rope_head_dim": 0,
+            "mla_use_nope": True,
+            "index_kpool": 4,
+            "index_kpool_always_select_tail": True,
+            "index_kpool_compress": True,
+            "indexer_rope_interleave": True,
+            "mhc": False,  # hyper-connections take minutes to compile, and do not touch attention
+            "swiglu_limit": 10.0,
+            # SGLang builds a vision tower even for text alone. It gets no weights, and never runs.
+            "language_model_only": True,
+            "vision_config": {
+                "depth": 1,
+                "hidden_size": 128,
+                "num_heads": 2,
+                "out_hidden_size": 128,
+                "intermediate_size": 128,
+                "projection_intermediate_size": 128,
+                "swiglu_limit": 10.0,
+            },
+        }
+    },
+)
+
+HY_V4 = Family(
+    "HY V4",
+    "hy_v4",
+    ("HYV4ForCausalLM", "HYV4MTPModel", "HYV4ForCausalLMNextN"),
+    SparseAttention("hy_v4", packed_format="deepseek_v32", expands_short_prompts=False),
+    random_models={
+        "hy4": {
+            **_RANDOM_WIDE_HEADS,
+            "num_nextn_predict_layers": 0,
+            "bos_token_id": 0,
+            "layer_types": ["deepseek_sparse_attention"] * 3,
+            "mlp_layer_types": ["dense"] * 3,
+            "indexer_types": ["full", "shared", "full"],
+            "qk_nope_head_dim": 192,
+            "learnable_sink": True,
+            "gated_mla": True,
+            "gating_type": "elementwise",
+            "enable_ihc": True,
+            "hc_mult": 4,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10000000},
+        }
+    },
+)
+
+FAMILIES = (DEEPSEEK_V3, KIMI_LINEAR, DEEPSEEK_V32, GLM_5, DEEPSEEK_V4, DEEPSEEK_V41, GLM_53_FLASH, HY_V4)
 SPARSE_FAMILIES = tuple(family for family in FAMILIES if family.sparse)
+
+
+def pools_picked(text_config: Any) -> int:
+    """The k of a model's top-k. A pooled indexer has one key for each `index_kpool` tokens."""
+    return int(text_config.index_topk // (getattr(text_config, "index_kpool", None) or 1))
+
+
+def tokens_picked(text_config: Any) -> int:
+    """The most that a query attends to: a pooled indexer adds the unfinished pool."""
+    return int(text_config.index_topk + (getattr(text_config, "index_kpool", None) or 1) - 1)
 
 
 def sparse_family(architecture: str, model_type: str) -> Family | None:

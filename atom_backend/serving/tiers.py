@@ -16,7 +16,7 @@ from atom_backend.serving.config import ServingConfig
 def tiers_of(serving: ServingConfig, processor: Processor) -> dict[str, str]:
     dtype = serving.dtype
     cache = fp8_dtype(processor) if serving.fp8_cache else dtype, serving.kv_lora_rank, serving.rope_dim
-    if (attention := serving.sparse_attention) and attention.always_packed:
+    if (attention := serving.sparse_attention) and attention.always_packed and attention.packed_format:
         cache = torch.uint8, PACKED_LATENT, PACKINGS[FORMATS[attention.packed_format]].rope
     return {
         "decode": decode.tier_for(processor, dtype, *cache),

@@ -69,12 +69,13 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
         dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
     if dtype not in _DTYPES:
         raise CannotWarmUp(f"the dtype is {dtype}; give --dtype bfloat16 or float16")
-    attention = next((each.sparse for each in SPARSE_FAMILIES if each.model_type == config.get("model_type")), None)
+    kind = config.get("model_type", "")
+    attention = next((each.sparse for each in SPARSE_FAMILIES if kind in (each.model_type, each.text_model_type)), None)
     has_fixed_sizes = attention is not None and attention.always_packed  # by its cache format
     names = config.get("architectures")
     known: dict[str, Any] = {
         "model": names[0] if names and isinstance(names, list) else "this model",
-        "model_type": config.get("model_type", ""),
+        "model_type": kind,
         "sparse": has_fixed_sizes or bool(config.get("index_topk")),
         "dtype": _DTYPES[dtype],
         "cache": cache.lower(),
@@ -105,7 +106,7 @@ def build_kernels(
     else:
         warm_up_topk(k=index_topk, dtype=torch.float32, device=device)
         for count in sorted({heads, heads * tp}) if attention.shards_queries else [heads]:
-            if serving.fp8_cache or attention.always_packed:
+            if attention.packed_format and (serving.fp8_cache or attention.always_packed):
                 warm_up_sparse(device, heads=count, dtype=dtype, kv_format=attention.packed_format)
             if not attention.always_packed:  # vLLM may also keep an fp8 cache under one scale
                 warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
@@ -138,7 +139,10 @@ def run_warmup(
         raise CannotWarmUp(f"--tp {tp} does not divide the model's {heads} heads")
     with building_for(processor):
         serving = replace(describe(config, dtype, cache, torch.device("cpu")), batch_invariant=batch_invariant)
-    _build([ServedModel(serving, heads, tp, _size(config, "index_topk") if serving.sparse else 0)], console, gpu)
+    pool = _size(config, "index_kpool") if config.get("index_kpool") else 1
+    _build(
+        [ServedModel(serving, heads, tp, _size(config, "index_topk") // pool if serving.sparse else 0)], console, gpu
+    )
 
 
 def run_warmup_for_command(command: LaunchCommand, console: Console, gpu: str | None) -> None:

@@ -129,3 +129,19 @@ cases:
     model: random:v41
     args: *v4
     parity: {<<: *long_prompts, only_our_kernels: false}  # the top-k is SGLang's
+
+  - <<: *sparse_case
+    name: sglang-glm53
+    model: random:glm53
+    args: &glm53 [*sparse, --disable-radix-cache]
+    parity:
+      <<: *long_prompts
+      stock_args: [*glm53, --kv-cache-dtype bfloat16 --dsa-prefill-backend tilelang --dsa-decode-backend tilelang]
+      prefix_reuse: false
+      only_our_kernels: false  # the top-k is SGLang's
+
+  - <<: *sparse_case
+    name: sglang-hy4
+    model: random:hy4
+    args: *sparse
+    parity: *long_prompts

@@ -143,3 +143,17 @@ cases:
     # Bounded replay is an approximation, which random weights do not bear.
     args: [*sparse, *uncompiled, --block-size 64 --kv-cache-dtype fp8 --language-model-only --no-swa-bounded-replay]
     parity: {<<: *long_prompts, only_our_kernels: false}  # the candidates' top-k is vLLM's
+
+  - <<: *vllm
+    name: vllm-glm53
+    model: random:glm53
+    threshold: 2
+    args: [*sparse, *uncompiled, --language-model-only]
+    parity: {<<: *long_prompts, prefix_reuse: false}  # its linear attention keeps few states
+
+  - <<: *vllm
+    name: vllm-hy4
+    model: random:hy4
+    threshold: 2
+    args: [*sparse, *uncompiled]
+    parity: *long_prompts

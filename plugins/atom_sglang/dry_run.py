@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 from atom_backend.serving.dry_run import DryRun, Findings, ServedModel, read_job
+from atom_backend.serving.models import pools_picked
 from atom_sglang import stand_ins
 from atom_sglang.support import SUPPORT
 
@@ -82,7 +83,7 @@ def _examine_model(server_args: Any, model: Any, findings: Findings) -> None:
         )
     SUPPORT.check(serving)
     ranks = serving.flags["--tp-size"] // _attention_groups(serving.flags)
-    picks = getattr(text, "index_topk", 0) if serving.sparse else 0
+    picks = pools_picked(text) if serving.sparse_attention else 0
     findings.models.append(ServedModel(findings.asked[-1], text.num_attention_heads, ranks, picks))
     if getattr(text, "linear_attn_config", None):
         findings.left_to_engine.append("the linear-attention layers")

@@ -1,5 +1,6 @@
 """SGLang's side of the self-check: a copy of its pool writes to temporary pages, and our backends read them."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -60,6 +61,21 @@ def check_v32(backend: Any, runner: Any) -> None:
             cache_seqlens=sample.lengths,
             sm_scale=shape.scale,
             **dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "logit_cap", "page_size"]),  # for FA3
+        )
+        return out
+
+    self_check.check_sparse(SGLANG, shape, attend)
+
+
+def check_sinks(backend: Any, runner: Any) -> None:
+    shape = replace(_mla_shape(runner, _heads(runner), "16-bit"), sinks=True)
+
+    def attend(sample: Sample) -> torch.Tensor:
+        pool, layer = _temporary_pool(runner, sample)
+        _write_parts(pool, layer, sample, slice(None))
+        cache = pool.get_key_buffer(layer.layer_id)
+        out: torch.Tensor = backend._forward_flashmla_sparse(
+            sample.q, cache, shape.kv_lora_rank, sample.table, shape.scale, sample.lengths, sample.sink
         )
         return out
 

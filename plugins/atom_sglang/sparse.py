@@ -12,6 +12,7 @@ from atom_backend.ops.topk.warmup import warm_up_topk
 from atom_backend.runtime.devices import processor_of
 from atom_backend.serving import scratch, self_check
 from atom_backend.serving.config import ServingConfig
+from atom_backend.serving.models import tokens_picked
 from atom_sglang import config, startup
 from atom_sglang.contract import SGLANG
 from atom_sglang.support import SUPPORT
@@ -26,9 +27,10 @@ def local_heads(runner: Any) -> int:
 def reserve_scratch(runner: Any) -> None:
     """Needs no cache. The target and its draft share the buffer: SGLang runs their attention on one stream."""
     model, serving = runner.model_config, config.describe(runner.server_args, runner.model_config)
-    attention, picks = serving.sparse_attention, model.hf_text_config.index_topk
+    attention, picks = serving.sparse_attention, tokens_picked(model.hf_text_config)
     assert attention is not None
-    kv_format = attention.packed_format if attention.always_packed or runner.kv_cache_dtype.itemsize == 1 else "plain"
+    is_packed = attention.always_packed or runner.kv_cache_dtype.itemsize == 1
+    kv_format = attention.packed_format if is_packed and attention.packed_format else "plain"
     if attention.unindexed_ratio:  # a layer takes either the indexer's picks or every entry of that cache
         picks = max(picks, model.context_len // attention.unindexed_ratio + _SPARE_ENTRIES)
     if attention.window:  # SGLang pads each list to 64
@@ -55,7 +57,9 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
         )
     SUPPORT.admit(serving, processor_of(device))
 
-    warm_up_sparse(device, heads=local_heads(runner), dtype=serving.dtype, kv_format=kv_format)
+    warm_up_sparse(
+        device, heads=local_heads(runner), dtype=serving.dtype, kv_format=kv_format, rope_dim=serving.rope_dim
+    )
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)

@@ -10,7 +10,7 @@ from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 from atom_sglang.names import NAME
 
 # Their indexers select with fused kernels of their own, which no top-k backend reaches.
-KEEP_THEIR_TOPK = (models.DEEPSEEK_V41,)
+KEEP_THEIR_TOPK = (models.DEEPSEEK_V41, models.GLM_53_FLASH)
 
 _WITHOUT_DRAFTS = f"drop the --speculative-* flags, or {DROP_ATOM}"
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
@@ -83,6 +83,11 @@ _REFUSALS = (
         lambda s: s.sparse_attention == models.DEEPSEEK_V32.sparse and s.fp8_cache and s.flags.get("TileLang"),
         "with tilelang, SGLang stores an fp8 cache without scales, a format that atom does not serve there",
         f"drop --dsa-prefill-backend and --dsa-decode-backend, or {DROP_ATOM}",
+    ),
+    Refusal(
+        lambda s: s.sparse_family is models.GLM_53_FLASH and s.fp8_cache,
+        "SGLang keeps an fp8 cache of {model} only for tilelang, in a format that atom does not serve there",
+        f"use --kv-cache-dtype bfloat16, or {DROP_ATOM}",
     ),
     Refusal(
         lambda s: s.on_amd and s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),

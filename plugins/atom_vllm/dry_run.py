@@ -14,7 +14,7 @@ import torch
 
 from atom_backend import envs
 from atom_backend.serving.dry_run import DryRun, Findings, ServedModel, read_job
-from atom_backend.serving.models import DEEPSEEK_V32
+from atom_backend.serving.models import pools_picked
 from atom_vllm import stand_ins
 from atom_vllm.support import SUPPORT
 
@@ -89,8 +89,9 @@ def _examine_model(vllm_config: Any, model: Any, findings: Findings) -> None:
     layer = {"head_size": dims.kv_lora_rank + dims.qk_rope_head_dim, "dtype": model.dtype, "kv_cache_dtype": cache}
     if whole.sparse_attention:
         sizes = {}
-        if whole.sparse_attention == DEEPSEEK_V32.sparse:  # other sparse layers ask for no backend
-            backend = CONTRACT.load_family(whole.sparse_attention.module).AtomSparseBackend
+        if not whole.sparse_attention.always_packed:  # V4's layers ask for no backend
+            family = CONTRACT.load_family(whole.sparse_attention.module)
+            backend = family.select_backend(lambda choice: choice.get_class(), None)
             if not _validate(vllm_config, backend, findings, use_sparse=True, **layer):
                 return
             sizes = {"kv_lora_rank": dims.kv_lora_rank, "rope_dim": dims.qk_rope_head_dim, "v_dim": dims.v_head_dim}
@@ -114,7 +115,7 @@ def _examine_model(vllm_config: Any, model: Any, findings: Findings) -> None:
     }
     parallel = vllm_config.speculative_config.draft_parallel_config if is_draft else vllm_config.parallel_config
     serving = replace(asked[-1], is_draft=is_draft, **named)
-    picks = text.index_topk if whole.sparse else 0
+    picks = pools_picked(text) if whole.sparse else 0
     findings.models.append(ServedModel(serving, text.num_attention_heads, parallel.tensor_parallel_size, picks))
     if model.is_hybrid:
         findings.left_to_engine.append("the linear-attention layers")

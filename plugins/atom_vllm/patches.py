@@ -67,8 +67,10 @@ def _by_kind_of_layer(stock: Any) -> Any:
         if not layer.use_mla:
             return select(None)
         if layer.use_sparse:  # a sparse layer that asks for a backend has V3.2's interface
-            assert DEEPSEEK_V32.sparse
-            return CONTRACT.load_family(DEEPSEEK_V32.sparse.module).select_backend(select, layer.kv_cache_dtype)
+            attention = config.sparse_attention(VLLM.find("vllm.config:get_current_vllm_config")())
+            attention = attention if attention and not attention.always_packed else DEEPSEEK_V32.sparse
+            assert attention
+            return CONTRACT.load_family(attention.module).select_backend(select, layer.kv_cache_dtype)
         backend = stock(*args, **kwargs)  # which imports our classes
         CONTRACT.check_subclasses()
         return backend

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.platforms import current_platform
 
 from atom_backend import sparse_mla
@@ -61,7 +62,8 @@ def check_dense(impl: Any, spec: Any, plans: DecodePlans) -> None:
 
 
 def check_v32(config: Any, layer_name: str, spec: Any) -> None:
-    impl = config.compilation_config.static_forward_context[layer_name].impl
+    owner = config.compilation_config.static_forward_context[layer_name]
+    impl = owner.impl
     stored_as = impl.kv_cache_dtype
     shape = LayerShape(
         heads=impl.num_heads,
@@ -72,12 +74,16 @@ def check_v32(config: Any, layer_name: str, spec: Any) -> None:
         kv_lora_rank=impl.kv_lora_rank,
         rope_dim=impl.qk_rope_head_dim,
         scale=impl.scale,
+        sinks=impl.sink_for(impl.num_heads) is not None,
     )
 
     def attend(sample: Sample) -> torch.Tensor:
         cache, layer = _new_pages(spec, sample), _scales(shape.device)
-        _write_v32(sample, cache, stored_as, layer._k_scale)
-        out: torch.Tensor = impl._forward_mqa_kernel(
+        if type(owner) is MLAAttention:  # GLM-5.3-Flash and HY V4. V3.2's subclass has a writer of its own
+            impl.do_kv_cache_update(sample.latent, sample.rope[:, None], cache, sample.slots, stored_as, layer._k_scale)
+        else:
+            _write_v32(sample, cache, stored_as, layer._k_scale)
+        out: torch.Tensor = copy_with(impl, own_sinks=sample.sink, all_sinks=sample.sink)._forward_mqa_kernel(
             sample.q,
             cache.view(current_platform.fp8_dtype()) if shape.cache == "fp8" else cache,
             sample.table,

@@ -15,8 +15,9 @@ def choose_topk(indexer: Any, device: torch.device) -> None:
     """Make a layer's indexer, if it has one, pick with our top-k, unless the user named one of vLLM's."""
     if indexer is not None and indexer.indexer_op.topk_backend == "auto":
         _use_our_selector(indexer.indexer_op)
-        warm_up_topk(k=indexer.topk_tokens, dtype=torch.float32, device=device)  # vLLM widens bfloat16 scores
-        self_check.check_topk(VLLM, k=indexer.topk_tokens, device=device)
+        k = indexer.topk_tokens // getattr(indexer, "index_kpool", 1)
+        warm_up_topk(k=k, dtype=torch.float32, device=device)  # vLLM widens bfloat16 scores
+        self_check.check_topk(VLLM, k=k, device=device)
 
 
 def _use_our_selector(operator: Any) -> None:

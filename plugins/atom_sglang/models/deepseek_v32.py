@@ -108,16 +108,16 @@ class Backend(DeepseekSparseAttnBackend):
         return out
 
 
-def draft_backend(factory: Any, for_loop: bool) -> Any:
+def draft_backend(factory: Any, for_loop: bool, backend: type[Backend] = Backend) -> Any:
     """EAGLE's backend for the drafting loop, or for the pass before it."""
     runner, seeding = (
         factory.draft_model_runner,
         {"seed_dsa_topk_from_draft_extend": factory.seed_dsa_topk_from_draft_extend},
     )
     if not for_loop:
-        return Backend(runner, **seeding)
+        return backend(runner, **seeding)
     loop = {"topk": factory.topk, "speculative_num_steps": factory.speculative_num_steps, **seeding}
     steps = DeepseekSparseAttnMultiStepBackend(runner, **loop)  # which names the class of its steps
-    ours = [Backend(runner, speculative_step_id=step, **loop) for step in range(len(steps.attn_backends))]
+    ours = [backend(runner, speculative_step_id=step, **loop) for step in range(len(steps.attn_backends))]
     CONTRACT.assign(steps, "attn_backends", ours)
     return steps

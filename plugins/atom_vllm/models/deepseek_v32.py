@@ -21,6 +21,7 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
+from atom_backend.serving.models import tokens_picked
 from atom_vllm import device, layer_patches, memory, names, self_check
 from atom_vllm.backend import AtomBackend
 from atom_vllm.config import admit_sparse_layer
@@ -42,7 +43,7 @@ _LONGEST_ABSORBED = 128
 
 
 class AtomSparseAttention(SparseMLACommonImpl):
-    OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries")
+    OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries", "sink_for")
 
     can_return_lse_for_decode = True  # for every token; one with no pick on this rank gives (0, -inf)
     supports_dcp = True
@@ -73,7 +74,10 @@ class AtomSparseAttention(SparseMLACommonImpl):
         self._scaled_cache = self.kv_cache_dtype.startswith("fp8") and not packed
         cache: dict[str, Any] = {"kv_format": self._kv_format}
         cache["kv_dtype"] = torch.float8_e4m3fn if self._scaled_cache else dtype
-        tokens, picks = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config.index_topk
+        tokens, picks = (
+            config.scheduler_config.max_num_batched_tokens,
+            tokens_picked(config.model_config.hf_text_config),
+        )
         tokens_by_heads = {self.num_heads: tokens, self.num_heads * self.dcp_world_size: tokens}  # DCP gathers heads
         if self.use_shardq:
             ranks = config.parallel_config.tensor_parallel_size
@@ -97,6 +101,9 @@ class AtomSparseAttention(SparseMLACommonImpl):
 
     reserve_all_temporaries = reserve_workspace
 
+    def sink_for(self, heads: int) -> torch.Tensor | None:
+        return None
+
     def _forward_mqa_kernel(
         self,
         q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
@@ -117,6 +124,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
             kv_format=self._kv_format,
             kv_lora_rank=self.kv_lora_rank,
             lengths=valid_counts,
+            sink=self.sink_for((q[0] if isinstance(q, tuple) else q).shape[1]),
             kv_scale=layer._k_scale if self._scaled_cache else None,
             workspace=memory.workspace(self._device),
             return_lse=self.need_to_return_lse_for_decode,
@@ -214,7 +222,7 @@ def install() -> None:
 def select_backend(select: Callable[[Any], Any], cache_dtype: str | None) -> Any:
     """`select` is vLLM's selector for this layer. It takes a member of the registry, or None for its own choice."""
     install()
-    return select(_Choice(AtomPerTensorSparseBackend if _keeps_one_scale(select, cache_dtype) else AtomSparseBackend))
+    return select(Choice(AtomPerTensorSparseBackend if _keeps_one_scale(select, cache_dtype) else AtomSparseBackend))
 
 
 def _keeps_one_scale(select: Callable[[Any], Any], cache_dtype: str | None) -> bool:
@@ -229,7 +237,7 @@ def _keeps_one_scale(select: Callable[[Any], Any], cache_dtype: str | None) -> b
 
 
 @dataclass(frozen=True)
-class _Choice:
+class Choice:
     """Stands in for our member of vLLM's registry, which has room for one class a name."""
 
     backend: type[AtomSparseBackend]

@@ -9,9 +9,11 @@ from atom_backend.ops.sparse.formats import KvFormat, pack
 from atom_backend.ops.sparse.reference import sparse_reference
 from tests.helpers.common import assert_attention_close, new_builds
 from tests.plugins.sglang.test_self_check import checks_at_start
-from tests.plugins.sglang.worker import scratch_is_as_at_sizing, sparse_worker
+from tests.plugins.sglang.worker import new_batch, scratch_is_as_at_sizing, sparse_worker
 
 pytestmark = pytest.mark.sglang_on_cpu
+
+DSA_BACKEND = "sglang.srt.layers.attention.dsa_backend"
 
 
 def fill_packed(buffer, page_size):
@@ -53,3 +55,41 @@ def test_v41_attends_to_its_window_its_sources_keys_and_its_sink(tmp_path):
             assert found == ratio
             assert_attention_close(out, None, want, None)
         assert run(scratch_is_as_at_sizing) and run(checks_at_start) == {"sparse attention"}
+
+
+def decode_over_picks(runner):
+    """Two requests, of which the first has more tokens than can be picked. The rest of the cache is NaN."""
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    backend = getattr(runner.attn_backend, "full_attn_backend", runner.attn_backend)
+    attention = next(module for module in runner.model.modules() if hasattr(module, "attn_mqa"))
+    batch, layer = new_batch(runner, "DECODE", [302, 5], [1, 1]), attention.attn_mqa
+    batch.seq_lens_cpu, cache = batch.seq_lens, runner.token_to_kv_pool.get_key_buffer(0)
+    cache[batch.out_cache_loc] = torch.randn(2, 1, cache.shape[2]).bfloat16()
+    backend.init_forward_metadata(batch)
+    counts = backend.forward_metadata.dsa_cache_seqlens_int32.tolist()
+    picks = torch.full((2, max(counts)), -1, dtype=torch.int32)
+    for row, request, length, count in zip(picks, batch.req_pool_indices, batch.seq_lens, counts, strict=True):
+        row[:count] = backend.req_to_token[request, torch.randperm(length)[:count]]
+    q, sinks = torch.randn(2, 2, cache.shape[2]).bfloat16(), {}
+    if hasattr(attention, "learnable_sink_param"):
+        sinks = {"attn_sink": attention.learnable_sink_param.normal_(5, 1)}
+    parts = {"q": q[..., :512], "q_rope": q[..., 512:], "k": None, "v": None}
+    with new_builds() as built, mock.patch(f"{DSA_BACKEND}.concat_mla_absorb_q_general", lambda *q: torch.cat(q, -1)):
+        out = backend.forward(**parts, layer=layer, forward_batch=batch, topk_indices=picks, **sinks)
+    assert not built
+    factory = DraftBackendFactory(runner, topk=1, speculative_num_steps=2)
+    assert {type(each) for each in factory.create_decode_backend().attn_backends} == {type(backend)}
+    return counts, out, sparse_reference(q, cache, picks, scale=layer.scaling, sink=sinks.get("attn_sink"))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "checks"), [("glm53", [128 + 3, 6], {"prefill"}), ("hy4", [128, 6], {"top-k"})]
+)
+def test_a_decode_step_attends_to_the_picks(tmp_path, name, counts, checks):
+    sizes = {"index_topk": 128, "num_key_value_heads": 2, "linear_num_heads": 2}
+    with sparse_worker(tmp_path, name, "--disable-radix-cache", **sizes) as run:
+        found, out, want = run(decode_over_picks)
+        assert found == counts
+        assert_attention_close(out, None, want, None)
+        assert run(scratch_is_as_at_sizing) and run(checks_at_start) == {"sparse attention", *checks}

@@ -265,3 +265,72 @@ class V41Worker(V4Worker):
     def compressed_picks(self, positions):
         ratio = self.layer.compress_ratio
         return self.pick((positions + 1) // ratio if ratio else torch.zeros_like(positions))
+
+
+class MlaWorker(_SparseWorker):
+    """For GLM-5.3-Flash and HY V4, whose layers hold vLLM's plain `MLAAttention`. `step` runs that, as they do."""
+
+    def build(self):
+        text = self.config.model_config.hf_text_config
+        self.pool = getattr(text, "index_kpool", 1)
+        sizes = "hidden_size", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "q_lora_rank", "kv_lora_rank"
+        named = {name: getattr(text, name) for name in sizes} | {"num_heads": text.num_attention_heads}
+        named |= {"cache_config": self.config.cache_config, "prefix": "model.layers.0.self_attn"}
+        with DEVICE:
+            if self.pool > 1:
+                from vllm.models.glm5next.common.attention import Glm5NextMLAAttention
+
+                self.picks = self.picks.new_empty(MAX_LENGTH, 2 * TOPK)  # with room for the unfinished pool
+                self.layer = Glm5NextMLAAttention(
+                    self.config, text, topk_indices_buffer=self.picks, skip_rope=True, **named
+                )
+                self.attention = self.layer.mla_attn.mla_attn
+            else:
+                from vllm.models.hy_v4.nvidia.attention import HYV4MLAAttention
+
+                self.layer = HYV4MLAAttention(self.config, text, topk_indices_buffer=self.picks, **named)
+                self.attention = self.layer.mla_attn
+        draw_peaked_weights(self.layer, spread=1)
+        self.sinks = getattr(self.layer, "learnable_sink_param", torch.tensor([-torch.inf]))
+        if self.pool == 1:
+            self.sinks.normal_(5, 1)
+        self.attention.process_weights_after_loading()
+        self.cache = PagedCache(self.attention, self.attention.layer_name, self.config)
+
+    def preload(self, cached):
+        self.keys = torch.randn(REQUESTS, MAX_LENGTH, self.attention.head_size)
+        self.cache.preload(self.keys, cached, {"auto": "bf16", "fp8": "fp8"}[self.attention.kv_cache_dtype])
+
+    def pick_tokens(self, positions):
+        """The selector's pools as tokens, and then the unfinished pool."""
+        pool, lengths = self.pool, positions + 1
+        scores, pools = torch.randn(len(lengths), MAX_LENGTH), self.picks.new_empty(len(lengths), TOPK // pool)
+        selector = get_indexer_topk(self.indexer.indexer_op.topk_backend)
+        selector.forward_prefill(scores.to(DEVICE), None, (lengths // pool).int().to(DEVICE), pools, TOPK // pool)
+        self.picks.fill_(-1)
+        picks = []
+        for row, chosen, length in zip(self.picks, pools.cpu(), lengths.tolist(), strict=False):
+            whole = (chosen[chosen >= 0, None] * pool + torch.arange(pool)).flatten()
+            picks.append(torch.cat([whole, torch.arange(length // pool * pool, length)]))
+            row[: len(picks[-1])] = picks[-1]
+        return picks
+
+    @torch.no_grad()
+    def step(self, batch):
+        layer, spans = self.attention, self.advance(batch)
+        tokens, self.metadata = tokens_of(spans), self.cache.describe(spans)
+        picks, nope = self.pick_tokens(torch.cat(list(spans.values()))), layer.qk_nope_head_dim
+        q = torch.randn(len(tokens), layer.num_heads, nope + layer.qk_rope_head_dim).to(DEVICE, torch.bfloat16)
+        new = self.keys[tuple(zip(*tokens, strict=True))].to(DEVICE, torch.bfloat16)
+        slots = {layer.layer_name: self.metadata.slot_mapping}
+        with set_forward_context({layer.layer_name: self.metadata}, self.config, slot_mapping=slots):
+            layer.impl.record_logical_topk_ready()
+            out = layer(q, new[:, :512], new[:, None, 512:], output_shape=(len(q), layer.num_heads * layer.v_head_dim))
+        q = torch.cat([torch.einsum("thn,hnl->thl", q[..., :nope].float(), layer.W_UK_T.float()), q[..., nope:]], -1)
+        want = []
+        for row, (request, _), picked in zip(q.cpu(), tokens, picks, strict=True):
+            keys = self.keys[request, picked]
+            logits = torch.cat([row @ keys.T * layer.scale, self.sinks.cpu()[:, None].expand(len(row), 1)], -1)
+            want.append(logits.softmax(-1)[:, :-1] @ keys[:, :512])
+        want = torch.einsum("thl,hlv->thv", torch.stack(want), layer.W_UV.cpu().float())
+        return worst_error(out.view_as(want), want)

@@ -48,6 +48,13 @@ def libraries():
         yield
 
 
+def allow_vision_imports():
+    """GLM-5.3-Flash's module imports its processors of images, which need torchvision."""
+    for model in "glm4v", "glm5_next", "qwen2_vl":
+        for kind in "image", "video":
+            sys.modules.setdefault(f"transformers.models.{model}.{kind}_processing_{model}", mock.Mock())
+
+
 def _rows(cache):
     return cache.view(torch.float8_e4m3fn) if cache.element_size() == 1 else cache
 

@@ -1,4 +1,4 @@
-"""Checkpoints of the small sparse models, under the tensor names of DeepSeek's own."""
+"""Checkpoints of the small sparse models, under the tensor names of the published ones."""
 
 import zlib
 from collections.abc import Mapping
@@ -17,14 +17,14 @@ Shapes = dict[str, tuple[int, ...]]
 
 # The deviation of the attention logits. A few keys, and V4's sinks, then take most of the weight.
 _SPREAD = 3.0
-_FLOAT32 = ("hc_", "attn_sink", ".ape", "e_score_correction_bias", "gate.bias")
+_FLOAT32 = ("hc_", "sink", ".ape", "_ape", "A_log", "dt_bias", "e_score_correction_bias", "gate.bias")
 
 
 def draw(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     """A tensor's values follow from its name, and keep the activations near unit size."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     normal, owner = torch.randn(shape, generator=generator), name.rpartition(".")[0]
-    if name.endswith("attn_sink"):  # near the log-sum-exp
+    if name.endswith(("attn_sink", "learnable_sink_param")):  # near the log-sum-exp
         return normal + 8
     if name.endswith(("e_score_correction_bias", "gate.bias")):
         return torch.arange(shape[0]) * 10.0  # every token takes the same experts, so rounding cannot reroute one
@@ -40,7 +40,8 @@ def write_sparse(folder: Path, config: Mapping[str, Any]) -> None:
     sizes = SimpleNamespace(**config)
     family = sparse_family(sizes.architectures[0], sizes.model_type)
     assert family and family.sparse
-    shapes = {"deepseek_v32": _v32, "deepseek_v4": _v4, "deepseek_v41": _v41}[family.sparse.module](sizes)
+    layouts = {"deepseek_v32": _v32, "deepseek_v4": _v4, "deepseek_v41": _v41, "glm5_next": _glm53, "hy_v4": _hy4}
+    shapes = layouts[family.sparse.module](sizes)
     write_config(folder, as_published(config))
     write_tokenizer(folder)
     weights = {
@@ -172,3 +173,45 @@ def _v41(c: SimpleNamespace) -> Shapes:
     for number, ratio in enumerate(c.compress_ratios):
         shapes |= _under(f"layers.{number}", _v41_layer(c, number, ratio))
     return shapes
+
+
+def _linear_attention(c: SimpleNamespace) -> Shapes:
+    hidden, heads, size = c.hidden_size, c.linear_num_heads, c.linear_head_dim
+    width = heads * size
+    shapes = _weights(b_proj=(heads, hidden), o_norm=(size,), o_proj=(hidden, width))
+    for part in "qkv":
+        shapes |= _weights(**{f"{part}_proj": (width, hidden), f"{part}_conv1d": (width, 1, c.linear_conv_kernel_dim)})
+    for gate in "fg":
+        shapes |= _weights(**{f"{gate}_a_proj": (size, hidden), f"{gate}_b_proj": (width, size)})
+    return shapes | {"A_log": (heads,), "dt_bias": (width,)}
+
+
+def _glm53(c: SimpleNamespace) -> Shapes:
+    table = c.vocab_size, c.hidden_size
+    text = _weights(embed_tokens=table, norm=(c.hidden_size,))
+    pooling = {"ape": (c.index_kpool, c.index_head_dim), "gate": (c.index_head_dim, c.hidden_size)}
+    for number, kind in enumerate(c.layer_types):
+        layer = _v32_layer(c, number)
+        if kind == "linear_attention":
+            layer = _without("self_attn.", layer) | _under("self_attn", _linear_attention(c))
+        else:
+            layer |= {f"self_attn.indexer.index_kpool_compress_{name}": shape for name, shape in pooling.items()}
+        text |= _under(f"layers.{number}", layer)
+    return _weights(lm_head=table) | _under("model.language_model", text)
+
+
+def _without(prefix: str, shapes: Shapes) -> Shapes:
+    return {name: shape for name, shape in shapes.items() if not name.startswith(prefix)}
+
+
+def _hy4(c: SimpleNamespace) -> Shapes:
+    table, heads, streams = (c.vocab_size, c.hidden_size), c.num_attention_heads, c.hc_mult
+    model = _weights(embed_tokens=table, norm=(c.hidden_size,))
+    model |= _under("hc_head", _hyper_connection(c, "head", streams, 1))
+    own = _weights(linear_gate=(heads * c.v_head_dim, c.hidden_size)) | {"learnable_sink_param": (heads,)}
+    mixes = {"hc_fn": (2 * streams, streams * c.hidden_size), "hc_base": (2 * streams,), "hc_scale": (2,)}
+    for number, indexer in enumerate(c.indexer_types):
+        layer = _v32_layer(c, number) | _under("self_attn", own)
+        layer |= _under("hc_attn_layer.hc_pre", mixes) | _under("hc_mlp_layer.hc_pre", mixes)
+        model |= _under(f"layers.{number}", layer if indexer == "full" else _without("self_attn.indexer.", layer))
+    return _weights(lm_head=table) | _under("model", model)

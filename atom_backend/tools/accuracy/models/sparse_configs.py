@@ -29,6 +29,7 @@ _COMMON = {
     "max_position_embeddings": 81920,
     "torch_dtype": "bfloat16",
 }
+_OUTSIDE_TEXT_CONFIG = ("architectures", "model_type", "torch_dtype", "vision_config", "language_model_only")
 CONFIGS: dict[str, dict[str, Any]] = {
     name: {**_COMMON, "architectures": [family.architectures[0]], "model_type": family.model_type, **entries}
     for family in SPARSE_FAMILIES
@@ -41,6 +42,6 @@ def as_published(config: Mapping[str, Any]) -> dict[str, Any]:
     family = next((each for each in SPARSE_FAMILIES if each.model_type == config["model_type"]), None)
     if family is None or family.text_model_type is None:
         return dict(config)
-    text = {name: value for name, value in config.items() if name != "architectures"}
-    outer = {name: config[name] for name in ("architectures", "model_type", "torch_dtype")}
-    return outer | {"text_config": text | {"model_type": family.text_model_type}}
+    outer = {name: value for name, value in config.items() if name in _OUTSIDE_TEXT_CONFIG}
+    text = {name: value for name, value in config.items() if name not in outer}
+    return outer | {"text_config": text | {"model_type": family.text_model_type, "torch_dtype": config["torch_dtype"]}}
