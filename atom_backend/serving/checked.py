@@ -5,7 +5,18 @@ from typing import Any
 import torch
 
 from atom_backend.serving.config import ServingConfig
-from atom_backend.serving.models import DEEPSEEK_V3, DEEPSEEK_V4, DEEPSEEK_V32, FAMILIES, GLM_5, KIMI_LINEAR, Family
+from atom_backend.serving.models import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V4,
+    DEEPSEEK_V32,
+    DEEPSEEK_V41,
+    FAMILIES,
+    GLM_5,
+    GLM_53_FLASH,
+    HY_V4,
+    KIMI_LINEAR,
+    Family,
+)
 
 # What has run in a real server on a GPU, by the keys of FEATURES.
 ON_GPU: dict[tuple[str, Family], set[str]] = {
@@ -21,6 +32,12 @@ ON_GPU: dict[tuple[str, Family], set[str]] = {
 # What tests/plugins runs through the engine's own layers on the CPU.
 ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V3): {"float16", "context", "lora", "sinks"},
+    ("vLLM", DEEPSEEK_V41): {"default", "fp8"},
+    ("vLLM", GLM_53_FLASH): {"default", "fp8"},
+    ("vLLM", HY_V4): {"default"},
+    ("SGLang", DEEPSEEK_V41): {"default", "fp8"},
+    ("SGLang", GLM_53_FLASH): {"default"},
+    ("SGLang", HY_V4): {"default"},
     ("vLLM", KIMI_LINEAR): {"default"},
     ("vLLM", DEEPSEEK_V32): {"tensor", "context"},
     ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},

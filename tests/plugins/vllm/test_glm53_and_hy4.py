@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention import mla_attention
 from atom_backend.serving import self_check
 from tests.helpers.common import new_builds
 from tests.plugins.vllm import without_gpu
-from tests.plugins.vllm.sparse_worker import MlaWorker, sparse_config, start_worker
+from tests.plugins.vllm.sparse_worker import MlaWorker, sparse_config
 from tests.plugins.vllm.test_self_check import passed
 from tests.plugins.vllm.test_sparse_layers import EXACT_CACHE, FP8_CACHE
 from tests.plugins.vllm.worker import ON_GPU
@@ -29,7 +29,9 @@ def config_of(folder, name, **arguments):
 
 
 def worker_of(folder, name, cached, **arguments):
-    worker = MlaWorker(config_of(folder, name, **arguments), cached)
+    config = config_of(folder, name, **arguments)
+    with mock.patch("vllm.models.glm5next.nvidia.sparse_indexer.has_deep_gemm", lambda: True):
+        worker = MlaWorker(config, cached)
     if not ON_GPU:  # the group maps picks on a second stream
         streams = dict.fromkeys(["side_stream", "physical_topk_ready", "_current_stream"], mock.MagicMock())
         vars(worker.attention.impl.index_group).update(streams)
@@ -89,10 +91,9 @@ def test_the_self_check_covers_the_layer(tmp_path, monkeypatch, server_log, name
 
 
 @pytest.mark.skipif(vllm.__version__.startswith("0.35."), reason="it has no such stages on Hopper")
-@pytest.mark.usefixtures("with_flashinfer")
 def test_glm53_keeps_every_stage_of_the_specialised_decode(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.utils.flashinfer.has_flashinfer_sm90_nope_mla", lambda: True)
     stock = config_of(tmp_path, "glm53", attention_backend=None)
-    start_worker(stock)
     worker = worker_of(tmp_path, "glm53", {})
     from vllm.models.glm5next.nvidia.specialized_decode.policy import platform_policy
 
