@@ -13,8 +13,6 @@ from tests.plugins.sglang.worker import new_batch, scratch_is_as_at_sizing, spar
 
 pytestmark = pytest.mark.sglang_on_cpu
 
-DSA_BACKEND = "sglang.srt.layers.attention.dsa_backend"
-
 
 def fill_packed(buffer, page_size):
     """Gives the random keys that the pages now hold, by slot."""
@@ -59,6 +57,7 @@ def test_v41_attends_to_its_window_its_sources_keys_and_its_sink(tmp_path):
 
 def decode_over_picks(runner):
     """Two requests, of which the first has more tokens than can be picked. The rest of the cache is NaN."""
+    from sglang.srt.layers.attention import dsa_backend
     from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
     backend = getattr(runner.attn_backend, "full_attn_backend", runner.attn_backend)
@@ -66,7 +65,8 @@ def decode_over_picks(runner):
     batch, layer = new_batch(runner, "DECODE", [302, 5], [1, 1]), attention.attn_mqa
     batch.seq_lens_cpu, cache = batch.seq_lens, runner.token_to_kv_pool.get_key_buffer(0)
     cache[batch.out_cache_loc] = torch.randn(2, 1, cache.shape[2]).bfloat16()
-    backend.init_forward_metadata(batch)
+    with mock.patch.object(dsa_backend.DeepseekSparseAttnBackend, "_build_topk_v2_plan"):  # a CUDA kernel of SGLang's
+        backend.init_forward_metadata(batch)
     counts = backend.forward_metadata.dsa_cache_seqlens_int32.tolist()
     picks = torch.full((2, max(counts)), -1, dtype=torch.int32)
     for row, request, length, count in zip(picks, batch.req_pool_indices, batch.seq_lens, counts, strict=True):
@@ -75,7 +75,10 @@ def decode_over_picks(runner):
     if hasattr(attention, "learnable_sink_param"):
         sinks = {"attn_sink": attention.learnable_sink_param.normal_(5, 1)}
     parts = {"q": q[..., :512], "q_rope": q[..., 512:], "k": None, "v": None}
-    with new_builds() as built, mock.patch(f"{DSA_BACKEND}.concat_mla_absorb_q_general", lambda *q: torch.cat(q, -1)):
+    with (
+        new_builds() as built,
+        mock.patch.object(dsa_backend, "concat_mla_absorb_q_general", lambda *q: torch.cat(q, -1)),
+    ):
         out = backend.forward(**parts, layer=layer, forward_batch=batch, topk_indices=picks, **sinks)
     assert not built
     factory = DraftBackendFactory(runner, topk=1, speculative_num_steps=2)
