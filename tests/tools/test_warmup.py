@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import atom_backend.tools.warmup  # noqa: F401 - now, since the command hides TRITON_INTERPRET from what it imports
-from atom_backend.tools.accuracy.models.sparse_configs import CONFIGS
+from atom_backend.tools.accuracy.models.sparse_configs import CONFIGS, as_published
 from atom_backend.tools.cli import app
 
 # One kernel from NVRTC and one from Triton; loaded too, on a Hopper GPU.
@@ -55,7 +55,7 @@ def test_ranks_come_up_on_an_empty_read_only_cache(tmp_path):
 
 
 def write_config(folder, name, **changes):
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    (folder / "config.json").write_text(json.dumps(as_published(CONFIGS[name] | changes)))
     return str(folder)
 
 
@@ -73,6 +73,9 @@ def invoke(model, *options):
         ("v32", DENSE, "--tp 2 --gpu GFX942 --kv-cache-dtype fp8", "decode merge prefill"),
         ("glm", {}, "--gpu sm_90 --kv-cache-dtype fp8", "merge prefill sparse topk"),
         ("v4", {}, "--gpu H200", "sparse topk"),
+        ("v41", {}, "--gpu H200", "sparse topk"),
+        ("glm53", {}, "--gpu H200 --kv-cache-dtype fp8", "merge prefill sparse topk"),
+        ("hy4", {}, "--gpu H200", "sparse topk"),
     ],
 )
 def test_it_asks_for_the_models_kernels(tmp_path, name, changes, options, families):

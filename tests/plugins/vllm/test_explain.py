@@ -12,6 +12,7 @@ from atom_backend.tools.cli import app
 from atom_vllm.dry_run import dry_run
 from tests.helpers.dry_runs import DENSE, LLAMA, SECRET, ask_here, checks, explain_here, has_reasons
 from tests.helpers.sparse_models import write_config
+from tests.plugins.vllm import without_gpu
 
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
 
@@ -95,3 +96,10 @@ def test_warmup_builds_what_the_command_needs(tmp_path):
     assert result.exit_code == 0 and f"{tmp_path}/triton" in result.output, result.output
     built = [(call.args[0].is_draft, call.args[0].fp8_cache, *call.args[1:5]) for call in build.call_args_list]
     assert built == [(False, True, 4, 4, 0, True), (True, True, 4, 4, 0, True)]
+
+
+@pytest.mark.parametrize(("name", "flags"), [("v41", ""), ("glm53", MTP), ("hy4", MTP)], ids=["v41", "glm53", "hy4"])
+def test_the_newer_sparse_models_and_their_drafts_are_served_on_hoppers_kernels(explain, name, flags):
+    without_gpu.allow_vision_imports()
+    runs = explain(name, flags)["runs"]
+    assert [run["tiers"]["sparse attention"] for run in runs] == ["Hopper"] * (2 if flags else 1)
