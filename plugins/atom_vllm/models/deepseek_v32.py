@@ -43,7 +43,14 @@ _LONGEST_ABSORBED = 128
 
 
 class AtomSparseAttention(SparseMLACommonImpl):
-    OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries", "sink_for")
+    OWN_NAMES: tuple[str, ...] = (
+        "_kv_format",
+        "_scaled_cache",
+        "_device",
+        "_temporary_bytes",
+        "reserve_all_temporaries",
+        "sink_for",
+    )
 
     can_return_lse_for_decode = True  # for every token; one with no pick on this rank gives (0, -inf)
     supports_dcp = True
