@@ -9,6 +9,9 @@ from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 from atom_sglang.names import NAME
 
+# Their indexers select with fused kernels of their own, which no top-k backend reaches.
+KEEP_THEIR_TOPK = (models.DEEPSEEK_V41, models.GLM_53_FLASH)
+
 _WITHOUT_DRAFTS = f"drop the --speculative-* flags, or {DROP_ATOM}"
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
 
@@ -82,6 +85,11 @@ _REFUSALS = (
         f"drop --dsa-prefill-backend and --dsa-decode-backend, or {DROP_ATOM}",
     ),
     Refusal(
+        lambda s: s.sparse_family is models.GLM_53_FLASH and s.fp8_cache,
+        "SGLang keeps an fp8 cache of {model} only for tilelang, in a format that atom does not serve there",
+        f"use --kv-cache-dtype bfloat16, or {DROP_ATOM}",
+    ),
+    Refusal(
         lambda s: s.on_amd and s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),
         "on ROCm with DP attention, SGLang keeps the all-reduce of {model} safe in graphs only for its own backend",
         f"serve it without DP attention, or {DROP_ATOM}",
@@ -92,7 +100,12 @@ _REFUSALS = (
         "drop --enable-deterministic-inference",
     ),
     Refusal(
-        lambda s: s.sparse and s.batch_invariant and not s.our_topk,
+        lambda s: s.sparse_family in KEEP_THEIR_TOPK and s.batch_invariant,
+        "batch-invariant mode needs atom's top-k, and in SGLang the indexer of {model} has its own",
+        "drop --enable-deterministic-inference",
+    ),
+    Refusal(
+        lambda s: s.sparse and s.batch_invariant and not s.our_topk and s.sparse_family not in KEEP_THEIR_TOPK,
         "batch-invariant mode needs atom's top-k, whose picks come in a fixed order",
         "drop --dsa-topk-backend and --speculative-dsa-topk-backend",
     ),

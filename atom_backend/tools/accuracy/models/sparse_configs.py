@@ -1,5 +1,6 @@
 """The configs of the small sparse models: what all have, and what each family's record adds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from atom_backend.serving.models import SPARSE_FAMILIES
@@ -28,8 +29,19 @@ _COMMON = {
     "max_position_embeddings": 81920,
     "torch_dtype": "bfloat16",
 }
+_OUTSIDE_TEXT_CONFIG = ("architectures", "model_type", "torch_dtype", "vision_config", "language_model_only")
 CONFIGS: dict[str, dict[str, Any]] = {
     name: {**_COMMON, "architectures": [family.architectures[0]], "model_type": family.model_type, **entries}
     for family in SPARSE_FAMILIES
     for name, entries in family.random_models.items()
 }
+
+
+def as_published(config: Mapping[str, Any]) -> dict[str, Any]:
+    """In the layout of the family's own config.json."""
+    family = next((each for each in SPARSE_FAMILIES if each.model_type == config["model_type"]), None)
+    if family is None or family.text_model_type is None:
+        return dict(config)
+    outer = {name: value for name, value in config.items() if name in _OUTSIDE_TEXT_CONFIG}
+    text = {name: value for name, value in config.items() if name not in outer}
+    return outer | {"text_config": text | {"model_type": family.text_model_type, "torch_dtype": config["torch_dtype"]}}
