@@ -114,10 +114,13 @@ def check_absorbed_query(
     return q_latent, q_rope if rope else q_latent[..., :0]  # an empty tensor's strides must not choose a variant
 
 
-def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    _, heads, qk_dim = check_tensor("q", q, ("tokens", "heads", "qk_dim"), ACTIVATION_DTYPES).shape
-    dtypes, device = (q.dtype,), q.device
-    keys, kv_heads, _ = check_tensor("k", k, ("keys", "kv_heads", qk_dim), dtypes, device).shape
+def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, q_rope_dim: int = 0, k_rope_dim: int = 0) -> None:
+    """The numbers count the columns of q and k that lie in other tensors."""
+    _, heads, own_dim = check_tensor("q", q, ("tokens", "heads", "qk_dim"), ACTIVATION_DTYPES).shape
+    dtypes, device, qk_dim = (q.dtype,), q.device, own_dim + q_rope_dim
+    if k_rope_dim and k.shape[2] + k_rope_dim != qk_dim:
+        raise ValueError(f"k's parts have {k.shape[2]} and {k_rope_dim} columns; expected q's {qk_dim} in all")
+    keys, kv_heads, _ = check_tensor("k", k, ("keys", "kv_heads", qk_dim - k_rope_dim), dtypes, device).shape
     v_dim = check_tensor("v", v, (keys, kv_heads, "v_dim"), dtypes, device).shape[2]
     check_count("q's head size", qk_dim, 1, MAX_QKV_DIM)
     check_count("v's head size", v_dim, 1, MAX_QKV_DIM)

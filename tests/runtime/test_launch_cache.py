@@ -64,6 +64,10 @@ def decode_call(**changes):
     return call | {"out": torch.empty(2, 16, 512, dtype=torch.bfloat16), "out_lse": torch.empty(2, 16)} | changes
 
 
+def nope_and_rope(rows, rope_heads):
+    return torch.empty(rows, 2, 128, dtype=torch.bfloat16), torch.empty(rows, rope_heads, 64, dtype=torch.bfloat16)
+
+
 def prefill_call(**changes):
     call = random_call([5], [9], CPU, dtype=torch.bfloat16)
     state = torch.empty(5, 2, 128, dtype=torch.bfloat16), torch.empty(5, 2)
@@ -102,6 +106,7 @@ PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 
         (mla_decode, decode_call, {"batch_invariant": True}),
         (mla_decode, decode_call, {"q": PAIR, "sink": None, "out_lse": None, "return_lse": False}),
         (mla_prefill, prefill_call, {}),
+        (mla_prefill, prefill_call, {"q": nope_and_rope(5, 2), "k": nope_and_rope(9, 1)}),
         (mla_prefill, prefill_call, {"state": None, "sink": None}),
         (merge_states, merge_call, {"tokens_with_context": 3}),
         (merge_states, merge_call, {"out_lse": None, "return_lse": False}),

@@ -2,8 +2,8 @@
 
 import torch
 
-from atom_backend.ops.prefill.args import PrefillCall
-from atom_backend.ops.prefill.hopper.launch import Launch, has_variant
+from atom_backend.ops.prefill.args import PrefillCall, WholeOrParts
+from atom_backend.ops.prefill.hopper.launch import ROPE_DIM, Launch, has_variant
 from atom_backend.ops.prefill.portable.kernel import prefill_portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
@@ -16,8 +16,8 @@ _launch_cache = LaunchCache()
 
 @untraced
 def mla_prefill(
-    q: torch.Tensor,
-    k: torch.Tensor,
+    q: WholeOrParts,
+    k: WholeOrParts,
     v: torch.Tensor,
     cu_seqlens_q: torch.Tensor,
     cu_seqlens_k: torch.Tensor,
@@ -40,6 +40,8 @@ def mla_prefill(
     Args:
         q: `[tokens, heads, qk_dim]`. Head sizes go up to 256, and q, k, v and the outputs may have any strides.
         k, v: `[keys, kv_heads, qk_dim]` and `[keys, kv_heads, v_dim]`, where `kv_heads` divides `heads`.
+            q and k may each be the pair (nope, rope) of their first and last columns. k's rope part may have one head,
+            which all share.
         cu_seqlens_q, cu_seqlens_k: int32 `[requests + 1]`, where each request's rows start. A negative length is 0.
         scale: The positive factor on `q . k`.
         causal: Whether to mask. The mask is aligned at the end: a request's last query sees its last key.
@@ -54,13 +56,15 @@ def mla_prefill(
     Returns:
         `(out, lse)`: `[tokens, heads, v_dim]` and float32 `[tokens, heads]`, natural log, or None for the second.
     """
-    state_parts = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
-    settings = (scale, causal, max_seqlen_q, state_tokens, batch_invariant, return_lse, state_parts is state)
-    signature = describe((q, k, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse), settings)
+    q_parts, k_parts, state_parts = _as_pair(q), _as_pair(k), _as_pair(state)
+    pairs = q_parts is q, k_parts is k, state_parts is state
+    settings = (scale, causal, max_seqlen_q, state_tokens, batch_invariant, return_lse, *pairs)
+    arguments = (*q_parts, *k_parts, v, cu_seqlens_q, cu_seqlens_k, sink, *state_parts, out, out_lse)
+    signature = describe(arguments, settings)
     if repeated := _launch_cache.repeat(signature, out, out_lse):
         return repeated
 
-    checks.check_qkv(q, k, v)
+    q, q_rope, k, k_rope = _check_operands(q, k, v)
     (tokens, heads, _), device = q.shape, q.device
     out_shape = (tokens, heads, v.shape[2])
     checks.check_offsets(cu_seqlens_q, cu_seqlens_k, device)
@@ -72,11 +76,15 @@ def mla_prefill(
     lse = checks.check_lse_output(out_lse, return_lse, tokens, heads, device)
     earlier = _check_state(state, state_tokens, out, lse)
 
-    call = PrefillCall(q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), float_sink, *earlier)
+    operands = q, q_rope, k, k_rope, v
+    call = PrefillCall(*operands, cu_seqlens_q, cu_seqlens_k, out, lse, scale, bool(causal), float_sink, *earlier)
     processor = processor_of(device)
-    tier = tier_for(processor, q.dtype, q.shape[2], v.shape[2], are_aligned(q, k, v, out, call.state_out))
+    aligned = are_aligned(*(each for each in operands if each is not None), out, call.state_out)
+    tier = tier_for(processor, q.dtype, call.qk_dim, v.shape[2], aligned)
     announce_tier("mla_prefill", tier, processor.name)
     if tier == "Hopper":
+        if call.rope_dim != ROPE_DIM:  # a copy costs less than the portable kernel would
+            call.join_parts()
         launch = Launch(call, processor, may_split=not batch_invariant)
         _launch_cache.launch(signature, launch, call.inputs, out, lse)
     else:
@@ -87,6 +95,35 @@ def mla_prefill(
 def tier_for(processor: Processor, dtype: torch.dtype, qk_dim: int, v_dim: int, aligned: bool = True) -> Tier:
     """The tier that serves such calls. `aligned` rows are contiguous and start on 16 bytes."""
     return "Hopper" if hopper_tier_allowed(processor) and has_variant(dtype, qk_dim, v_dim) and aligned else "portable"
+
+
+def _as_pair(value: object) -> tuple[object, ...]:
+    return value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+
+
+def _check_operands(
+    q: WholeOrParts, k: WholeOrParts, v: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor | None]:
+    """The parts of q and k, as `PrefillCall` holds them."""
+    (q, q_rope), (k, k_rope) = _check_parts("q", q, "tokens", "heads"), _check_parts("k", k, "keys", "kv_heads")
+    q_rope_dim, k_rope_dim = (0 if rope is None else rope.shape[2] for rope in (q_rope, k_rope))
+    if q_rope_dim and k_rope_dim and q_rope_dim != k_rope_dim:
+        raise ValueError(f"k[1] has {k_rope_dim} columns; expected {q_rope_dim}, like q[1]")
+    checks.check_qkv(q, k, v, q_rope_dim, k_rope_dim)
+    return q, q_rope, k, k_rope
+
+
+def _check_parts(name: str, value: WholeOrParts, rows: str, heads: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if not isinstance(value, tuple | list):
+        return value, None
+    if len(value) != 2:
+        raise ValueError(f"{name} has {len(value)} parts; expected one tensor or the pair (nope, rope)")
+    nope = checks.check_tensor(f"{name}[0]", value[0], (rows, heads, "nope_dim"), checks.ACTIVATION_DTYPES)
+    checks.check_count(f"{name}[0]'s head size", nope.shape[2], 1, checks.MAX_QKV_DIM)
+    is_shared = name == "k" and getattr(value[1], "shape", ())[1:2] == (1,)
+    shape = len(nope), 1 if is_shared else nope.shape[1], "rope_dim"
+    rope = checks.check_tensor(f"{name}[1]", value[1], shape, (nope.dtype,), nope.device)
+    return nope, rope if rope.shape[2] else None
 
 
 def _check_state(

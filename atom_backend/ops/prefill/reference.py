@@ -4,13 +4,14 @@ import torch
 
 from atom_backend.kernels.triton_math import LARGEST_SINK
 from atom_backend.ops.merge.reference import merge_reference
+from atom_backend.ops.prefill.args import WholeOrParts, joined
 
 _SCORES_AT_ONCE = 2**25  # 256 MiB, so that serving shapes can be checked
 
 
 def prefill_reference(
-    q: torch.Tensor,
-    k: torch.Tensor,
+    q: WholeOrParts,
+    k: WholeOrParts,
     v: torch.Tensor,
     cu_seqlens_q: torch.Tensor,
     cu_seqlens_k: torch.Tensor,
@@ -21,6 +22,7 @@ def prefill_reference(
     state: tuple[torch.Tensor, torch.Tensor] | None = None,
     state_tokens: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    q, k = joined(q), joined(k)
     (tokens, heads, _), device = q.shape, q.device
     out = torch.zeros(tokens, heads, v.shape[-1], dtype=torch.float64, device=device)
     lse = torch.full((tokens, heads), -torch.inf, dtype=torch.float64, device=device)

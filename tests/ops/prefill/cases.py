@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 
 from atom_backend import mla_prefill
+from atom_backend.ops.prefill.args import joined
 from atom_backend.ops.prefill.reference import prefill_reference
 from tests.helpers.common import assert_attention_close, nans
 
@@ -26,6 +27,15 @@ def random_call(q_lengths, k_lengths, device, *, heads=2, kv_heads=None, dims=(1
     }
 
 
+def in_parts(call, rope_dim, names="qk", *, shared=True):
+    """As a layer has them: k's first part and v lie side by side, and k's rope part in wider rows of its own."""
+    nope_dim, (keys, kv_heads, v_dim) = call["q"].shape[2] - rope_dim, call["v"].shape
+    k_nope, v = torch.cat((call["k"][..., :nope_dim], call["v"]), dim=2).split([nope_dim, v_dim], dim=2)
+    k_rope = torch.randn(keys, 1 if shared else kv_heads, 32 + rope_dim).to(v)[..., 32:]
+    parts = {"q": tuple(each.clone() for each in call["q"].split([nope_dim, rope_dim], dim=2)), "k": (k_nope, k_rope)}
+    return call | {"v": v} | {name: parts[name] for name in names}
+
+
 def uniform_call(q_lengths, values, device, *, heads=2):
     """With q = 0 a row is the mean of the values that it sees. `values` has a list for each request."""
     call = random_call(q_lengths, [len(each) for each in values], device, heads=heads)
@@ -45,7 +55,7 @@ def random_state(call, lse_near=5.0):
 
 
 def prefill_into_nans(**call):
-    q = call["q"]
+    q = joined(call["q"])
     call.setdefault("out", nans(*q.shape[:2], call["v"].shape[2], dtype=q.dtype, device=q.device))
     call.setdefault("out_lse", nans(*q.shape[:2], dtype=torch.float32, device=q.device))
     return mla_prefill(**call)

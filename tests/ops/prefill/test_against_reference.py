@@ -9,10 +9,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from atom_backend import mla_prefill
+from atom_backend.ops.prefill.args import joined
 from atom_backend.ops.prefill.reference import prefill_reference
 from tests.helpers.common import assert_attention_close
 from tests.ops.merge.layouts import LAYOUTS, laid_out
-from tests.ops.prefill.cases import check_against_reference, offsets, prefill_into_nans, random_call, random_state
+from tests.ops.prefill.cases import (
+    check_against_reference,
+    in_parts,
+    offsets,
+    prefill_into_nans,
+    random_call,
+    random_state,
+)
 
 pytestmark = pytest.mark.usefixtures("tier")
 
@@ -34,6 +42,32 @@ def test_head_sizes_and_dtypes(device, dims, dtype, causal):
     call = random_call([150, 1], [290, 1100 if device.type == "cuda" else 64], device, dims=dims, dtype=dtype)
     sink = 5 + torch.randn(2, device=device)
     check_against_reference(call | {"causal": causal, "sink": sink, "state": random_state(call)})
+
+
+@pytest.mark.parametrize(
+    ("dims", "rope_dim", "names", "shared"),
+    [
+        ((192, 128), 64, "k", True),
+        ((192, 128), 64, "q", True),
+        ((192, 128), 64, "qk", False),
+        ((256, 256), 64, "qk", True),
+        ((128, 128), 64, "k", True),
+        ((128, 128), 32, "qk", True),
+        ((128, 128), 0, "qk", True),
+        ((72, 40), 20, "k", False),
+    ],
+    ids=str,
+)
+def test_q_and_k_in_parts(device, dims, rope_dim, names, shared):
+    k_lengths = [140, 1100 if device.type == "cuda" else 3]
+    call = random_call([20, 3], k_lengths, device, heads=4, kv_heads=2, dims=dims, dtype=torch.bfloat16)
+    check_against_reference(in_parts(call, rope_dim, names, shared=shared))
+
+
+def test_parts_give_the_bits_of_the_whole(device):
+    call = in_parts(random_call([20], [150], device), 64)
+    whole = call | {name: joined(call[name]) for name in "qk"}
+    assert all(map(torch.equal, mla_prefill(**call), mla_prefill(**whole)))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (4, 1), (12, 3)])

@@ -13,8 +13,19 @@ def lse(call):
     return torch.zeros(4, 4, device=call["q"].device)
 
 
+def cut(whole, nope_dim=128, heads=4):
+    return whole[..., :nope_dim], whole[:, :heads, nope_dim:]
+
+
 WRONG = [
-    (lambda c: {"q": [1.0]}, TypeError, "q must be a tensor"),
+    (lambda c: {"q": 1.0}, TypeError, "q must be a tensor"),
+    (lambda c: {"q": [c["q"]]}, ValueError, r"q has 1 parts; expected one tensor or the pair \(nope, rope\)"),
+    (lambda c: {"k": (c["k"], None)}, TypeError, r"k\[1\] must be a tensor"),
+    (lambda c: {"k": cut(c["k"], heads=2)}, ValueError, r"k\[1\] has shape \[6, 2, 64\]; expected \[6, 4, rope"),
+    (lambda c: {"q": cut(c["q"], heads=1)}, ValueError, r"q\[1\] has shape \[4, 1, 64\]; expected \[4, 4, rope"),
+    (lambda c: {"k": (c["k"], c["k"].float())}, TypeError, r"k\[1\] has dtype torch.float32"),
+    (lambda c: {"k": cut(c["k"][..., :160])}, ValueError, "k's parts have 128 and 32 columns; expected q's 192"),
+    (lambda c: {"q": cut(c["q"]), "k": cut(c["k"], 160)}, ValueError, r"k\[1\] has 32 columns; expected 64"),
     (lambda c: {"q": c["q"][None]}, ValueError, r"q has shape \[1, 4, 4, 192\]"),
     (lambda c: {"q": c["q"].to(torch.float8_e4m3fn)}, TypeError, "q has dtype torch.float8_e4m3fn"),
     (lambda c: {"k": c["k"].bfloat16()}, TypeError, "k has dtype torch.bfloat16"),

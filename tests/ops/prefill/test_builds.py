@@ -10,16 +10,19 @@ from atom_backend.ops.prefill.warmup import warm_up_prefill
 from tests.helpers.common import new_builds, run_without_interpreter
 from tests.helpers.selection import in_full
 from tests.ops.merge.layouts import LAYOUTS, laid_out
-from tests.ops.prefill.cases import random_call, random_state
+from tests.ops.prefill.cases import in_parts, random_call, random_state
 
 
 def test_nothing_is_built_after_warm_up(device, tier):
-    warm_up_prefill(qk_dim=128, v_dim=128, dtype=torch.float16, device=device)
+    warm_up_prefill(qk_dim=128, rope_dim=64, v_dim=128, dtype=torch.float16, device=device)
     with new_builds() as built:
         for tokens, heads, layout in zip((4099, 1, 2, 16, 17), (1, 1, 2, 16, 3), LAYOUTS, strict=True):
             call = random_call([tokens], [min(tokens, 17)], device, heads=heads, dims=(128, 128))
             call |= {name: laid_out(call[name], layout) for name in "qkv"}
             mla_prefill(**call, causal=False, return_lse=False)
+            if tokens < 16:
+                mla_prefill(**call | {"k": (call["k"][..., :64], call["k"][:, :1, 64:])})
+                mla_prefill(**in_parts(call, 64))
             call |= {name: call[name][:, :1].expand(-1, heads, -1) for name in "kv"}
             mla_prefill(**call, sink=torch.zeros(heads, device=device), state=random_state(call), state_tokens=1)
     assert built == []

@@ -14,6 +14,7 @@ atom_prefill_hopper(const __grid_constant__ Arguments args) {
     const int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
         prefetch_tensor_map(args.q), prefetch_tensor_map(args.k), prefetch_tensor_map(args.v);
+        prefetch_tensor_map(args.q_rope), prefetch_tensor_map(args.k_rope);
         shared.work_ring.init(), shared.q_ring.init(), shared.k_ring.init(), shared.v_ring.init();
         fence_async_proxy();
     }

@@ -16,6 +16,7 @@ from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 _TILE_ROWS = 128
 _CONSUMER_WARPS = 8
 _PANEL_COLUMNS = 64
+ROPE_DIM = _PANEL_COLUMNS  # of a q or k in two parts
 # Keys a step for each (qk_dim, v_dim): two stages must fit in shared memory.
 _TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
 # Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
@@ -23,17 +24,18 @@ _SPLIT_WAVES = 3
 _FEWEST_KEYS_TO_SPLIT = 1024
 ARGUMENTS = Struct(  # in layout.cuh
     "Arguments",
-    **dict.fromkeys(("q", "k", "v"), TENSOR_MAP),
+    **dict.fromkeys(("q", "q_rope", "k", "k_rope", "v"), TENSOR_MAP),
     **dict.fromkeys(("out", "state"), STRIDED_ROWS),
     **dict.fromkeys(("out_lse", "state_lse"), STRIDED_LSE),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "sink", "counters", "partials"), POINTER),
     scale_log2=FLOAT,
     **dict.fromkeys(("causal", "requests", "q_tokens", "k_tokens", "state_tokens"), INT),
     **dict.fromkeys(("heads", "heads_per_kv_head", "sm_count"), INT),
+    **dict.fromkeys(("q_rope_column", "k_rope_column", "last_k_rope_head"), INT),
 )
 _PACKER = Packer(
     ARGUMENTS,
-    *("q", "k", "v", "out.first", "state.first", "out_lse.first", "state_lse.first"),
+    *("q", "q_rope", "k", "k_rope", "v", "out.first", "state.first", "out_lse.first", "state_lse.first"),
     *("cu_seqlens_q", "cu_seqlens_k", "sink", "counters", "partials"),
 )
 
@@ -87,7 +89,7 @@ class Launch:
     """Serves every call that differs from this one only in its tensors' addresses."""
 
     def __init__(self, call: PrefillCall, processor: Processor, *, may_split: bool) -> None:
-        (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim) = call.q.shape, call.v.shape
+        (tokens, heads, _), (k_tokens, kv_heads, v_dim), qk_dim = call.q.shape, call.v.shape, call.qk_dim
         self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
         self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
         self._counters = self._partial_floats = 0
@@ -99,6 +101,8 @@ class Launch:
             self._counters = 1
         tile_keys = _TILE_KEYS[qk_dim, v_dim]
         self._maps = _tensor_map(call.q, _TILE_ROWS), _tensor_map(call.k, tile_keys), _tensor_map(call.v, tile_keys)
+        self._q_rope_map = None if call.q_rope is None else _tensor_map(call.q_rope, _TILE_ROWS)
+        self._k_rope_map = None if call.k_rope is None else _tensor_map(call.k_rope, tile_keys)
         self._pack = _PACKER.bind(
             {
                 **strided_fields(out=call.out, state=call.state_out, out_lse=call.out_lse, state_lse=call.state_lse),
@@ -111,6 +115,9 @@ class Launch:
                 "heads": heads,
                 "heads_per_kv_head": heads // kv_heads,
                 "sm_count": processor.sm_count,
+                "q_rope_column": qk_dim - ROPE_DIM if call.q_rope is None else 0,
+                "k_rope_column": qk_dim - ROPE_DIM if call.k_rope is None else 0,
+                "last_k_rope_head": (kv_heads if call.k_rope is None else call.k_rope.shape[1]) - 1,
             }
         )
 
@@ -118,7 +125,7 @@ class Launch:
         """Takes those of `PrefillCall.inputs` and the outputs. Without a state, its two may be 0."""
         if not self._blocks:
             return
-        q, k, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse, out, lse = addresses
+        q, q_rope, k, k_rope, v, cu_seqlens_q, cu_seqlens_k, sink, state_out, state_lse, out, lse = addresses
         counters = partials = 0
         if self._counters:
             counter_words = -(-self._counters // 128) * 128  # so that the partial results start on 512 bytes
@@ -126,8 +133,10 @@ class Launch:
             self._kernel.clear(scratch, self._counters)
             counters = scratch.data_ptr()
             partials = counters + 4 * counter_words if self._partial_floats else 0
-        maps = self._maps
-        tensors = maps[0](q), maps[1](k), maps[2](v), out, state_out or out, lse, state_lse
+        q_map, k_map, v_map = self._maps[0](q), self._maps[1](k), self._maps[2](v)
+        q_rope_map = self._q_rope_map(q_rope) if self._q_rope_map else q_map
+        k_rope_map = self._k_rope_map(k_rope) if self._k_rope_map else k_map
+        tensors = q_map, q_rope_map, k_map, k_rope_map, v_map, out, state_out or out, lse, state_lse
         self._kernel.launch(
             (self._blocks, 1), self._pack((*tensors, cu_seqlens_q, cu_seqlens_k, sink, counters, partials))
         )

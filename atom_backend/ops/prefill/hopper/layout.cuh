@@ -20,7 +20,7 @@ constexpr int V_PANELS = V_DIM / PANEL_COLUMNS;
 DEVICE u32 swizzled(u32 panel, int row, int vector) { return panel + row * ROW_BYTES + (vector ^ row % 8) * 16; }
 
 struct Arguments {  // `ARGUMENTS` in launch.py
-    TensorMap q, k, v;
+    TensorMap q, q_rope, k, k_rope, v;  // the rope maps give the last panel, and repeat the others if q or k is whole
     Strided<Element> out, state;
     Strided<float> out_lse, state_lse;
     const int *cu_seqlens_q, *cu_seqlens_k;
@@ -31,6 +31,7 @@ struct Arguments {  // `ARGUMENTS` in launch.py
     float4* partials;  // null if no tile may be split
     float scale_log2;
     int causal, requests, q_tokens, k_tokens, state_tokens, heads, heads_per_kv_head, sm_count;
+    int q_rope_column, k_rope_column, last_k_rope_head;  // in those maps
 };
 
 // One tile of one head, over all the keys that it sees or over one split of them.

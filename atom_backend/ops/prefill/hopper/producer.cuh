@@ -2,10 +2,17 @@
 
 #include "ops/prefill/hopper/schedule.cuh"
 
+// Where a panel comes from.
+struct Source {
+    const TensorMap& map;
+    int column, head;
+};
+
 // Copies up to BOX_ROWS rows from `first` on. `launch.py` shapes the map so that the rows from `end` on arrive as
 // zeros: they belong to another request or to none, and may hold NaN.
 template <int PANELS, int BOX_ROWS, int DEPTH>
-DEVICE void copy_tile(Ring<DEPTH>& ring, u32 use, void* tile, const TensorMap& map, int first, int end, int head) {
+DEVICE void copy_tile(Ring<DEPTH>& ring, u32 use, void* tile, const TensorMap& map, int first, int end, int head,
+                      const Source& last) {
     const int rows = min(end - first, BOX_ROWS);
     ring.wait_until_empty(use);
     if (!elect_one()) return;
@@ -13,7 +20,8 @@ DEVICE void copy_tile(Ring<DEPTH>& ring, u32 use, void* tile, const TensorMap& m
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
         const u32 to = shared_address(tile) + panel * BOX_ROWS * ROW_BYTES;
-        copy_box(to, map, panel * PANEL_COLUMNS, BOX_ROWS - rows, head, first + rows, ring.full(use));
+        const Source from = panel == PANELS - 1 ? last : Source{map, panel * PANEL_COLUMNS, head};
+        copy_box(to, from.map, from.column, BOX_ROWS - rows, from.head, first + rows, ring.full(use));
     }
 }
 
@@ -22,17 +30,20 @@ DEVICE int copy_operands(const Arguments& args, SharedStorage& shared, const Wor
     const int kv_head = uniform(u32(work.head) / args.heads_per_kv_head), end = uniform(work.first_key + work.keys);
     const auto claim = [&] { return threadIdx.x == 0 && args.counters ? atomicAdd(args.counters, 1) : 0; };
     const auto copy_keys = [&](u32 use, int key) {
-        copy_tile<QK_PANELS, TILE_KEYS>(shared.k_ring, use, shared.k[use % STAGES], args.k, key, end, kv_head);
+        const Source rope = {args.k_rope, args.k_rope_column, min(kv_head, args.last_k_rope_head)};
+        copy_tile<QK_PANELS, TILE_KEYS>(shared.k_ring, use, shared.k[use % STAGES], args.k, key, end, kv_head, rope);
     };
     const auto copy_values = [&](u32 use, int key) {
-        copy_tile<V_PANELS, TILE_KEYS>(shared.v_ring, use, shared.v[use % STAGES], args.v, key, end, kv_head);
+        const Source last = {args.v, V_DIM - PANEL_COLUMNS, kv_head};
+        copy_tile<V_PANELS, TILE_KEYS>(shared.v_ring, use, shared.v[use % STAGES], args.v, key, end, kv_head, last);
     };
     int key = uniform(work.first_key);
     if (key == end) return gridDim.x + uniform(claim());
 
     if (!Q_IN_REGISTERS) copy_keys(kv_uses, key);  // Q's buffer is then in use for longer than K's
     const int end_row = work.first_row + work.rows;
-    copy_tile<QK_PANELS, TILE_ROWS>(shared.q_ring, q_uses++, shared.q, args.q, work.first_row, end_row, work.head);
+    copy_tile<QK_PANELS, TILE_ROWS>(shared.q_ring, q_uses++, shared.q, args.q, work.first_row, end_row, work.head,
+                                    {args.q_rope, args.q_rope_column, work.head});
     if (Q_IN_REGISTERS) copy_keys(kv_uses, key);
 #pragma unroll 1
     for (; key + TILE_KEYS < end; key += TILE_KEYS, ++kv_uses) {

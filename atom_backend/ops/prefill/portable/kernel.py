@@ -35,10 +35,10 @@ _WAVES_PER_PASS = 4  # so that a pass's light tiles fill the gaps between its he
 
 
 @functools.cache
-def choose_tiles(processor: Processor, qk_dim: int, v_dim: int, dtype: torch.dtype) -> Tiles:
+def choose_tiles(processor: Processor, qk_width: int, v_width: int, dtype: torch.dtype) -> Tiles:
+    """The widths include their padding."""
     if dtype == torch.float32 and processor.backend != "interpreter":
         return _FLOAT32_TILES
-    qk_width, v_width = sum(qk_blocks(qk_dim)), padded(v_dim)
     for tiles in _TILES:
         if 2 * (tiles.rows * qk_width + tiles.stages * tiles.keys * (qk_width + v_width)) <= processor.shared_bytes:
             return tiles
@@ -68,10 +68,18 @@ def atom_prefill_portable(
     q_token_stride: params.RowStride,
     q_head_stride: params.RowStride,
     q_dim_stride: params.UnitStride,
+    q_rope: params.Rows,
+    q_rope_token_stride: params.RowStride,
+    q_rope_head_stride: params.RowStride,
+    q_rope_dim_stride: params.UnitStride,
     k: params.Rows,
     k_token_stride: params.RowStride,
     k_head_stride: params.RowStride,
     k_dim_stride: params.UnitStride,
+    k_rope: params.Rows,
+    k_rope_token_stride: params.RowStride,
+    k_rope_head_stride: params.RowStride,
+    k_rope_dim_stride: params.UnitStride,
     v: params.Rows,
     v_token_stride: params.RowStride,
     v_head_stride: params.RowStride,
@@ -105,10 +113,12 @@ def atom_prefill_portable(
     heads_per_kv_head: params.Int,
     slots: params.Int,
     heads_per_pass: params.Int,
-    QK_DIM: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
-    QK_MAIN: tl.constexpr,
-    QK_TAIL: tl.constexpr,
+    NOPE_MAIN: tl.constexpr,
+    NOPE_TAIL: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr,
     V_BLOCK: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -132,11 +142,15 @@ def atom_prefill_portable(
     unmasked = fewest // TILE_KEYS * TILE_KEYS
 
     q_rows = q + row.to(tl.int64) * q_token_stride + head * q_head_stride
-    q_main = load_columns(q_rows, in_rows, q_dim_stride, 0, QK_MAIN, QK_DIM)
-    if QK_TAIL > 0:
-        q_tail = load_columns(q_rows, in_rows, q_dim_stride, QK_MAIN, QK_TAIL, QK_DIM)
+    q_main = load_columns(q_rows, in_rows, q_dim_stride, 0, NOPE_MAIN, NOPE_DIM)
+    if NOPE_TAIL > 0:
+        q_tail = load_columns(q_rows, in_rows, q_dim_stride, NOPE_MAIN, NOPE_TAIL, NOPE_DIM)
+    if ROPE_DIM > 0:
+        q_rope_rows = q_rope + row.to(tl.int64) * q_rope_token_stride + head * q_rope_head_stride
+        q_last = load_columns(q_rope_rows, in_rows, q_rope_dim_stride, 0, ROPE_BLOCK, ROPE_DIM)
     first_tokens = (k_start + tl.arange(0, TILE_KEYS)).to(tl.int64)
     k += head // heads_per_kv_head * k_head_stride + first_tokens * k_token_stride
+    k_rope += head // heads_per_kv_head * k_rope_head_stride + first_tokens * k_rope_token_stride
     v += head // heads_per_kv_head * v_head_stride + first_tokens * v_token_stride
 
     row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)  # the largest logit so far, in base 2, `lifted`
@@ -148,11 +162,15 @@ def atom_prefill_portable(
             in_keys = key < most if MASKED else None
             k_rows = k + tl.cast(first_key, tl.int64) * k_token_stride
             v_rows = v + tl.cast(first_key, tl.int64) * v_token_stride
-            k_main = load_columns(k_rows, in_keys, k_dim_stride, 0, QK_MAIN, QK_DIM)
+            k_main = load_columns(k_rows, in_keys, k_dim_stride, 0, NOPE_MAIN, NOPE_DIM)
             scores = dot(q_main, tl.trans(k_main), tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32))
-            if QK_TAIL > 0:
-                k_tail = load_columns(k_rows, in_keys, k_dim_stride, QK_MAIN, QK_TAIL, QK_DIM)
+            if NOPE_TAIL > 0:
+                k_tail = load_columns(k_rows, in_keys, k_dim_stride, NOPE_MAIN, NOPE_TAIL, NOPE_DIM)
                 scores = dot(q_tail, tl.trans(k_tail), scores)
+            if ROPE_DIM > 0:
+                k_rope_rows = k_rope + tl.cast(first_key, tl.int64) * k_rope_token_stride
+                k_last = load_columns(k_rope_rows, in_keys, k_rope_dim_stride, 0, ROPE_BLOCK, ROPE_DIM)
+                scores = dot(q_last, tl.trans(k_last), scores)
             if MASKED:
                 scores = tl.where(key[None, :] < visible[:, None], scores, float("-inf"))
             new_max = tl.maximum(row_max, lifted(tl.max(scores, 1) * scale_log2, q_main.dtype))
@@ -180,18 +198,29 @@ def atom_prefill_portable(
         tl.store(out_lse + row * out_lse_token_stride + head * out_lse_head_stride, lse, in_rows)
 
 
+def _parts(first: torch.Tensor, rope: torch.Tensor | None, nope_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views with the same heads. Without a rope part, the other stands in."""
+    if rope is not None:
+        return first, rope.expand(*first.shape[:2], -1)
+    return first, first[..., nope_dim:] if nope_dim < first.shape[2] else first
+
+
 def prefill_portable(call: PrefillCall) -> None:
-    (tokens, heads, qk_dim), (k_tokens, kv_heads, v_dim), device = call.q.shape, call.v.shape, call.q.device
+    (tokens, heads, _), (k_tokens, kv_heads, v_dim), device = call.q.shape, call.v.shape, call.q.device
     processor = processor_of(device)
-    tiles = choose_tiles(processor, qk_dim, v_dim, call.q.dtype)
+    # Whole rows are cut where their blocks meet. At 128 + 64 columns, pairs then need no kernel of their own.
+    rope_dim = call.rope_dim or max(call.qk_dim - qk_blocks(call.qk_dim)[0], 0)
+    nope_dim = call.qk_dim - rope_dim
+    (nope_main, nope_tail), rope_block = qk_blocks(nope_dim), padded(rope_dim) if rope_dim else 0
+    (q, q_rope), (k, k_rope) = _parts(call.q, call.q_rope, nope_dim), _parts(call.k, call.k_rope, nope_dim)
+    tiles = choose_tiles(processor, nope_main + nope_tail + rope_block, padded(v_dim), call.q.dtype)
     slots = tokens // tiles.rows + call.requests + 2 if tokens else 0
     # Blocks go through all slots for a few heads, whose keys then stay in L2, before they turn to the next few.
     passes = max(1, heads * slots // (_WAVES_PER_PASS * processor.sm_count))
-    qk_main, qk_tail = qk_blocks(qk_dim)
     atom_prefill_portable(
         (slots * heads,),
-        *(call.q, *call.q.stride()),
-        *(call.k, *call.k.stride()),
+        *(q, *q.stride(), q_rope, *q_rope.stride()),
+        *(k, *k.stride(), k_rope, *k_rope.stride()),
         *(call.v, *call.v.stride()),
         *(call.out, *call.out.stride()),
         *(call.state_out, *call.state_out.stride()),
@@ -202,10 +231,12 @@ def prefill_portable(call: PrefillCall) -> None:
         *(int(call.causal), int(call.sink is not None), int(call.out_lse is not None)),
         *(call.requests, tokens, k_tokens, call.state_tokens, heads, heads // kv_heads),
         *(slots, -(-heads // passes)),
-        QK_DIM=qk_dim,
+        NOPE_DIM=nope_dim,
+        ROPE_DIM=rope_dim,
         V_DIM=v_dim,
-        QK_MAIN=qk_main,
-        QK_TAIL=qk_tail,
+        NOPE_MAIN=nope_main,
+        NOPE_TAIL=nope_tail,
+        ROPE_BLOCK=rope_block,
         V_BLOCK=padded(v_dim),
         TILE_ROWS=tiles.rows,
         TILE_KEYS=tiles.keys,
