@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 
 import atom_backend
+from atom_backend.ops.prefill.args import WholeOrParts
 from atom_backend.ops.prefill.reference import prefill_reference
 from atom_backend.tools.bench.compare import Verdict, compare_attention
 from atom_backend.tools.bench.inputs import RandomPool, offsets
 from atom_backend.tools.bench.op import COUNT, OURS, Contender, Op, Outputs, match_case
 
-QK_DIM, V_DIM = 192, 128
+NOPE_DIM, ROPE_DIM, V_DIM = 128, 64, 128
+QK_DIM = NOPE_DIM + ROPE_DIM
 SCALE = QK_DIM**-0.5
 
 
@@ -22,11 +24,13 @@ class PrefillCase:
     seqlen_q: int
     seqlen_k: int
     causal: bool
+    in_parts: bool = False  # k as a layer has it: the nope part beside v, and one rope part for all heads
     groups: tuple[str, ...] = ("",)
 
     @property
     def nbytes(self) -> float:
-        return self.requests * (self.seqlen_q + self.seqlen_k) * self.heads * (QK_DIM + V_DIM) * 2
+        shared = self.seqlen_k * (self.heads - 1) * ROPE_DIM if self.in_parts else 0
+        return self.requests * ((self.seqlen_q + self.seqlen_k) * self.heads * (QK_DIM + V_DIM) - shared) * 2
 
     @property
     def flops(self) -> float:
@@ -34,10 +38,16 @@ class PrefillCase:
         return 2.0 * self.requests * self.seqlen_q * visible_keys * self.heads * (QK_DIM + V_DIM)
 
     def build(self, pool: RandomPool, copies: int) -> "PrefillInputs":
-        q, k, v = (
-            pool.normal(copies, self.requests * length, self.heads, dim, dtype=torch.bfloat16)
-            for length, dim in ((self.seqlen_q, QK_DIM), (self.seqlen_k, QK_DIM), (self.seqlen_k, V_DIM))
-        )
+        def rows(length: int, heads: int, dim: int) -> torch.Tensor:
+            return pool.normal(copies, self.requests * length, heads, dim, dtype=torch.bfloat16)
+
+        q = rows(self.seqlen_q, self.heads, QK_DIM)
+        k: list[WholeOrParts]
+        if self.in_parts:
+            k_nope, v = rows(self.seqlen_k, self.heads, NOPE_DIM + V_DIM).split([NOPE_DIM, V_DIM], dim=3)
+            k = list(zip(k_nope, rows(self.seqlen_k, 1, ROPE_DIM), strict=True))
+        else:
+            k, v = list(rows(self.seqlen_k, self.heads, QK_DIM)), rows(self.seqlen_k, self.heads, V_DIM)
         starts_q, starts_k = (offsets(self.requests, length, pool.device) for length in (self.seqlen_q, self.seqlen_k))
         return PrefillInputs(self, q, k, v, starts_q, starts_k)
 
@@ -45,13 +55,13 @@ class PrefillCase:
 @dataclass
 class PrefillInputs:
     case: PrefillCase
-    q: torch.Tensor  # [copies, tokens, heads, dim], like k and v
-    k: torch.Tensor
+    q: torch.Tensor  # [copies, tokens, heads, dim], like v
+    k: list[WholeOrParts]
     v: torch.Tensor
     cu_seqlens_q: torch.Tensor
     cu_seqlens_k: torch.Tensor
 
-    def tensors(self, copy: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    def tensors(self, copy: int) -> tuple[torch.Tensor, WholeOrParts, torch.Tensor, torch.Tensor, torch.Tensor]:
         return self.q[copy], self.k[copy], self.v[copy], self.cu_seqlens_q, self.cu_seqlens_k
 
     @functools.cached_property
@@ -62,13 +72,13 @@ class PrefillInputs:
         return compare_attention(outputs, self._reference, slack)
 
 
-def parse_prefill(name: str) -> PrefillCase:
+def parse_prefill(name: str, in_parts: bool = False) -> PrefillCase:
     pattern = rf"h({COUNT}) ({COUNT})x q({COUNT}) kv({COUNT}) causal=(True|False)"
     *sizes, causal = match_case(pattern, name, "'hHEADS REQUESTSx qTOKENS kvTOKENS causal=True|False'").groups()
     heads, requests, seqlen_q, seqlen_k = map(int, sizes)
     if causal == "True" and seqlen_k < seqlen_q:
         raise ValueError(f"under a causal mask the {seqlen_k} keys must include the {seqlen_q} query tokens")
-    return PrefillCase(heads, requests, seqlen_q, seqlen_k, causal == "True")
+    return PrefillCase(heads, requests, seqlen_q, seqlen_k, causal == "True", in_parts)
 
 
 def ours(inputs: PrefillInputs) -> Contender:
@@ -82,7 +92,16 @@ def ours(inputs: PrefillInputs) -> Contender:
     return Contender(call)
 
 
+def _joined_as_in_vllm(k: WholeOrParts) -> torch.Tensor:
+    if isinstance(k, torch.Tensor):
+        return k
+    whole = k[0].new_empty(*k[0].shape[:2], QK_DIM)
+    whole[..., :NOPE_DIM], whole[..., NOPE_DIM:] = k
+    return whole
+
+
 def fa3(inputs: PrefillInputs) -> Contender:
+    """The time of joining k's parts for it counts."""
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     attend = functools.partial(
@@ -96,7 +115,10 @@ def fa3(inputs: PrefillInputs) -> Contender:
         return_softmax_lse=True,
         fa_version=3,
     )
-    return Contender(lambda copy: attend(inputs.q[copy], inputs.k[copy], inputs.v[copy]), lambda out, lse: (out, lse.T))
+    return Contender(
+        lambda copy: attend(inputs.q[copy], _joined_as_in_vllm(inputs.k[copy]), inputs.v[copy]),
+        lambda out, lse: (out, lse.T),
+    )
 
 
 PREFILL = Op(
@@ -109,4 +131,7 @@ PREFILL = Op(
     ),
     parse_prefill,
     {OURS: ours, "fa3": fa3},
+)
+PREFILL_PARTS = Op(
+    "prefill_parts", PREFILL.standard_cases, functools.partial(parse_prefill, in_parts=True), PREFILL.contenders
 )

@@ -28,6 +28,7 @@ OPS = {
         decode.FORESTS,
         decode.EXTEND,
         prefill.PREFILL,
+        prefill.PREFILL_PARTS,
         merge.MERGE,
         topk.TOPK,
         sparse.SPARSE_DECODE,

@@ -36,6 +36,7 @@ def merge_contenders(monkeypatch):
         ("invariant", "bf16 h16 q1 200"),
         ("extend", "bf16 h16 q8 2x40"),
         ("prefill", "h2 2x q20 kv50 causal=True"),
+        ("prefill_parts", "h2 2x q20 kv50 causal=True"),
         ("prefill", "h2 1x q50 kv20 causal=False"),
         ("merge", "t9 h4 d128"),
         ("training", "h2 d64 1x20"),
@@ -50,7 +51,7 @@ def test_small_cases_are_checked_timed_and_stored(command, graphs, tmp_path, op,
     (line,) = read_lines(tmp_path / "rows.jsonl")
     assert (line["op"], line["case"], line["format"]) == (op, case, "atom-bench/1")
     assert line[OURS] == 10 and line["gpu"] and line["versions"]["torch"]
-    assert ("plan_us" in line) == (op not in ("prefill", "merge", "topk", "training"))
+    assert ("plan_us" in line) == (op not in ("prefill", "prefill_parts", "merge", "topk", "training"))
 
 
 def test_host_time_is_the_time_that_a_call_keeps_the_host(command, graphs, merge_contenders, monkeypatch, tmp_path):
