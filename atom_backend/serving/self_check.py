@@ -120,21 +120,24 @@ def check_sparse(engine: Engine, shape: LayerShape, attend: Callable[[Sample], t
     _run(engine, shape.device, f"sparse attention ({shape})", shape.limit, results)
 
 
-def check_prefill(engine: Engine, *, qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device) -> None:
-    """New tokens first, then their context folded in. The head count selects no kernel."""
+def check_prefill(
+    engine: Engine, *, qk_dim: int, rope_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    """New tokens first, then their context folded in, from keys in two parts. The head count selects no kernel."""
 
     def results(draw: _Draw) -> _Results:
         new, context, heads, scale = 37, 150, 2, _LOGIT_SPREAD * qk_dim**-0.5
         q = draw.normal(new, heads, qk_dim).to(dtype)
         k, v = (draw.normal(context + new, heads, dim).to(dtype) for dim in (qk_dim, v_dim))
+        nope_dim = qk_dim - rope_dim
+        k[:, 1:, nope_dim:] = k[:, :1, nope_dim:]
         of_new, of_context, of_all = (torch.tensor([0, count]).int() for count in (new, context, context + new))
         want, _ = prefill_reference(q, k, v, of_new, of_all, scale=scale)
         q, k, v, of_new, of_context = (each.to(device) for each in (q, k, v, of_new, of_context))
         out, lse = mla_prefill(q, k[context:], v[context:], of_new, of_new, scale=scale)
         assert lse is not None
-        out, _ = mla_prefill(
-            q, k[:context], v[:context], of_new, of_context, scale=scale, causal=False, state=(out, lse)
-        )
+        k_parts = k[:context, :, :nope_dim], k[:context, :1, nope_dim:]
+        out, _ = mla_prefill(q, k_parts, v[:context], of_new, of_context, scale=scale, causal=False, state=(out, lse))
         yield out, want
 
     _run(engine, device, f"prefill (head sizes {qk_dim} and {v_dim}, {_name(dtype)})", LIMIT_16_BIT, results)

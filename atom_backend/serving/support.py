@@ -102,7 +102,7 @@ class Support:
 
     own_refusals: Sequence[Refusal] = ()
     ways_out: Mapping[Refusal, str] = field(default_factory=dict)  # of shared refusals, in this engine's flags
-    merges: Callable[[ServingConfig], bool] = lambda serving: serving.has_expanded_form  # whether it calls our merge
+    merges: bool = True  # whether its expanded form calls our merge
     division: Callable[[ServingConfig], Iterable[str]] = lambda serving: ()  # log lines on what other backends run
 
     @property
@@ -128,7 +128,7 @@ class Support:
             "top-k": serving.sparse and serving.our_topk,
             "sparse attention": serving.sparse,
             "prefill": serving.our_prefill and serving.has_expanded_form,
-            "merge": self.merges(serving),
+            "merge": self.merges and serving.has_expanded_form,
         }
         return {operation: tier for operation, tier in tiers_of(serving, processor).items() if runs[operation]}
 

@@ -110,7 +110,9 @@ def build_kernels(
             if not attention.always_packed:  # vLLM may also keep an fp8 cache under one scale
                 warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
     if serving.has_expanded_form:
-        warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=dtype, device=device)
+        warm_up_prefill(
+            qk_dim=serving.qk_dim, rope_dim=serving.rope_dim, v_dim=serving.v_dim, dtype=dtype, device=device
+        )
         warm_up_merge(head_dim=serving.v_dim, dtype=dtype, device=device)
 
 

@@ -12,6 +12,7 @@ from atom_backend import mla_decode, mla_prefill
 from atom_backend.runtime.tracing import untraced
 from atom_sglang import forms, self_check, startup
 from atom_sglang.contract import CONTRACT
+from atom_sglang.expanded import KeyParts, operand
 from atom_sglang.metadata import Step, plan_step
 
 _EXPANDED_FORM = DeepseekMHAForwardMixin.__module__
@@ -143,7 +144,13 @@ class AtomBackend(AttentionBackend):
         return table
 
     def _attend_expanded(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any, batch: Any, sink: torch.Tensor | None
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | KeyParts,
+        v: torch.Tensor,
+        layer: Any,
+        batch: Any,
+        sink: torch.Tensor | None,
     ) -> Any:
         """The keys are one chunk of the prefixes, or whole sequences, or the new tokens. The model wrote the cache."""
         step, in_prefix = self.forward_metadata, batch.attn_attend_prefix_cache
@@ -156,9 +163,12 @@ class AtomBackend(AttentionBackend):
             key_offsets = batch.prefix_chunk_cu_seq_lens[batch.prefix_chunk_idx]
         else:
             key_offsets = step.key_offsets if batch.mha_one_shot else offsets
+        state = None
+        if isinstance(k, KeyParts) and k.state:  # SGLang may have cut the padding off q
+            state = k.state[0][: len(q)], k.state[1][: len(q)]
         out, lse = mla_prefill(
             q.view(len(q), layer.tp_q_head_num, layer.qk_head_dim),
-            k,
+            operand(k),
             v,
             offsets,
             key_offsets,
@@ -166,6 +176,9 @@ class AtomBackend(AttentionBackend):
             causal=not in_prefix,
             max_seqlen_q=step.longest_query,
             sink=None if in_prefix else sink,
+            state=state,
+            out=state[0] if state else None,
+            out_lse=state[1] if state else None,
             return_lse=bool(batch.mha_return_lse),
         )
         return out.flatten(1) if lse is None else (out, lse)

@@ -13,6 +13,7 @@ CONTRACT = Contract(SGLANG, engine_package="sglang", plugin_package="atom_sglang
 _BACKEND = "sglang.srt.layers.attention.base_attn_backend:AttentionBackend"
 _POOLS = "sglang.srt.mem_cache.memory_pool"
 _HANDLERS = "sglang.srt.models.deepseek_common.attention_backend_handler"
+_EXPANDED = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha"
 _BATCH = "sglang.srt.model_executor.forward_batch_info:ForwardBatch"
 
 # What must keep its exact parameters, though no class of ours overrides it: we rely on its default.
@@ -34,10 +35,14 @@ _USED = {
     _BATCH: "forward_mode seq_lens req_pool_indices extend_seq_lens extend_seq_lens_cpu extend_prefix_lens_cpu",
     "sglang.srt.model_executor.model_runner:ModelRunner": "draft_attention_backend",
     f"{_BATCH}.get_max_chunk_capacity": "",
+    f"{_BATCH}.set_prefix_chunk_idx": "idx",
+    f"{_EXPANDED}:DeepseekMHAForwardMixin._get_mla_kv_buffer": "kv_indices dst_dtype forward_batch",
+    f"{_EXPANDED}:all_gather_kv_cache_for_mha_chunk_extend": "kv_a k_pe prefix_kv_lens_cpu prefix_starts_cpu",
     "sglang.srt.speculative.eagle_info:EagleVerifyInput": "draft_token_num",
 }
 _BATCH_FIELDS = (
-    "lora_ids attn_attend_prefix_cache mha_one_shot mha_return_lse prefix_chunk_cu_seq_lens prefix_chunk_idx"
+    "lora_ids attn_attend_prefix_cache mha_one_shot mha_return_lse prefix_chunk_cu_seq_lens prefix_chunk_idx "
+    "num_prefix_chunks prefix_chunk_kv_indices prefix_chunk_seq_lens_cpu prefix_chunk_starts_cpu"
 )
 
 
@@ -46,4 +51,6 @@ def check_all() -> None:
     for field in _BATCH_FIELDS.split():
         SGLANG.find(f"{_BATCH}.{field}")
     CONTRACT.require_read("set_lora", by="sglang.srt.lora.layers")
+    for name in "current_attention_backend", "_is_hip", "_get_mla_kv_buffer_rocm":
+        CONTRACT.require_read(name, by=_EXPANDED)
     SGLANG.check(_INHERITED, _USED)

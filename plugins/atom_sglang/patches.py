@@ -3,12 +3,7 @@
 import functools
 from typing import Any
 
-import torch
-from sglang.srt.model_executor.forward_context import get_attn_backend
-from sglang.srt.runtime_context import attention_backends
-
-from atom_backend import merge_states
-from atom_sglang import models
+from atom_sglang import expanded, models
 from atom_sglang.backend import AtomBackend
 from atom_sglang.contract import CONTRACT, SGLANG
 from atom_sglang.drafts import AtomDraftSteps
@@ -19,30 +14,9 @@ _DRAFT_UTILS = "sglang.srt.speculative.draft_utils"
 
 @functools.cache
 def install() -> None:
-    expanded_form = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha"
-    CONTRACT.patch("sglang.srt.layers.attention.merge_state:merge_state", _with_our_merge, read_by=expanded_form)
+    expanded.install()
     CONTRACT.patch(f"{_DRAFT_UTILS}:DraftBackendFactory._create_backend", _with_our_drafts, read_by=_DRAFT_UTILS)
     _allow_draft_extend_graphs()
-
-
-def _with_our_merge(stock: Any) -> Any:
-    """DeepSeek's layer merges the chunks of a prefix itself, with a function that it looks up at each call."""
-
-    def merge_state(
-        prefix_output: torch.Tensor,
-        prefix_lse: torch.Tensor,
-        suffix_output: torch.Tensor,
-        suffix_lse: torch.Tensor,
-        output: torch.Tensor | None = None,
-        output_lse: torch.Tensor | None = None,
-    ) -> Any:
-        states = prefix_output, prefix_lse, suffix_output, suffix_lse
-        # A draft's backend may differ from the server's. Those of two-batch overlap's halves carry no name.
-        if (get_attn_backend().prefill_attention_backend_str or attention_backends()[0]) != NAME:
-            return stock(*states, output, output_lse)
-        return merge_states(*states, out=output, out_lse=output_lse)
-
-    return merge_state
 
 
 def _with_our_drafts(stock: Any) -> Any:

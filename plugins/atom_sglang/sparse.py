@@ -60,6 +60,7 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)
     if serving.has_expanded_form:
-        warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
-        self_check.check_prefill(SGLANG, qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
+        sizes = {"qk_dim": serving.qk_dim, "rope_dim": serving.rope_dim, "v_dim": serving.v_dim}
+        warm_up_prefill(**sizes, dtype=serving.dtype, device=device)
+        self_check.check_prefill(SGLANG, **sizes, dtype=serving.dtype, device=device)
     return serving

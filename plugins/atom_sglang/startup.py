@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 
-from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.runtime.devices import processor_of
 from atom_backend.serving import self_check
@@ -82,10 +81,9 @@ def prepare(runner: Any) -> DecodePlans:
     plans.warm_up()
     prefills = serving.our_prefill or serving.is_draft  # a draft may prefill on its decode backend
     if prefills and _expanded_layer(runner) is not None:
-        warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
-        self_check.check_prefill(SGLANG, qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
-        warm_up_merge(head_dim=serving.v_dim, dtype=serving.dtype, device=device)
-        self_check.check_merge(SGLANG, head_dim=serving.v_dim, dtype=serving.dtype, device=device)
+        sizes = {"qk_dim": serving.qk_dim, "rope_dim": serving.rope_dim, "v_dim": serving.v_dim}
+        warm_up_prefill(**sizes, dtype=serving.dtype, device=device)
+        self_check.check_prefill(SGLANG, **sizes, dtype=serving.dtype, device=device)
     return plans
 
 

@@ -148,6 +148,6 @@ SUPPORT = Support(
         support.SINKS_IN_OTHER_PREFILL: "drop --prefill-attention-backend",
         support.HOST_CACHE: f"drop --enable-hisparse, or {DROP_ATOM}",
     },
-    merges=lambda serving: serving.our_prefill and not serving.sparse,
+    merges=False,
     division=_division,
 )

@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import max_decode_query_len
 
 from atom_backend import mla_decode, mla_prefill
 from atom_backend.envs import FP8_QUERIES
+from atom_backend.ops.prefill.args import WholeOrParts
 from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend.serving import plans
 from atom_vllm import device, layer_patches, lora, memory, names
@@ -32,6 +33,7 @@ _LONGEST_ABSORBED_FP8 = 32
 class AtomAttention(MLACommonImpl):
     OWN_NAMES = (
         *("sinks", "adapters", "decode_shape", "lanes", "_fp8_cache", "_expansion_bytes", "_temporary_bytes"),
+        "_our_prefill",
         *("use_adapters_of", "reserve_all_temporaries", "_longest_absorbed_query", "_peak_bytes", "_gather", "_expand"),
     )
     READ_BY: ClassVar[dict[str, str]] = {"supports_quant_query_input": MLACommonImpl.__module__}
@@ -44,12 +46,13 @@ class AtomAttention(MLACommonImpl):
         super().__init__(**layer)
         config = get_current_vllm_config()
         names.choose_prefill(config.attention_config)  # the layer selects its prefill backend next
+        self._our_prefill = names.is_atom(config.attention_config.mla_prefill_backend)
         admit_layer(
             config,
             self,
             sliding_window=layer["sliding_window"],
             has_sinks=sinks is not None,
-            our_prefill=names.is_atom(config.attention_config.mla_prefill_backend),
+            our_prefill=self._our_prefill,
         )
         self.sinks = sinks
         self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
@@ -207,11 +210,15 @@ class AtomAttention(MLACommonImpl):
         input_dtype = _get_kv_b_proj_input_dtype(self.kv_b_proj, use_fp8_prefill=False)
         return latent.to(input_dtype or latent.dtype), rope.unsqueeze(1)
 
-    def _expand(self, latent: torch.Tensor, rope: torch.Tensor, tokens: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def _expand(self, latent: torch.Tensor, rope: torch.Tensor, tokens: Any) -> tuple[WholeOrParts, torch.Tensor]:
         """Each head's keys and values. `tokens` are those of the batch whose adapters the rows get."""
         both = self.kv_b_proj(latent)[0]
         if self.adapters is not None:
             lora.add_adapters(self.adapters, latent, both, tokens)
         both = both.view(-1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
         k_nope, v = both.split([self.qk_nope_head_dim, self.v_head_dim], -1)
-        return self._concat_k_nope_k_pe(k_nope, rope), v
+        return (k_nope, rope), v
+
+    def _concat_k_nope_k_pe(self, k_nope: torch.Tensor, k_pe: torch.Tensor) -> Any:
+        """vLLM's own loops only hand the result to the prefill backend."""
+        return (k_nope, k_pe) if self._our_prefill else super()._concat_k_nope_k_pe(k_nope, k_pe)

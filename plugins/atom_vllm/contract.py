@@ -15,7 +15,6 @@ _MLA = "vllm.model_executor.layers.attention.mla_attention"
 # What we call, build or read, with the parameters or fields that we use.
 _USED = {
     f"{_MLA}:_get_kv_b_proj_input_dtype": "kv_b_proj use_fp8_prefill",
-    f"{_MLA}:MLACommonImpl._concat_k_nope_k_pe": "k_nope k_pe",
     f"{_MLA}:MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size": "vllm_config",
     f"{_MLA}:MLACommonMetadata": "causal decode prefill",
     f"{_MLA}:MLACommonDecodeMetadata": "block_table seq_lens dcp_tot_seq_lens",

@@ -4,10 +4,11 @@ import functools
 import sys
 from typing import Any
 
+import torch
 from vllm.forward_context import get_forward_context
 
 from atom_vllm.contract import CONTRACT
-from atom_vllm.prefill import merge_attn_states
+from atom_vllm.prefill import AtomPrefill, merge_attn_states
 
 _KIMI_LAYER = "vllm.models.kimi_k3.nvidia.mla"
 _MERGE_CALLERS = ("vllm.model_executor.layers.attention.mla_attention", _KIMI_LAYER)
@@ -23,6 +24,27 @@ def install() -> None:
         CONTRACT.replace(f"{module}:merge_attn_states", merge_attn_states, read_by=module)
     for module in sys.modules.keys() & _UNPROFILED:
         _profile_our_temporaries(module)
+    if _KIMI_LAYER in sys.modules:
+        _keep_kimis_context_in_parts()
+
+
+@functools.cache
+def _keep_kimis_context_in_parts() -> None:
+    """The keys of its new tokens are joined by the kernel that writes the cache."""
+
+    def wrap(stock: Any) -> Any:
+        def keys(k_nope: torch.Tensor, k_pe: torch.Tensor) -> Any:
+            # The function is not told its layer, so every layer of the running model must have our prefill.
+            prefills = (getattr(each, "prefill", None) for each in get_forward_context().attn_metadata.values())
+            if all(
+                isinstance(each.prefill_backend, AtomPrefill) for each in prefills if hasattr(each, "prefill_backend")
+            ):
+                return k_nope, k_pe.view(len(k_pe), 1, k_pe.shape[-1])
+            return stock(k_nope, k_pe)
+
+        return keys
+
+    CONTRACT.patch(f"{_KIMI_LAYER}:fused_mla_kv_concat", wrap, read_by=_KIMI_LAYER)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from atom_backend import merge_states, mla_prefill
 from atom_backend.ops.merge.warmup import warm_up_merge
+from atom_backend.ops.prefill.args import WholeOrParts
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_vllm import self_check
 from atom_vllm.contract import CONTRACT
@@ -30,6 +31,7 @@ class AtomPrefill(MLAPrefillBackend):
         CONTRACT.check_subclasses()
         warm_up_prefill(
             qk_dim=self.qk_nope_head_dim + self.qk_rope_head_dim,
+            rope_dim=self.qk_rope_head_dim,
             v_dim=self.v_head_dim,
             dtype=self.vllm_config.model_config.dtype,
             device=worker_device(self.vllm_config),
@@ -40,7 +42,7 @@ class AtomPrefill(MLAPrefillBackend):
     def run_prefill_new_tokens(
         self,
         q: torch.Tensor,
-        k: torch.Tensor,
+        k: WholeOrParts,
         v: torch.Tensor,
         return_softmax_lse: bool,
         out: torch.Tensor | None = None,
@@ -66,7 +68,7 @@ class AtomPrefill(MLAPrefillBackend):
         return out if lse is None else (out, lse)
 
     def run_prefill_context_chunk(
-        self, chunk: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None
+        self, chunk: Any, q: torch.Tensor, k: WholeOrParts, v: torch.Tensor, out: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         lse = _new_lse(q)
         out, _ = mla_prefill(

@@ -20,7 +20,9 @@ _KV_SCALE, _Q_SCALE = 0.3, 0.4  # far from 1 and from each other, so that a lost
 def check_prefill(prefill: Any) -> None:
     config, qk_dim = prefill.vllm_config, prefill.qk_nope_head_dim + prefill.qk_rope_head_dim
     dtype, device = config.model_config.dtype, worker_device(config)
-    self_check.check_prefill(VLLM, qk_dim=qk_dim, v_dim=prefill.v_head_dim, dtype=dtype, device=device)
+    self_check.check_prefill(
+        VLLM, qk_dim=qk_dim, rope_dim=prefill.qk_rope_head_dim, v_dim=prefill.v_head_dim, dtype=dtype, device=device
+    )
 
 
 def check_merge(head_dim: int, config: Any) -> None:

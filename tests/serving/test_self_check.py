@@ -152,7 +152,7 @@ def test_our_kernels_pass_once_and_leave_the_random_numbers_alone(device, caplog
         for _ in range(2):
             self_check.check_decode(UNTESTED, dense, decode, max_query_len=1)
             self_check.check_sparse(UNTESTED, v4, lambda sample: read(v4, sample, written(v4, sample), sparse_mla))
-            self_check.check_prefill(UNTESTED, qk_dim=192, v_dim=128, dtype=dtype, device=device)
+            self_check.check_prefill(UNTESTED, qk_dim=192, rope_dim=64, v_dim=128, dtype=dtype, device=device)
             self_check.check_merge(UNTESTED, head_dim=128, dtype=dtype, device=device)
             self_check.check_topk(UNTESTED, k=64, device=device)
     lines = [line for line in caplog.messages if line.startswith("atom's self-check passed: ")]
@@ -168,7 +168,7 @@ def test_wrong_prefill_merge_and_picks_stop_the_server(monkeypatch):
     monkeypatch.setattr(self_check, "merge_states", lambda a, lse_a, b, lse_b: ((a + b) / 2, None))
     monkeypatch.setattr(self_check, "topk_transform", lambda scores, lengths, k: picks(scores, lengths - 1, k))
     with pytest.raises(SelfCheckError, match="failed: prefill"):
-        self_check.check_prefill(UNTESTED, qk_dim=192, v_dim=128, **place)
+        self_check.check_prefill(UNTESTED, qk_dim=192, rope_dim=64, v_dim=128, **place)
     with pytest.raises(SelfCheckError, match="failed: merge"):
         self_check.check_merge(UNTESTED, head_dim=128, **place)
     with pytest.raises(SelfCheckError, match="failed: top-k"):

@@ -51,7 +51,8 @@ def launched_tiers(serving, *operations):
 )
 def test_the_table_names_the_kernels_that_the_launchers_choose(sizes):
     serving = ServingConfig("SGLang", **dict(zip(["kv_lora_rank", "rope_dim", "qk_dim", "v_dim"], sizes, strict=True)))
-    assert SGLANG.kernels(serving, devices.H100) == launched_tiers(serving, "decode", "prefill", "merge")
+    assert SGLANG.kernels(serving, devices.H100) == launched_tiers(serving, "decode", "prefill")
+    assert VLLM.kernels(serving, devices.H100) == launched_tiers(serving, "decode", "prefill", "merge")
 
 
 @pytest.mark.parametrize(("latent", "rope", "tier"), [(512, 64, "Hopper"), (256, 64, "Hopper"), (512, 32, "portable")])

@@ -11,6 +11,7 @@ from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
 from atom_sglang import lora, self_check, sharding, sparse
 from atom_sglang.contract import CONTRACT
+from atom_sglang.expanded import KeyParts, operand
 from atom_sglang.topk import V32Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
@@ -92,12 +93,18 @@ class Backend(DeepseekSparseAttnBackend):
 
     @untraced
     def _forward_standard_mha(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any, forward_batch: Any, metadata: Any
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | KeyParts,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+        metadata: Any,
     ) -> torch.Tensor:
         """Prompts so short that top-k keeps every key. The keys are whole sequences."""
         out, _ = mla_prefill(
             q.view(-1, layer.tp_q_head_num, layer.head_dim),
-            k.view(-1, layer.tp_k_head_num, layer.head_dim),
+            operand(k.view(-1, layer.tp_k_head_num, layer.head_dim)),
             v.view(-1, layer.tp_v_head_num, layer.v_head_dim),
             metadata.cu_seqlens_q,
             metadata.cu_seqlens_k,

@@ -42,7 +42,14 @@ _LONGEST_ABSORBED = 128
 
 
 class AtomSparseAttention(SparseMLACommonImpl):
-    OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries")
+    OWN_NAMES = (
+        "_kv_format",
+        "_scaled_cache",
+        "_device",
+        "_temporary_bytes",
+        "_our_prefill",
+        "reserve_all_temporaries",
+    )
 
     can_return_lse_for_decode = True  # for every token; one with no pick on this rank gives (0, -inf)
     supports_dcp = True
@@ -54,6 +61,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
         super().__init__(**layer)
         config = get_current_vllm_config()
         names.choose_prefill(config.attention_config)  # for prompts so short that top-k keeps every key
+        self._our_prefill = names.is_atom(config.attention_config.mla_prefill_backend)
         admit_sparse_layer(
             config,
             cache=self.kv_cache_dtype,
@@ -96,6 +104,12 @@ class AtomSparseAttention(SparseMLACommonImpl):
         memory.take_briefly(self._temporary_bytes, self._device)
 
     reserve_all_temporaries = reserve_workspace
+
+    def _concat_k_nope_k_pe(self, k_nope: torch.Tensor, k_pe: torch.Tensor) -> Any:
+        """Our prefill takes the parts. vLLM's masked attention, on Blackwell, does not."""
+        if self._our_prefill and not self.masked_mha_available:
+            return k_nope, k_pe
+        return super()._concat_k_nope_k_pe(k_nope, k_pe)
 
     def _forward_mqa_kernel(
         self,

@@ -96,13 +96,13 @@ class Probes:
         self._fault.start()
 
     def plant_merge_fault(self):
-        """Side a's LSE is read as base 2."""
-        from atom_backend import merge_states
+        """The state's LSE is read as base 2."""
+        from atom_backend import mla_prefill
 
-        def broken_merge(out_a, lse_a, *args, **kwargs):
-            return merge_states(out_a, lse_a * 0.693, *args, **kwargs)
+        def broken_prefill(*args, state, **kwargs):
+            return mla_prefill(*args, state=state and (state[0], state[1] * 0.693), **kwargs)
 
-        self._plant("atom_sglang.patches.merge_states", broken_merge)
+        self._plant("atom_sglang.backend.mla_prefill", broken_prefill)
 
     def plant_split_fault(self):
         """The schedule says that no request has more than two splits, so the later ones are lost."""

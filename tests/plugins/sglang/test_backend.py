@@ -2,10 +2,12 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from atom_backend import mla_prefill
 from atom_backend.ops.decode.reference import decode_reference
 from atom_backend.ops.prefill.reference import prefill_reference
 from tests.helpers.common import assert_attention_close
@@ -155,6 +157,36 @@ def expanded(runner, keys_of):
 @pytest.mark.parametrize("keys_of", ["new", "chunk", "all"])
 def test_the_expanded_form(run, keys_of):
     assert_attention_close(*run(expanded, keys_of))
+
+
+def through_the_layer(runner, capacity, padding):
+    """The output after a prefix, expanded and absorbed, and each prefill's kind of k and whether it had a state."""
+    attn, cached, new, outs = mla_layer(runner), [20, 7], [9, 4], []
+    prefix, tokens = torch.tensor(cached, dtype=torch.int32), torch.arange(sum(new) + padding)
+    with (
+        mock.patch("atom_sglang.backend.mla_prefill", wraps=mla_prefill) as prefill,
+        attn.o_proj.register_forward_pre_hook(lambda _, inputs: outs.append(inputs[0][: sum(new)].float())),
+    ):
+        for threshold in 1, 1000:
+            torch.manual_seed(0)
+            batch = new_batch(runner, "EXTEND", cached, new, extend_prefix_lens=prefix)
+            batch.seq_lens_cpu, batch.get_max_chunk_capacity = batch.seq_lens, lambda: capacity
+            runner.attn_backend.init_forward_metadata(batch)
+            batch.out_cache_loc = torch.nn.functional.pad(batch.out_cache_loc, (0, padding))
+            batch.global_num_token_non_padded_cpu = sum(new)
+            with (
+                mock.patch.multiple(attn, chunked_prefix_cache_threshold=threshold),
+                mock.patch.object(runner.model.model, "end_layer", 1),
+            ):
+                runner.model.model(tokens + 3, tokens, batch)
+    return *outs, [(type(call.args[1]), call.kwargs["state"] is not None) for call in prefill.call_args_list]
+
+
+@pytest.mark.parametrize(("capacity", "padding", "chunks"), [(40, 0, 0), (20, 0, 2), (40, 3, 0), (20, 3, 2)])
+def test_keys_stay_in_two_parts_and_chunks_are_folded_in(run, capacity, padding, chunks):
+    out, want, calls = run(through_the_layer, capacity, padding)
+    assert (out - want).norm() < 0.01 * want.norm()
+    assert calls == [(tuple, False)] + [(tuple, True)] * chunks
 
 
 def eager_and_compiled(runner, mode):

@@ -12,7 +12,6 @@ from sglang.srt.models.deepseek_common.attention_forward_methods import forward_
 import atom_sglang
 from atom_backend.serving.contract import Contract
 from atom_backend.serving.engine import ContractError
-from atom_sglang import patches
 from atom_sglang.contract import CONTRACT, SGLANG
 from tests.helpers.contract import bare_assignments, bare_assignments_in
 
@@ -66,17 +65,17 @@ def test_an_assignment_to_an_engines_object_needs_a_name_that_it_reads():
 def test_a_patch_is_refused_if_its_caller_would_not_see_it(monkeypatch):
     stock = merge_state.merge_state
     with pytest.raises(ContractError, match="environ does not use merge_state"):
-        CONTRACT.patch(MERGE, patches._with_our_merge, read_by="sglang.srt.environ")
+        CONTRACT.patch(MERGE, lambda stock: lambda prefix_output, *others: None, read_by="sglang.srt.environ")
     monkeypatch.setattr(forward_mha, "merge_state", stock, raising=False)  # as an import at the top would
     with pytest.raises(ContractError, match=r"was copied by .*forward_mha"):
-        CONTRACT.patch(MERGE, patches._with_our_merge, read_by=forward_mha.__name__)
+        CONTRACT.patch(MERGE, lambda stock: lambda prefix_output, *others: None, read_by=forward_mha.__name__)
     assert merge_state.merge_state is stock
 
 
 def test_a_patch_is_refused_if_the_function_gained_a_parameter(monkeypatch):
     monkeypatch.setattr(merge_state, "merge_state", lambda prefix_output, base: None)
     with pytest.raises(ContractError, match=r"merge_state takes \(prefix_output, base\)"):
-        CONTRACT.patch(MERGE, patches._with_our_merge, read_by=forward_mha.__name__)
+        CONTRACT.patch(MERGE, lambda stock: lambda prefix_output: None, read_by=forward_mha.__name__)
 
 
 def test_the_plugin_changes_sglang_only_through_the_contract():

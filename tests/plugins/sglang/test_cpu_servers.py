@@ -55,7 +55,7 @@ class TestTheFlagAlone:
 
     def test_the_decision_is_logged_once(self, server):
         decisions = re.findall("atom's kernels: (.*)", server.log_path.read_text())
-        assert decisions == ["portable decode, portable prefill, portable merge; float16 cache"]
+        assert decisions == ["portable decode, portable prefill; float16 cache"]
         assert server.our_builds()
 
     def test_the_accuracy_command_may_use_the_profiler(self, server, tmp_path):
@@ -141,9 +141,7 @@ def test_an_fp8_cache_is_written_and_read_in_both_forms(small_model, tmp_path):
     assert "fp8 cache" in server.log_path.read_text()
 
 
-@pytest.mark.parametrize(
-    ("phase", "kernels"), [("decode", {"decode"}), in_full("prefill", {"decode", "prefill", "merge"})]
-)
+@pytest.mark.parametrize(("phase", "kernels"), [("decode", {"decode"}), in_full("prefill", {"decode", "prefill"})])
 def test_one_phase_can_be_ours_and_the_other_stock(small_model, tmp_path, phase, kernels):
     with serving(small_model, tmp_path, *STOCK, f"--{phase}-attention-backend", "atom") as server:
         counts = served(server, [LONG])

@@ -41,7 +41,7 @@ def test_dp_attention_divides_the_heads_within_a_group(explain):
 
 def test_another_backends_decode_is_not_called_ours(explain):
     data = explain("v32", "--decode-attention-backend flashmla", **DENSE)
-    assert list(data["runs"][0]["tiers"]) == ["prefill", "merge"] and data["left_to_engine"][0] == "decode"
+    assert list(data["runs"][0]["tiers"]) == ["prefill"] and data["left_to_engine"][0] == "decode"
 
 
 def test_a_flag_without_effect_is_named(explain):

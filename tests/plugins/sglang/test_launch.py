@@ -78,8 +78,8 @@ def test_each_flag_takes_the_name_and_keeps_it(launch, flag):
 @pytest.mark.parametrize(
     ("flags", "kernels", "backends"),
     [
-        (ATOM, "decode prefill merge", None),
-        (f"{ATOM} --decode-attention-backend flashmla", "prefill merge", "atom for prefill, flashmla for decode"),
+        (ATOM, "decode prefill", None),
+        (f"{ATOM} --decode-attention-backend flashmla", "prefill", "atom for prefill, flashmla for decode"),
         (f"{ATOM} --prefill-attention-backend triton", "decode", "triton for prefill, atom for decode"),
         (
             f"--attention-backend triton --decode-attention-backend atom {CHAIN}",
@@ -88,12 +88,12 @@ def test_each_flag_takes_the_name_and_keeps_it(launch, flag):
         ),
         (
             f"{ATOM} --decode-attention-backend triton {CHAIN} --speculative-attention-mode decode",
-            "prefill merge",
+            "prefill",
             "atom for prefill, triton for decode, triton for verification",
         ),
         (
             f"{ATOM} {CHAIN} --speculative-draft-attention-backend triton",
-            "decode prefill merge",
+            "decode prefill",
             "atom for prefill, atom for decode, atom for verification, triton for the draft model",
         ),
     ],

@@ -135,7 +135,7 @@ def checks_at_start(runner):
 @pytest.mark.sglang_on_cpu
 def test_a_dense_server_checks_each_operation(small_model):
     with worker(small_model.folder) as run:
-        assert run(checks_at_start) == {"decode", "prefill", "merge"}
+        assert run(checks_at_start) == {"decode", "prefill"}
 
 
 @pytest.mark.sglang_on_cpu

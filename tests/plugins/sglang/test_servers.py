@@ -163,7 +163,7 @@ def test_drafting_runs_in_graphs(surveyed, name):
 @pytest.mark.parametrize("name", ALL_OURS)
 def test_a_profile_shows_our_kernels_and_no_stock_attention(surveyed, name):
     kernels = surveyed(name).kernels
-    for operation in ("decode", "prefill", "merge"):
+    for operation in ("decode", "prefill"):
         assert any(re.match(f"atom_{operation}", kernel) for kernel in kernels)
     assert not list(filter(STOCK_ATTENTION.search, kernels))
 

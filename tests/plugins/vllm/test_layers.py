@@ -48,6 +48,20 @@ def merges(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def rope_heads(monkeypatch):
+    """For each call of our prefill, the heads of k's rope part, or None if k was joined."""
+    calls, attend = [], prefill.mla_prefill
+
+    def noting(q, k, *args, **kwargs):
+        calls.append(k[1].shape[1] if isinstance(k, tuple) else None)
+        return attend(q, k, *args, **kwargs)
+
+    for module in "attention", "prefill":
+        monkeypatch.setattr(f"atom_vllm.{module}.mla_prefill", noting)
+    return calls
+
+
 def serve_a_mixed_batch(worker):
     """A decode, a short extend, a context of three chunks, a prompt with no context, and a context of one chunk."""
     worker.builder.chunked_prefill_workspace_size = 64
@@ -60,9 +74,9 @@ def serve_a_mixed_batch(worker):
     assert not built
 
 
-def test_mixed_batches_fold_the_context_in_without_a_merge(model, merges):
+def test_mixed_batches_fold_the_context_in_without_a_merge_or_a_join(model, merges, rope_heads):
     serve_a_mixed_batch(Worker(engine_config(model)))
-    assert not merges
+    assert not merges and rope_heads == [1] * 6
 
 
 def test_an_fp8_cache_with_a_scale(model):
@@ -95,11 +109,12 @@ def test_the_users_prefill_is_kept_and_gets_our_merge(model, merges):
     assert len(merges) == 3  # two between chunks, one with the new tokens
 
 
-def test_kimis_layer_gets_our_decode_prefill_and_merge(model, merges):
+def test_kimis_layer_gets_our_decode_prefill_and_merge(model, merges, rope_heads):
     worker = KimiWorker(engine_config(model))
     serve_a_mixed_batch(worker)
     assert isinstance(worker.metadata.prefill.prefill_backend, prefill.AtomPrefill)
     assert len(merges) == 3
+    assert rope_heads == [None, 1, 1, 1, 1, None]  # its cache write joins the keys of new tokens
 
 
 @pytest.mark.parametrize(

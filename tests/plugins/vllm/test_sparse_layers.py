@@ -9,7 +9,7 @@ from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.attention.backends.mla import indexer, sparse_utils
 
-from atom_backend import sparse_mla
+from atom_backend import mla_prefill, sparse_mla
 from atom_backend.serving import scratch
 from tests.helpers.common import new_builds
 from tests.plugins.vllm.sparse_worker import TOPK, V4Worker, V32Worker, sparse_config
@@ -26,13 +26,15 @@ EXACT_CACHE, FP8_CACHE = 0.02, 0.09  # the worst head's relative error; the seco
 )
 @pytest.mark.usefixtures("with_flashinfer")
 def test_v32_attends_to_the_best_keys_and_builds_nothing_after_start_up(tmp_path, name, cache, allowed):
+    prefill = mock.patch("atom_vllm.prefill.mla_prefill", wraps=mla_prefill)
     worker = V32Worker(sparse_config(tmp_path, name, kv_cache_dtype=cache), cached={0: 300, 1: 20})
     worker.cache.builder.reorder_batch_threshold = 2  # so that three tokens are a prefill
-    with new_builds() as built:
+    with new_builds() as built, prefill as attend:
         for batch, route in ({1: 1, 0: 3}, "SPARSE_MQA"), ({0: 1, 1: 3}, "DENSE_MHA"):
             assert worker.step(batch) < allowed
             assert worker.metadata.prefill.route.name == route
     assert not built
+    assert [type(call.args[1]) for call in attend.call_args_list] == [tuple, tuple]  # the keys stay in two parts
 
 
 @pytest.mark.parametrize(("layer", "ratio"), [(0, 1), (1, 4), (2, 128)])
