@@ -176,7 +176,7 @@ def bench(
         typer.Argument(
             metavar="OP",
             help="decode, decode_page1, decode_fp8q, decode_geometry, invariant, ragged, extend, prefill, merge, "
-            "prefill_parts, "
+            "prefill_parts, v4_layers, "
             "shared_prefix, prefix_forests, topk, sparse_decode, sparse_prefill or training. Default: all.",
         ),
     ] = None,
@@ -197,6 +197,9 @@ def bench(
     on_host: Annotated[
         bool, typer.Option("--host-time", help="Time the host's work for a call outside a graph, not the GPU's.")
     ] = False,
+    seed: Annotated[
+        int | None, typer.Option("--random", metavar="SEED", help="Time 40 random shapes instead of the standard ones.")
+    ] = None,
     only_list: Annotated[bool, typer.Option("--list", help="List the cases and time none. Needs no GPU.")] = False,
 ) -> None:
     """Time our kernels beside those of every installed engine, after checking each result. Needs a GPU."""
@@ -204,8 +207,8 @@ def bench(
 
     try:
         if only_list:
-            return list_cases(ops or [], cases or [], name_filter, open_console())
-        passed = run_bench(ops or [], cases or [], name_filter, json_path, open_console(), on_host)
+            return list_cases(ops or [], cases or [], name_filter, open_console(), seed)
+        passed = run_bench(ops or [], cases or [], name_filter, json_path, open_console(), on_host, seed)
     except CannotRun as error:
         _refuse(str(error))
     raise typer.Exit(0 if passed else 1)

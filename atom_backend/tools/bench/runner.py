@@ -8,10 +8,11 @@ from rich.console import Console
 
 from atom_backend.runtime.devices import processor_of
 from atom_backend.runtime.triton_kernel import INTERPRETED
-from atom_backend.tools.bench import decode, merge, prefill, sparse, topk, training
+from atom_backend.tools.bench import decode, merge, prefill, sparse, topk, training, v4_layers
 from atom_backend.tools.bench.inputs import RandomPool
 from atom_backend.tools.bench.measure import DeviceLost, Row, measure
 from atom_backend.tools.bench.op import OURS
+from atom_backend.tools.bench.random_cases import DRAWS, random_cases
 from atom_backend.tools.bench.report import JsonLines, OpTable, print_summary
 from atom_backend.tools.bench.versions import ENGINES, LIBRARIES, installed_versions
 
@@ -34,6 +35,7 @@ OPS = {
         sparse.SPARSE_DECODE,
         sparse.SPARSE_PREFILL,
         training.TRAINING,
+        v4_layers.V4_LAYERS,
     )
 }
 
@@ -42,16 +44,21 @@ class CannotRun(Exception):
     """The arguments or the machine allow no run. The message is for the user."""
 
 
-def select(op_names: Sequence[str], own_cases: Sequence[str], name_filter: str) -> dict[str, list[str]]:
-    """The names of the cases to run, by operation."""
+def select(
+    op_names: Sequence[str], own_cases: Sequence[str], name_filter: str, seed: int | None = None
+) -> dict[str, list[str]]:
+    """The names of the cases to run, by operation. A seed draws them at random."""
     for op_name in op_names:
         if op_name not in OPS:
             raise CannotRun(f"there is no operation {op_name!r}; choose from {', '.join(OPS)}")
     if own_cases and len(op_names) != 1:
         raise CannotRun('--case needs exactly one operation, as in: bench decode --case "bf16 h16 q1 8x2k"')
+    if seed is not None and (own_cases or not DRAWS.keys() >= set(op_names)):
+        raise CannotRun(f"--random takes no --case, and only these operations: {', '.join(DRAWS)}")
+    drawn = {} if seed is None else random_cases(op_names or list(DRAWS), seed)
     selection = {}
-    for op in (OPS[op_name] for op_name in op_names or OPS):
-        names = [" ".join(name.split()) for name in own_cases or op.standard_cases]
+    for op in (OPS[op_name] for op_name in drawn or op_names or OPS):
+        names = [" ".join(name.split()) for name in own_cases or drawn.get(op.name, op.standard_cases)]
         for name in names:
             try:
                 op.parse(name)
@@ -64,8 +71,10 @@ def select(op_names: Sequence[str], own_cases: Sequence[str], name_filter: str) 
     return selection
 
 
-def list_cases(op_names: Sequence[str], own_cases: Sequence[str], name_filter: str, console: Console) -> None:
-    for op_name, names in select(op_names, own_cases, name_filter).items():
+def list_cases(
+    op_names: Sequence[str], own_cases: Sequence[str], name_filter: str, console: Console, seed: int | None = None
+) -> None:
+    for op_name, names in select(op_names, own_cases, name_filter, seed).items():
         console.print(*(f"{op_name:{max(map(len, OPS))}}  {name}" for name in names), sep="\n", soft_wrap=True)
 
 
@@ -84,9 +93,10 @@ def run_bench(
     json_path: Path | None,
     console: Console,
     on_host: bool = False,
+    seed: int | None = None,
 ) -> bool:
     """Returns whether the run finished with our result right in every row."""
-    selection = select(op_names, own_cases, name_filter)
+    selection = select(op_names, own_cases, name_filter, seed)
     pool = RandomPool(timing_device())
     gpu, versions = processor_of(pool.device).name, installed_versions(LIBRARIES + ENGINES)
     try:

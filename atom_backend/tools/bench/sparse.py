@@ -12,10 +12,10 @@ from atom_backend.tools.bench.op import OURS, Contender, Op, Outputs
 from atom_backend.tools.bench.sparse_cases import KV_LORA_RANK, PAGE_SIZE, SCALE, SparseInputs, parse_sparse
 
 # Slacks for V3.2's scales. A scaled key may be rounded to bfloat16, and FlashMLA rounds the scale as well.
-_ROUNDED_KEYS, _ROUNDED_SCALES = 8, 16
+ROUNDED_KEYS, ROUNDED_SCALES = 8, 16
 
 
-def _slack(inputs: SparseInputs, for_v32: float) -> float:
+def slack_for(inputs: SparseInputs, for_v32: float) -> float:
     return for_v32 if inputs.case.kv_format == "deepseek_v32" else 1
 
 
@@ -25,7 +25,7 @@ def ours(inputs: SparseInputs) -> Contender:
         assert lse is not None
         return out, lse
 
-    return Contender(call, slack=_slack(inputs, _ROUNDED_KEYS))
+    return Contender(call, slack=slack_for(inputs, ROUNDED_KEYS))
 
 
 def _padded(by_head: torch.Tensor, dim: int, supported: tuple[int, ...]) -> torch.Tensor:
@@ -53,13 +53,15 @@ def flashmla_packed(inputs: SparseInputs) -> Contender | None:
         return out[:, 0, : case.heads], lse if sink is None else torch.logaddexp(lse, sink)
 
     if sink is None:
-        return Contender(lambda copy: attend(indices=indices[0][copy]), arrange, slack=_slack(inputs, _ROUNDED_SCALES))
+        return Contender(
+            lambda copy: attend(indices=indices[0][copy]), arrange, slack=slack_for(inputs, ROUNDED_SCALES)
+        )
     attend = functools.partial(attend, attn_sink=_padded(sink, 0, (64, 128)), extra_k_cache=cache)
     attend = functools.partial(attend, topk_length=inputs.lengths[0], extra_topk_length=inputs.lengths[1])
     return Contender(lambda copy: attend(indices=indices[0][copy], extra_indices_in_kvcache=indices[1][copy]), arrange)
 
 
-def _dequantisation(inputs: SparseInputs, keys: torch.Tensor) -> Callable[[], object]:
+def dequantisation(inputs: SparseInputs, keys: torch.Tensor) -> Callable[[], object]:
     """What vLLM runs before a prefill, to fill `keys` from a packed cache."""
     cache = inputs.cache
     table = torch.arange(len(cache), dtype=torch.int32, device=cache.device)[None]
@@ -82,14 +84,14 @@ def flashmla_bf16(inputs: SparseInputs) -> Contender | None:
 
     q, indices = _padded(inputs.q, 1, (8, 16, 32, 64, 128)), inputs.indices[0].unsqueeze(2)
     keys = q.new_empty(case.slots, case.width) if case.packed else inputs.cache.flatten(0, 1)
-    dequantise = _dequantisation(inputs, keys) if case.packed else lambda: None
+    dequantise = dequantisation(inputs, keys) if case.packed else lambda: None
 
     def call(copy: int) -> Outputs:
         dequantise()
         out, _, lse = flash_mla_sparse_fwd(q, keys[:, None], indices[copy], SCALE)
         return out[:, : case.heads], lse[:, : case.heads]
 
-    return Contender(call, slack=_slack(inputs, _ROUNDED_KEYS))
+    return Contender(call, slack=slack_for(inputs, ROUNDED_KEYS))
 
 
 def fa3(inputs: SparseInputs) -> Contender | None:

@@ -52,14 +52,17 @@ class SparseCase:
         cache = "fp8" if self.packed else "bf16"
         return cache, f"{cache} h{self.heads}"
 
-    def build(self, pool: RandomPool, copies: int) -> "SparseInputs":
+    def random_cache(self, pool: RandomPool) -> torch.Tensor:
         pages = -(-self.slots // PAGE_SIZE)
         cache = pool.normal(min(pages, _DISTINCT_PAGES), PAGE_SIZE, self.width, dtype=torch.bfloat16)
         if self.packed:
             cache = pack(cache, FORMATS[self.kv_format])
         whole_pages = cache.as_strided((len(cache), cache.stride(0)), (cache.stride(0), 1))  # with their padding
         repeated = whole_pages.repeat(-(-pages // len(cache)), 1)
-        cache = repeated.as_strided((pages, *cache.shape[1:]), cache.stride())
+        return repeated.as_strided((pages, *cache.shape[1:]), cache.stride())
+
+    def build(self, pool: RandomPool, copies: int) -> "SparseInputs":
+        cache = self.random_cache(pool)
 
         def picks(count: int, slots: int) -> torch.Tensor:
             return pool.integers(slots, copies, self.tokens, count).sort().values
@@ -83,7 +86,7 @@ class SparseInputs:
 
     @functools.cached_property
     def lengths(self) -> list[torch.Tensor]:
-        return [each.new_full((self.case.tokens,), each.shape[2]) for each in self.indices]
+        return [(each[0] >= 0).sum(dim=1, dtype=torch.int32) for each in self.indices]
 
     def arguments(self, copy: int, tokens: slice = slice(None)) -> dict[str, Any]:
         """For `sparse_mla` and its reference."""

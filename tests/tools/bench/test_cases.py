@@ -7,7 +7,8 @@ import atom_backend
 from atom_backend.tools.bench import decode, timing
 from atom_backend.tools.bench.decode_cases import parse_decode, ragged_lengths
 from atom_backend.tools.bench.inputs import RandomPool
-from atom_backend.tools.bench.runner import OPS, select
+from atom_backend.tools.bench.random_cases import DRAWS
+from atom_backend.tools.bench.runner import OPS, CannotRun, select
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,29 @@ def test_selection():
     filtered = select(["decode", "ragged", "merge"], [], "bf16 h16")
     assert {op: len(names) for op, names in filtered.items()} == {"decode": 14, "ragged": 20}
     assert select(["merge"], [" t5  h3 d64"], "") == {"merge": ["t5 h3 d64"]}
+
+
+def test_a_seed_draws_forty_valid_shapes():
+    draws = [select([], [], "", seed) for seed in (0, *range(30))]
+    assert draws[0] == draws[1] != draws[2]
+    assert all(sum(map(len, each.values())) == 40 and each.keys() == DRAWS.keys() for each in draws)
+    assert [len(names) for names in select(["merge", "topk"], [], "", 0).values()] == [20, 20]
+    with pytest.raises(CannotRun, match="only these operations: decode"):
+        select(["invariant"], [], "", 0)
+
+
+@pytest.mark.parametrize(("tokens", "context"), [(1024, 1), (9, 4)])
+@pytest.mark.parametrize("ratio", [0, 4, 128])
+def test_a_v4_layer_picks_its_window_and_distinct_compressed_keys(tokens, context, ratio):
+    case = OPS["v4_layers"].parse(f"h8 q{tokens} kv{context}k {f'ratio{ratio}' if ratio else 'window'}")
+    inputs = case.build(RandomPool(torch.device("cpu")), 1)
+    for token in 0, 5, tokens - 1:
+        seen, slot = case.context - tokens + token + 1, case.slots - tokens + token
+        window, *extra = (each[0, token][each[0, token] >= 0].tolist() for each in inputs.indices)
+        assert window == list(range(slot + 1 - min(seen, 128), slot + 1))
+        if ratio:
+            assert len(set(extra[0]) & set(range(seen // ratio))) == len(extra[0]) == min(seen // ratio, 512)
+            assert window[0] >= case.context // ratio
 
 
 def test_lengths_and_page_sizes_come_from_the_name():

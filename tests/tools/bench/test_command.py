@@ -38,6 +38,7 @@ def merge_contenders(monkeypatch):
         ("prefill", "h2 2x q20 kv50 causal=True"),
         ("prefill_parts", "h2 2x q20 kv50 causal=True"),
         ("prefill", "h2 1x q50 kv20 causal=False"),
+        ("v4_layers", "h8 q3 kv1k ratio128"),
         ("merge", "t9 h4 d128"),
         ("training", "h2 d64 1x20"),
         ("topk", "3x700 k512 zeros"),
@@ -51,7 +52,7 @@ def test_small_cases_are_checked_timed_and_stored(command, graphs, tmp_path, op,
     (line,) = read_lines(tmp_path / "rows.jsonl")
     assert (line["op"], line["case"], line["format"]) == (op, case, "atom-bench/1")
     assert line[OURS] == 10 and line["gpu"] and line["versions"]["torch"]
-    assert ("plan_us" in line) == (op not in ("prefill", "prefill_parts", "merge", "topk", "training"))
+    assert ("plan_us" in line) == (op not in ("prefill", "prefill_parts", "v4_layers", "merge", "topk", "training"))
 
 
 def test_host_time_is_the_time_that_a_call_keeps_the_host(command, graphs, merge_contenders, monkeypatch, tmp_path):

@@ -1,0 +1,87 @@
+"""Shapes drawn from a seed, which show whether the kernels are fast only where they were tuned."""
+
+import random
+from collections.abc import Callable, Sequence
+
+RANDOM_CASES = 40
+
+
+def _size(draw: random.Random, least: int, most: int) -> int:
+    """Each doubling is as likely as the next."""
+    return round(least * float((most / least) ** draw.random()))
+
+
+def _heads(draw: random.Random) -> int:
+    return draw.choice((8, 16, 16, 32, 64, 128))
+
+
+def _decode(draw: random.Random) -> str:
+    cache, requests = draw.choice(("bf16", "fp8")), _size(draw, 1, 256)
+    length = _size(draw, 256, min(2**17, 2**20 // requests))
+    return f"{cache} h{_heads(draw)} q{draw.randint(1, 4)} {requests}x{length}"
+
+
+def _ragged(draw: random.Random) -> str:
+    return f"bf16 h{_heads(draw)} q{draw.randint(1, 4)} seed{draw.randrange(100, 10**6)}"
+
+
+def _extend(draw: random.Random) -> str:
+    tokens = _size(draw, 8, 1024)
+    return f"bf16 h16 q{tokens} {_size(draw, 1, min(16, 2048 // tokens))}x{tokens + _size(draw, 512, 16384)}"
+
+
+def _prefill(draw: random.Random) -> str:
+    heads, causal = _heads(draw), draw.random() < 0.5
+    most_tokens = min(8192, 2**18 // heads)
+    tokens = _size(draw, 128, most_tokens)
+    requests = _size(draw, 1, min(16, most_tokens // tokens))
+    keys = tokens if causal else _size(draw, 128, 2**20 // (heads * requests))
+    return f"h{heads} {requests}x q{tokens} kv{keys} causal={causal}"
+
+
+def _merge(draw: random.Random) -> str:
+    return f"t{_size(draw, 16, 8192)} h{_heads(draw)} d128"
+
+
+def _topk(draw: random.Random) -> str:
+    rows = _size(draw, 1, 1024)
+    return f"{rows}x{_size(draw, 4096, min(2**18, 2**25 // rows))} k{draw.choice((512, 2048))}"
+
+
+def _sparse(draw: random.Random, tokens: str) -> str:
+    cache, picks = draw.choice((("v4 fp8", 640), ("v3.2 fp8", 2048), ("v3.2 bf16", 2048)))
+    return f"{cache} h{_heads(draw)} {tokens} k{picks}"
+
+
+def _v4_layer(draw: random.Random) -> str:
+    layer = draw.choice(("window", "ratio128", "ratio4"))
+    return f"h{_heads(draw)} q{_size(draw, 256, 4096)} kv{_size(draw, 4, 128)}k {layer}"
+
+
+def _training(draw: random.Random) -> str:
+    return f"h16 d{draw.choice((64, 128))} {_size(draw, 1, 4)}x{_size(draw, 512, 4096)}"
+
+
+DRAWS: dict[str, Callable[[random.Random], str]] = {
+    "decode": _decode,
+    "prefill": _prefill,
+    "sparse_decode": lambda draw: _sparse(draw, f"b{_size(draw, 1, 256)}"),
+    "sparse_prefill": lambda draw: _sparse(draw, f"q{_size(draw, 256, 4096)} kv{_size(draw, 4, 128)}k"),
+    "topk": _topk,
+    "ragged": _ragged,
+    "extend": _extend,
+    "prefill_parts": _prefill,
+    "merge": _merge,
+    "v4_layers": _v4_layer,
+    "training": _training,
+}
+
+
+def random_cases(op_names: Sequence[str], seed: int) -> dict[str, list[str]]:
+    """Their names by operation. The operations take turns."""
+    draw = random.Random(seed)
+    cases: dict[str, list[str]] = {}
+    for number in range(RANDOM_CASES):
+        op_name = op_names[number % len(op_names)]
+        cases.setdefault(op_name, []).append(DRAWS[op_name](draw))
+    return cases
