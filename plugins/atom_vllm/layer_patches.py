@@ -35,10 +35,9 @@ def _keep_kimis_context_in_parts() -> None:
     def wrap(stock: Any) -> Any:
         def keys(k_nope: torch.Tensor, k_pe: torch.Tensor) -> Any:
             # The function is not told its layer, so every layer of the running model must have our prefill.
-            prefills = (getattr(each, "prefill", None) for each in get_forward_context().attn_metadata.values())
-            if all(
-                isinstance(each.prefill_backend, AtomPrefill) for each in prefills if hasattr(each, "prefill_backend")
-            ):
+            layers = get_forward_context().attn_metadata.values()
+            prefills = [each.prefill for each in layers if hasattr(getattr(each, "prefill", None), "prefill_backend")]
+            if all(isinstance(each.prefill_backend, AtomPrefill) for each in prefills):
                 return k_nope, k_pe.view(len(k_pe), 1, k_pe.shape[-1])
             return stock(k_nope, k_pe)
 

@@ -37,9 +37,9 @@ def sparse(heads, dtype, kv_dtype, kv_format="plain", aligned=True):
     atom_backend.sparse_mla(q, cache, INTS.new_zeros(1, 512), scale=1.0, kv_format=kv_format)
 
 
-def prefill(qk_dim, v_dim, dtype, aligned=True):
+def prefill(qk_dim, v_dim, dtype, aligned=True, rope_dim=0):
     q, v = rows(1, 1, qk_dim, dtype=dtype, aligned=aligned), rows(1, 1, v_dim, dtype=dtype)
-    atom_backend.mla_prefill(q, q, v, INTS, INTS, scale=1.0)
+    atom_backend.mla_prefill(q, q.split([qk_dim - rope_dim, rope_dim], dim=2), v, INTS, INTS, scale=1.0)
 
 
 def backward(qk_dim, v_dim, dtype):
@@ -75,6 +75,8 @@ def configurations(fp8):
         for qk_dim, v_dim in (64, 64), (128, 128), (192, 128), (256, 256):
             calls[f"{name} d{qk_dim}/{v_dim}"] = partial(attend, qk_dim, v_dim, BF16)
         calls[f"{name} fp32"] = partial(attend, 256, 256, FP32)
+    for qk_dim, v_dim in (128, 128), (256, 256):
+        calls[f"prefill d{qk_dim}/{v_dim} in parts"] = partial(prefill, qk_dim, v_dim, BF16, rope_dim=64)
     calls["prefill unaligned"] = partial(prefill, 192, 128, BF16, aligned=False)
     calls |= {"merge bf16": partial(merge, 512, BF16), "merge fp8": partial(merge, 128, fp8)}
     return calls | {"top-k fp32": partial(topk, FP32), "top-k bf16": partial(topk, BF16)}
