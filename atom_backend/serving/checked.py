@@ -21,11 +21,13 @@ ON_GPU: dict[tuple[str, Family], set[str]] = {
 # What tests/plugins runs through the engine's own layers on the CPU.
 ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V3): {"float16", "context", "lora", "sinks"},
-    ("vLLM", KIMI_LINEAR): {"default"},
+    ("vLLM", KIMI_LINEAR): {"default", "fp8"},
+    ("vLLM", GLM_5): {"dspark", "ngram"},
+    ("vLLM", DEEPSEEK_V4): {"dspark"},
     ("vLLM", DEEPSEEK_V32): {"tensor", "context"},
-    ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},
-    ("SGLang", DEEPSEEK_V4): {"kernel flags"},
-    ("SGLang", DEEPSEEK_V32): {"dp", "kernel flags"},
+    ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks", "dspark"},
+    ("SGLang", DEEPSEEK_V4): {"kernel flags", "dspark"},
+    ("SGLang", DEEPSEEK_V32): {"dp", "kernel flags", "dspark"},
 }
 
 _Facts = dict[str, Any]

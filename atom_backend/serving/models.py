@@ -90,10 +90,23 @@ _RANDOM_V4 = {
     "scoring_func": "sqrtsoftplus",
     "rope_scaling": _YARN,
 }
+_HEADS_64 = {"num_attention_heads": 64, "o_groups": 8}
+_DSPARK = {  # in place of the MTP layer
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 2,
+    "dspark_target_layer_ids": [2, 3],
+    "dspark_markov_rank": 256,
+    "n_mtp_layers": 2,  # the draft's stages, which SGLang counts by its target layers
+    "num_hidden_layers": 4,  # the fewest that SGLang takes
+    "compress_ratios": [0, 4, 128, 0, 0, 0],
+}
 DEEPSEEK_V4 = Family(
     "DeepSeek V4",
     "deepseek_v4",
-    ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DeepseekV4ForCausalLMNextN"),
+    (
+        *("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DeepseekV4ForCausalLMNextN"),
+        *("DSparkDraftModel", "DeepseekV4ForCausalLMDSpark"),
+    ),
     SparseAttention(
         "deepseek_v4",
         packed_format="deepseek_v4",
@@ -105,7 +118,12 @@ DEEPSEEK_V4 = Family(
     ),
     lookalikes=("deepseek_v41",),
     # SGLang pads heads to the 64 that its stock kernels need only under tensor parallelism.
-    random_models={"v4": _RANDOM_V4, "v4-h64": _RANDOM_V4 | {"num_attention_heads": 64, "o_groups": 8}},
+    random_models={
+        "v4": _RANDOM_V4,
+        "v4-h64": _RANDOM_V4 | _HEADS_64,
+        "v4-dspark": _RANDOM_V4 | _DSPARK,
+        "v4-h64-dspark": _RANDOM_V4 | _HEADS_64 | _DSPARK,
+    },
 )
 
 FAMILIES = (DEEPSEEK_V3, KIMI_LINEAR, DEEPSEEK_V32, GLM_5, DEEPSEEK_V4)

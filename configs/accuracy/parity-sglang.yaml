@@ -123,3 +123,9 @@ cases:
     model: random:v4-h64
     args: [*v4, *eagle]
     parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}
+
+  - <<: *sparse_case
+    name: sglang-v4-dspark
+    model: random:v4-h64-dspark
+    args: [*v4, --speculative-algorithm DSPARK]
+    parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}

@@ -70,6 +70,14 @@ cases:
     args: [*quick, --attention-config, '{"mla_prefill_backend": "FLASH_ATTN"}']
     parity: {only_our_kernels: false}
 
+  - <<: *v3
+    name: vllm-kimi-fp8
+    model: random:kimi
+    env: {VLLM_USE_FLASHINFER_SAMPLER: 0, VLLM_KIMI_K3_GEMM_AR: 0}  # one rank has no use for that CuTe kernel
+    args: [*quick, --kv-cache-dtype fp8 --enable-prefix-caching --kernel-config, '{"enable_jit_warmup": false}']
+    # Before Blackwell, stock has no prefill for Kimi over an fp8 cache. It serves the same weights as DeepSeek V3.
+    parity: {stock_args: [*quick, --kv-cache-dtype fp8, "--hf-config-path {model}/as-v3"]}
+
   - <<: *vllm
     name: vllm-v32
     level: pr
@@ -134,4 +142,11 @@ cases:
     model: random:v4
     threshold: 2
     args: [*v4, *mtp]
+    parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}
+
+  - <<: *vllm
+    name: vllm-v4-dspark
+    model: random:v4-dspark
+    threshold: 2
+    args: [*v4, --speculative-config, '{"method": "dspark", "num_speculative_tokens": 5}']
     parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}

@@ -18,6 +18,7 @@ _SPARSE_KERNEL_FIELDS = {
     "dsv4_attn_backend": "auto",
     "dsv4_prefill_backend": "auto",
 }
+_BLOCK_DRAFTS = ("DFLASH", "DSPARK")
 
 
 def has_sinks(attn: Any) -> bool:
@@ -59,6 +60,22 @@ def is_named(server_args: Any) -> bool:
     return NAME in (*_chosen(server_args), server_args.speculative_draft_attention_backend)
 
 
+def _method(args: Any) -> str | None:
+    return str(args.speculative_algorithm).upper() if args.speculative_algorithm else None
+
+
+def _is_sparse(model: Any) -> bool:
+    return any(SGLANG.find(f"{_MODEL_CONFIG}:is_deepseek_{kind}")(model.hf_config) for kind in ("dsa", "v4"))
+
+
+def _draft_backend(args: Any, draft: Any) -> str | None:
+    """None for the target's. A block draft runs only on SGLang's own backends, unless it has the target's layers."""
+    named: str | None = args.speculative_draft_attention_backend
+    if _method(args) in _BLOCK_DRAFTS and not _is_sparse(draft):
+        return "SGLang's choice" if named in (None, NAME) else named
+    return named
+
+
 def describe(server_args: Any, model: Any) -> ServingConfig:
     """As much as is known before any layer is built."""
     args = _resolved(server_args)
@@ -66,15 +83,16 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
     flags = {_flag_of(field.name): getattr(args, field.name) for field in fields}
     flags["--cuda-graph-backend-prefill"] = args.cuda_graph_config.prefill.backend  # however it was given
     flags["SGLANG_USE_AITER"] = SGLANG.find("sglang.srt.environ:envs").SGLANG_USE_AITER.get()
+    flags["SGLANG_RAGGED_VERIFY_MODE"] = SGLANG.find("sglang.srt.environ:envs").SGLANG_RAGGED_VERIFY_MODE.get()
     prefill, decode = _chosen(args)
-    if model.is_draft_model and args.speculative_draft_attention_backend:
-        prefill = decode = args.speculative_draft_attention_backend
+    if model.is_draft_model and (own := _draft_backend(args, model)):
+        prefill = decode = own
     serving = ServingConfig(
         "SGLang",
         model=model.hf_config.architectures[0],
         model_type=model.hf_text_config.model_type,
         has_mla=model.attention_arch.name == "MLA",
-        sparse=any(SGLANG.find(f"{_MODEL_CONFIG}:is_deepseek_{kind}")(model.hf_config) for kind in ("dsa", "v4")),
+        sparse=_is_sparse(model),
         sliding_window=model.is_hybrid_swa,
         dtype=model.dtype,
         cache=args.kv_cache_dtype,
@@ -82,17 +100,32 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
         our_decode=decode == NAME,
         other_backend=next((name for name in (prefill, decode) if name != NAME), None),
         is_draft=model.is_draft_model,
-        speculative_method=args.speculative_algorithm and args.speculative_algorithm.upper(),
+        speculative_method=_method(args),
         context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,
         batch_invariant=bool(flags.get("--enable-deterministic-inference")),
         host_cache=bool(flags.get("--enable-hisparse")),
         flags=flags,
     )
+    if model.is_draft_model and (cache := flags.get("--speculative-draft-kv-cache-dtype")):
+        serving = dataclasses.replace(serving, cache=cache)
     if serving.sparse:
-        return _as_sparse(serving, server_args)
+        serving = _as_sparse(serving, server_args)
+        return _with_head_sizes(serving, model) if serving.sparse_attention and serving.has_expanded_form else serving
     if serving.has_mla:
-        return dataclasses.replace(serving, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
+        sinks = bool(getattr(model.hf_text_config, "learnable_sink", False))
+        return _with_head_sizes(dataclasses.replace(serving, sinks=sinks), model)
     return serving
+
+
+def _with_head_sizes(serving: ServingConfig, model: Any) -> ServingConfig:
+    nope = getattr(model.hf_text_config, "qk_nope_head_dim", serving.qk_dim - serving.rope_dim)
+    return dataclasses.replace(
+        serving,
+        kv_lora_rank=model.kv_lora_rank,
+        rope_dim=model.qk_rope_head_dim,
+        qk_dim=nope + model.qk_rope_head_dim,
+        v_dim=getattr(model.hf_text_config, "v_head_dim", serving.v_dim),
+    )
 
 
 def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
@@ -133,10 +166,12 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
                 speculative_method=target.speculative_method,
                 context_parallel=target.context_parallel,
                 batch_invariant=target.batch_invariant,
-                flags=target.flags,
+                flags={**target.flags, "SGLANG_RAGGED_VERIFY_MODE": None},  # which only the target's backend meets
             )
         )
     adjust(server_args)
+    if NAME in _chosen(server_args):
+        _place_block_draft(server_args)
 
 
 def check_after(server_args: Any, adjust: Callable[[Any], None]) -> None:
@@ -166,18 +201,37 @@ def draft_model(server_args: Any) -> Any:
     )
 
 
-def _place_draft(server_args: Any) -> None:
-    """A draft inherits the target's backend. One without MLA gets the default, which it would inherit without atom."""
+def _default_backend(server_args: Any, model: Any, *, has_mla: bool) -> str:
+    default = SGLANG.require(f"{_OVERRIDES}:get_default_attn_backend", ["use_mla_backend", "model_config"])
+    return str(default(server_args, use_mla_backend=has_mla, model_config=model))
+
+
+def _place_block_draft(server_args: Any) -> None:
+    """Without atom it would take a dense target's default backend. It never takes a sparse target's."""
     args, target = _resolved(server_args), target_model(server_args)
-    is_own_model = args.speculative_draft_model_path not in (None, args.model_path)
-    if not is_own_model or args.speculative_algorithm not in ("EAGLE", "EAGLE3", "STANDALONE"):
+    inherits = _method(args) in _BLOCK_DRAFTS and args.speculative_draft_attention_backend is None
+    if inherits and _chosen(args)[0] == NAME and not _is_sparse(target):
+        _declare(server_args, speculative_draft_attention_backend=_default_backend(server_args, target, has_mla=True))
+
+
+def _place_draft(server_args: Any) -> None:
+    """Checks a draft on atom before the target loads. One without MLA that would inherit atom gets SGLang's default."""
+    args, target = _resolved(server_args), target_model(server_args)
+    if _method(args) in (None, "NGRAM"):
         return
-    if args.speculative_draft_attention_backend not in (None, NAME):
-        return
-    draft = describe(server_args, draft_model(server_args))
-    if draft.has_mla or args.speculative_draft_attention_backend or describe(server_args, target).sparse:
+    named, model = server_args.speculative_draft_attention_backend == NAME, draft_model(server_args)
+    draft = describe(server_args, model)
+    if not (draft.our_prefill or draft.our_decode):
+        if named:
+            SUPPORT.check(ServingConfig("SGLang", model=draft.model, flags={"block draft on atom": True}))
+    elif draft.has_mla or named:
         SUPPORT.check(draft)
+    elif _is_sparse(target):  # whose backend the draft could not inherit without atom either
+        _declare(server_args, speculative_draft_attention_backend=_default_backend(server_args, model, has_mla=False))
     else:
-        default = SGLANG.require(f"{_OVERRIDES}:get_default_attn_backend", ["use_mla_backend", "model_config"])
-        backend = default(server_args, use_mla_backend=True, model_config=target)
-        _declare(server_args, speculative_draft_attention_backend=backend)
+        _declare(server_args, speculative_draft_attention_backend=_default_backend(server_args, target, has_mla=True))
+
+
+def asks_for_dspark_on_atom(server_args: Any) -> bool:
+    args = _resolved(server_args)
+    return _method(args) == "DSPARK" and (args.speculative_draft_attention_backend or _chosen(args)[0]) == NAME

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -71,15 +70,6 @@ def _examine_model(server_args: Any, model: Any, findings: Findings) -> None:
         whose = f"the draft, {serving.model}" if serving.is_draft else "the target model"
         findings.left_to_engine.append(f"the attention of {whose}")
         return
-    if serving.has_mla and (serving.sparse_attention or not serving.sparse) and serving.has_expanded_form:
-        serving = replace(
-            serving,
-            kv_lora_rank=model.kv_lora_rank,
-            rope_dim=model.qk_rope_head_dim,
-            qk_dim=text.qk_nope_head_dim + model.qk_rope_head_dim,
-            v_dim=text.v_head_dim,
-            sinks=not serving.sparse and bool(getattr(text, "learnable_sink", False)),
-        )
     SUPPORT.check(serving)
     ranks = serving.flags["--tp-size"] // _attention_groups(serving.flags)
     picks = getattr(text, "index_topk", 0) if serving.sparse else 0
@@ -99,7 +89,7 @@ def _draft_feature(algorithm: str | None, target: Any, draft: Any) -> str:
             return "mtp"
         if draft.hf_text_config.model_type == target.hf_text_config.model_type:
             return "mtp" if draft.hf_config.architectures[0].endswith("NextN") else "draft"
-    return f"{algorithm} drafts"
+    return "dspark" if algorithm in ("DFLASH", "DSPARK") else f"{algorithm} drafts"
 
 
 if __name__ == "__main__":

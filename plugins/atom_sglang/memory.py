@@ -22,8 +22,11 @@ def reserve_after_loading() -> None:
 
     def wrap(stock: Any) -> Any:
         def initialize(self: Any) -> None:
+            backends = [self.draft_attention_backend] if self.draft_attention_backend else attention_backends()
+            if NAME in backends:
+                startup.check_platform(self)
             stock(self)
-            if NAME in ([self.draft_attention_backend] if self.draft_attention_backend else attention_backends()):
+            if NAME in backends:
                 _reserve(self)
 
         return initialize

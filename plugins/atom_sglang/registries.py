@@ -42,6 +42,23 @@ def _prepare_scheduler(context: Any, server_args: Any, *args: Any, **kwargs: Any
         from atom_sglang import memory
 
         memory.reserve_after_loading()
+        if config.asks_for_dspark_on_atom(server_args):
+            _give_dspark_our_name()
+
+
+@functools.cache
+def _give_dspark_our_name() -> None:
+    """Its worker names SGLang's own backend for a draft with V4's layers, whatever the user chose."""
+
+    def wrap(stock: Any) -> Any:
+        def build(*args: Any, attention_backend_override: str | None, **kwargs: Any) -> Any:
+            return stock(*args, attention_backend_override=attention_backend_override and NAME, **kwargs)
+
+        return build
+
+    worker = "sglang.srt.speculative.dspark_components.dspark_worker_v2"
+    SGLANG.require(f"{worker}:build_draft_tp_worker", ["attention_backend_override"])
+    contract.CONTRACT.patch(f"{worker}:build_draft_tp_worker", wrap, read_by=worker)
 
 
 def _create_backend(runner: Any) -> Any:

@@ -45,14 +45,6 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
     model, device = runner.model_config, runner.req_to_token_pool.req_to_token.device
     serving = config.describe(runner.server_args, model)
     serving = dataclasses.replace(serving, cache="auto" if kv_format == "plain" else "fp8_e4m3")
-    if serving.has_expanded_form:
-        serving = dataclasses.replace(
-            serving,
-            kv_lora_rank=model.kv_lora_rank,
-            rope_dim=model.qk_rope_head_dim,
-            qk_dim=model.qk_nope_head_dim + model.qk_rope_head_dim,
-            v_dim=model.v_head_dim,
-        )
     SUPPORT.admit(serving, processor_of(device))
 
     warm_up_sparse(device, heads=local_heads(runner), dtype=serving.dtype, kv_format=kv_format)

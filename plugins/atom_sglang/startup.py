@@ -9,6 +9,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.runtime.devices import processor_of
+from atom_backend.runtime.platforms import platform_name
 from atom_backend.serving import self_check
 from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.plans import DecodePlans, DecodeShape
@@ -39,11 +40,16 @@ def _expanded_layer(runner: Any) -> Any:
     return next((layer for layer in attention_layers(runner) if not is_absorbed(layer, runner.model_config)), None)
 
 
+def check_platform(runner: Any) -> None:
+    """Before the weights load. The launcher has no device, so it could not tell AMD's GPUs apart."""
+    if (processor := processor_of(device_of(runner))).backend != "interpreter":
+        serving = config.describe(runner.server_args, runner.model_config)
+        SUPPORT.check(dataclasses.replace(serving, platform=platform_name(processor)))
+
+
 def describe_loaded(runner: Any) -> ServingConfig:
     """Refuses a model that we cannot serve. Needs no cache."""
     serving = config.describe(runner.server_args, runner.model_config)
-    SUPPORT.check(serving)  # a draft model has not been seen before
-
     layers = attention_layers(runner)
     serving = dataclasses.replace(
         serving,

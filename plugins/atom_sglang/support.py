@@ -10,6 +10,7 @@ from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 from atom_sglang.names import NAME
 
 _WITHOUT_DRAFTS = f"drop the --speculative-* flags, or {DROP_ATOM}"
+_DRAFT_METHODS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "DFLASH", "DSPARK")
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
 
 
@@ -62,14 +63,9 @@ _REFUSALS = (
     ),
     # Sparse models
     Refusal(
-        lambda s: s.sparse and s.speculative_method not in (None, "EAGLE", "NEXTN"),
-        "atom does not serve sparse attention with {speculative_method} drafts",
-        f"{_WITHOUT_DRAFTS}; with an MTP layer in the checkpoint, --speculative-algorithm EAGLE is served",
-    ),
-    Refusal(
         lambda s: s.sparse and not (s.our_prefill and s.our_decode),
         "atom serves the prefill and the decode of {model} together, or neither",
-        _ATOM_FOR_BOTH,
+        f"{_ATOM_FOR_BOTH}, and use --attention-backend atom",
     ),
     Refusal(
         lambda s: s.sparse and s.flags.get("sparse kernel flag"),
@@ -109,12 +105,31 @@ _REFUSALS = (
     ),
     # Speculative decoding
     Refusal(
-        lambda s: not s.sparse and s.speculative_method not in (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"),
+        lambda s: s.speculative_method not in (None, "NGRAM", *_DRAFT_METHODS),
         "atom does not serve --speculative-algorithm {speculative_method}",
-        f"{_WITHOUT_DRAFTS}; with a draft for them, EAGLE, EAGLE3, NEXTN and STANDALONE are served",
+        f"{_WITHOUT_DRAFTS}; with a draft for them, {', '.join(_DRAFT_METHODS)} are served",
     ),
     Refusal(
-        lambda s: s.speculative_method and (s.flags.get("--speculative-eagle-topk") or 1) > 1,
+        lambda s: s.speculative_method == "NGRAM",
+        "atom does not serve --speculative-algorithm NGRAM, whose drafts are trees at any breadth",
+        _WITHOUT_DRAFTS,
+    ),
+    Refusal(
+        lambda s: s.flags.get("block draft on atom"),
+        "SGLang runs the block draft {model} only on its own backends, not on atom",
+        "drop --speculative-draft-attention-backend",
+    ),
+    Refusal(
+        lambda s: (
+            s.speculative_method in ("DFLASH", "DSPARK")
+            and s.flags.get("SGLANG_RAGGED_VERIFY_MODE") == "compact"
+            and not (s.sparse_attention and s.sparse_attention.window)
+        ),
+        "atom verifies drafts of unequal lengths only in DeepSeek V4's layers",
+        "set SGLANG_RAGGED_VERIFY_MODE=static",
+    ),
+    Refusal(
+        lambda s: s.speculative_method not in (None, "NGRAM") and (s.flags.get("--speculative-eagle-topk") or 1) > 1,
         "atom does not serve tree drafts",
         "use --speculative-eagle-topk 1",
     ),

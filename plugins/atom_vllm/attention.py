@@ -31,7 +31,7 @@ _LONGEST_ABSORBED_FP8 = 32
 
 class AtomAttention(MLACommonImpl):
     OWN_NAMES = (
-        *("sinks", "adapters", "decode_shape", "lanes", "_fp8_cache", "_expansion_bytes", "_temporary_bytes"),
+        *("sinks", "adapters", "decode_shape", "lanes", "fp8_cache", "_expansion_bytes", "_temporary_bytes"),
         *("use_adapters_of", "reserve_all_temporaries", "_longest_absorbed_query", "_peak_bytes", "_gather", "_expand"),
     )
     READ_BY: ClassVar[dict[str, str]] = {"supports_quant_query_input": MLACommonImpl.__module__}
@@ -52,11 +52,11 @@ class AtomAttention(MLACommonImpl):
             our_prefill=names.is_atom(config.attention_config.mla_prefill_backend),
         )
         self.sinks = sinks
-        self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
+        self.fp8_cache = self.kv_cache_dtype.startswith("fp8")
         dtype, gpu = config.model_config.dtype, device.worker_device(config)
         self.supports_quant_query_input = (
             FP8_QUERIES.get()
-            and self._fp8_cache
+            and self.fp8_cache
             and dtype == torch.bfloat16  # which fp8 queries give as output
             and hopper_tier_allowed(processor_of(gpu))
         )
@@ -68,7 +68,7 @@ class AtomAttention(MLACommonImpl):
             kv_lora_rank=self.kv_lora_rank,
             rope_dim=self.qk_rope_head_dim,
             dtype=dtype,
-            kv_dtype=current_platform.fp8_dtype() if self._fp8_cache else dtype,
+            kv_dtype=current_platform.fp8_dtype() if self.fp8_cache else dtype,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             device=gpu,
             fp8_queries=self.supports_quant_query_input,
@@ -87,7 +87,7 @@ class AtomAttention(MLACommonImpl):
     def _longest_absorbed_query(self, config: Any) -> int:
         if self.dcp_world_size > 1:
             return 1  # a rank's share of the keys does not tell which of them each of several tokens may see
-        longest: int = _LONGEST_ABSORBED_FP8 if self._fp8_cache else _LONGEST_ABSORBED
+        longest: int = _LONGEST_ABSORBED_FP8 if self.fp8_cache else _LONGEST_ABSORBED
         # A prompt's chunks depend on the rest of the batch, so batch invariance needs one kernel for every length.
         # vLLM's own expanded form leaves out an adapter on `kv_b_proj`.
         loses_adapters = config.lora_config and not names.is_atom(config.attention_config.mla_prefill_backend)
@@ -132,7 +132,7 @@ class AtomAttention(MLACommonImpl):
             causal=attn_metadata.causal,
             sink=self.sinks,
             q_scale=layer._q_scale if self.supports_quant_query_input else None,
-            kv_scale=layer._k_scale if self._fp8_cache else None,
+            kv_scale=layer._k_scale if self.fp8_cache else None,
             fp8_arithmetic=self.supports_quant_query_input,
             plan=decode.plan,
             return_lse=self.need_to_return_lse_for_decode,

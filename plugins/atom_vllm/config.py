@@ -10,8 +10,10 @@ from atom_backend.runtime.devices import processor_of
 from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.models import SparseAttention
 from atom_vllm.device import worker_device
-from atom_vllm.names import is_atom
+from atom_vllm.names import is_atom, is_chosen
 from atom_vllm.support import SUPPORT
+
+_OWN_DSPARK = ("deepseek_v4", "deepseek_v41")  # whose DSpark drafts share the target's layers and backend
 
 
 def _is_sparse(text_config: Any) -> bool:
@@ -23,6 +25,47 @@ def _is_sparse(text_config: Any) -> bool:
 def check_model(vllm_config: Any, model: Any) -> None:
     """Refuse what vLLM's own validation would not see, such as models that never ask it for a backend."""
     SUPPORT.check(_describe_model(vllm_config, model))
+
+
+def our_draft(vllm_config: Any) -> Any:
+    """The config of the draft model, if its layers will ask for atom."""
+    speculative = vllm_config.speculative_config
+    draft = getattr(speculative, "draft_model_config", None)
+    if draft is None or draft is vllm_config.model_config:  # n-gram drafts have no model
+        return None
+    # An EAGLE3 draft builds MLA layers even where vLLM does not count its model type as MLA.
+    if not (draft.use_mla or getattr(draft.hf_text_config, "kv_lora_rank", None)):
+        return None
+    if speculative.attention_backend is not None:
+        return draft if is_atom(speculative.attention_backend) else None
+    chooses_anew = speculative.method in ("dflash", "dspark") and draft.hf_config.model_type not in _OWN_DSPARK
+    return draft if is_chosen(vllm_config.attention_config) and not chooses_anew else None
+
+
+def check_draft(vllm_config: Any, draft: Any) -> None:
+    """Asks what the draft's layers will. They are built only once the target's weights have loaded."""
+    speculative, text = vllm_config.speculative_config, draft.hf_text_config
+    serving = _describe_model(vllm_config, draft)
+    if not serving.sparse:
+        has_windows = "sliding_attention" in (getattr(text, "layer_types", None) or ())
+        for_windows = vllm_config.attention_config.backend_per_kind.get("sliding_window_mla")
+        serving = replace(
+            serving,
+            has_mla=True,
+            sliding_window=has_windows and (for_windows is None or is_atom(for_windows)),
+            sinks=bool(getattr(text, "learnable_sink", False)),
+            kv_lora_rank=text.kv_lora_rank,
+            rope_dim=text.qk_rope_head_dim,
+            qk_dim=text.qk_nope_head_dim + text.qk_rope_head_dim,
+            v_dim=text.v_head_dim,
+            dtype=vllm_config.model_config.dtype,
+            speculative_method=speculative.method,
+            context_parallel=vllm_config.parallel_config.decode_context_parallel_size > 1,
+        )
+    elif _is_sparse(vllm_config.model_config.hf_text_config):  # its layers are the target's
+        serving = _describe_model(vllm_config, vllm_config.model_config)
+    cache = speculative.kv_cache_dtype or vllm_config.cache_config.cache_dtype
+    SUPPORT.check(replace(serving, is_draft=True, cache=cache))
 
 
 def sparse_attention(vllm_config: Any) -> SparseAttention | None:

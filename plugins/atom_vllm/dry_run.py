@@ -49,7 +49,7 @@ def _configure(model: str, flags: Sequence[str]) -> Any:
 
 
 def _examine(vllm_config: Any, findings: Findings) -> None:
-    from atom_vllm import contract, names
+    from atom_vllm import config, contract, names
 
     contract.check_all()
     speculative, attention = vllm_config.speculative_config, vllm_config.attention_config
@@ -59,11 +59,7 @@ def _examine(vllm_config: Any, findings: Findings) -> None:
         findings.left_to_engine.append("the target model's attention")
     draft = getattr(speculative, "draft_model_config", None)
     if draft is not None and draft is not vllm_config.model_config:  # n-gram drafts have no model
-        chooses_anew = speculative.method in ("dflash", "dspark") and draft.hf_config.model_type != "deepseek_v4"
-        inherits = speculative.attention_backend is None and not chooses_anew
-        # An EAGLE3 draft builds MLA layers even where vLLM does not count its model type as MLA.
-        has_mla = draft.use_mla or getattr(draft.hf_text_config, "kv_lora_rank", None)
-        if has_mla and (names.is_chosen(attention) if inherits else names.is_atom(speculative.attention_backend)):
+        if config.our_draft(vllm_config):
             _examine_model(vllm_config, draft, findings)
         else:
             findings.left_to_engine.append(f"the attention of the draft, {draft.architecture}")

@@ -6,14 +6,14 @@ from typing import Any
 
 from vllm.forward_context import get_forward_context
 
+from atom_vllm import kimi
 from atom_vllm.contract import CONTRACT
 from atom_vllm.prefill import merge_attn_states
 
-_KIMI_LAYER = "vllm.models.kimi_k3.nvidia.mla"
-_MERGE_CALLERS = ("vllm.model_executor.layers.attention.mla_attention", _KIMI_LAYER)
+_MERGE_CALLERS = ("vllm.model_executor.layers.attention.mla_attention", kimi.LAYER_MODULE)
 # The methods that leave at once in vLLM's memory profile, without a call to the backend's `reserve_workspace`.
 _UNPROFILED = {
-    _KIMI_LAYER: "MultiHeadLatentAttention._attention",
+    kimi.LAYER_MODULE: "MultiHeadLatentAttention._attention",
     "vllm.models.deepseek_v32.attention": "DeepseekV32Attention._sparse_indexer_and_attn",
 }
 
@@ -23,6 +23,8 @@ def install() -> None:
         CONTRACT.replace(f"{module}:merge_attn_states", merge_attn_states, read_by=module)
     for module in sys.modules.keys() & _UNPROFILED:
         _profile_our_temporaries(module)
+    if kimi.LAYER_MODULE in sys.modules:
+        kimi.install()
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import logging
 from typing import Any
 
 from atom_backend.serving.models import DEEPSEEK_V32
-from atom_vllm import config, contract, names
+from atom_vllm import config, contract, names, pairs
 from atom_vllm.contract import CONTRACT, VLLM
 
 _SELECTOR = "vllm.v1.attention.selector"
@@ -40,6 +40,8 @@ def _checking_models(stock: Any) -> Any:
             config.check_model(vllm_config, vllm_config.model_config)
         if _draft_names_atom(vllm_config):
             config.check_model(vllm_config, vllm_config.speculative_config.draft_model_config)
+        if draft := config.our_draft(vllm_config):
+            config.check_draft(vllm_config, draft)
         return vllm_config
 
     return create_engine_config
@@ -68,10 +70,11 @@ def _by_kind_of_layer(stock: Any) -> Any:
             return select(None)
         if layer.use_sparse:  # a sparse layer that asks for a backend has V3.2's interface
             assert DEEPSEEK_V32.sparse
-            return CONTRACT.load_family(DEEPSEEK_V32.sparse.module).select_backend(select, layer.kv_cache_dtype)
-        backend = stock(*args, **kwargs)  # which imports our classes
-        CONTRACT.check_subclasses()
-        return backend
+            backend = CONTRACT.load_family(DEEPSEEK_V32.sparse.module).select_backend(select, layer.kv_cache_dtype)
+        else:
+            backend = stock(*args, **kwargs)  # which imports our classes
+            CONTRACT.check_subclasses()
+        return pairs.with_stock_blocks(backend, lambda: select(None)) if layer.use_kv_connector else backend
 
     return select_backend
 

@@ -1,5 +1,6 @@
 """Lets vLLM configure itself for a GPU that this process does not have. No server imports this."""
 
+import contextlib
 import os
 import sys
 import types
@@ -20,6 +21,9 @@ def install(processor: Processor) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM disables Triton for want of a driver
     for library in ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa3_C"):  # these link to libcuda
         sys.modules[library] = types.ModuleType(library)
+    # Its passes name compiled operators as they are imported. The selector reads only which model is being built.
+    compiler = sys.modules["vllm.compilation.backends"] = types.ModuleType("vllm.compilation.backends")
+    vars(compiler).update(model_tag="backbone", set_model_tag=contextlib.nullcontext)
     operators: Any = torch.ops
     operators._C.cutlass_scaled_mm_supports_fp8 = lambda capability: False
     operators._C.cutlass_scaled_mm_supports_block_fp8 = lambda capability: False

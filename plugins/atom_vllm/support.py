@@ -9,11 +9,6 @@ _NO_CONTEXT_PARALLELISM = "drop --decode-context-parallel-size and --prefill-con
 _REFUSALS = (
     # Sparse models
     Refusal(
-        lambda s: s.sparse and s.speculative_method not in (None, "mtp"),
-        "atom does not serve sparse attention with {speculative_method} drafts",
-        f"drop --speculative-config, or {DROP_ATOM}; with an MTP layer in the checkpoint, the method mtp is served",
-    ),
-    Refusal(
         lambda s: s.sparse and s.batch_invariant,
         "atom does not serve sparse attention in batch-invariant mode, which vLLM's indexer refuses",
         "unset VLLM_BATCH_INVARIANT",
@@ -30,9 +25,9 @@ _REFUSALS = (
         f"drop decode_backend from --additional-config, or {DROP_ATOM}",
     ),
     Refusal(
-        lambda s: s.model_type == KIMI_LINEAR.model_type and s.fp8_cache and s.our_prefill and not s.on_amd,
-        "over an fp8 cache Kimi's layer needs an fp8 prefill, which atom lacks",
-        "drop --kv-cache-dtype, or name one as mla_prefill_backend",
+        lambda s: s.model_type == KIMI_LINEAR.model_type and s.fp8_cache and s.context_parallel and not s.on_amd,
+        "over an fp8 cache, the ranks of Kimi's layer exchange fp8 queries, and atom's are not rounded",
+        "drop --kv-cache-dtype, or drop --decode-context-parallel-size",
     ),
     # Context parallelism
     Refusal(
@@ -62,8 +57,8 @@ _REFUSALS = (
     ),
     # Other ways to run a step
     Refusal(
-        lambda s: s.flags.get("enable_adaptive_verification"),
-        "atom does not serve adaptive verification, which changes the lengths of drafts on the device",
+        lambda s: not s.sparse and s.flags.get("enable_adaptive_verification"),
+        "in dense layers atom does not serve adaptive verification, which changes the lengths of drafts on the device",
         "drop enable_adaptive_verification from --speculative-config",
     ),
     Refusal(

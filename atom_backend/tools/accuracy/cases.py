@@ -11,7 +11,7 @@ from atom_backend.serving.models import FAMILIES
 from atom_backend.tools.accuracy.flags import split_words
 
 RANDOM = "random:"
-DENSE_MODELS = ("v3", "v3-tiny")
+DENSE_MODELS = ("v3", "v3-tiny", "kimi")
 RANDOM_MODELS = (*DENSE_MODELS, *(name for family in FAMILIES for name in family.random_models))
 SHARDED_PROMPT_TOKENS = 8192
 _OUR_FLAGS = ("--host", "--port", "--model", "--model-path", "--served-model-name", "--profiler-config")

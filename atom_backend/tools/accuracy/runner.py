@@ -155,5 +155,6 @@ class Runner:
         if case.random_model not in DENSE_MODELS:
             return stock.client.score
         from atom_backend.tools.accuracy.models.dense import Float32Judge
+        from atom_backend.tools.accuracy.models.kimi import AS_V3
 
-        return Float32Judge(Path(self._model(case)))
+        return Float32Judge(Path(self._model(case), AS_V3 if case.random_model == "kimi" else ""))

@@ -4,12 +4,9 @@ from typing import Any
 
 from atom_sglang import config
 from atom_sglang.contract import CONTRACT
-from atom_sglang.support import SUPPORT
 
 
 def module_for(runner: Any) -> Any:
     """The module with the model's `Backend` and `draft_backend`, or None for a dense model."""
     serving = config.describe(runner.server_args, runner.model_config)
-    if serving.sparse:
-        SUPPORT.check(serving)  # a draft model has not been seen before
     return CONTRACT.load_family(serving.sparse_attention.module) if serving.sparse_attention else None

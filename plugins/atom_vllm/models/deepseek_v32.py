@@ -13,7 +13,7 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
     SparseMLACommonMetadata,
     SparseMLACommonMetadataBuilder,
 )
-from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
+from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf, max_decode_query_len
 from vllm.v1.attention.backends.mla.indexer import _BUILD_PREFILL_CHUNK_METADATA_KERNEL, _PREPARE_UNIFORM_DECODE_KERNEL
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
@@ -140,6 +140,11 @@ class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
         warm_up_merges(vllm_config, device)
         self_check.check_v32(vllm_config, layer_names[0], kv_cache_spec)
 
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        """A graph sees only tokens and their picks, so it replays however the requests divide them."""
+        return int(max_decode_query_len(vllm_config))
+
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Captured in the draft model's graph. The other tensors are views of buffers that vLLM keeps up to date."""
         if tokens := metadata.num_decode_tokens:
@@ -176,6 +181,10 @@ class AtomSparseBackend(AtomBackend):
     @classmethod
     def supports_sink(cls) -> bool:
         return False
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return True
 
     @classmethod
     def supports_non_causal(cls) -> bool:

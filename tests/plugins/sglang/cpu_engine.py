@@ -16,6 +16,7 @@ from tests.plugins.sglang import without_gpu
 
 def _stand_in_for_the_gpu():
     without_gpu.install()
+    without_gpu.allow_block_drafts()
     interpreter.speed_up()
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
     from sglang.srt import batch_invariant_ops
@@ -34,6 +35,7 @@ def _stand_in_for_the_gpu():
     parallel_state._is_cpu = True  # collectives over Gloo
     tensor = torch.tensor
     torch.tensor = lambda *args, pin_memory=False, **kwargs: tensor(*args, **kwargs)
+    torch.Tensor.record_stream = lambda tensor, stream: None
     torch.cuda.synchronize = lambda device=None: None
     torch.set_num_threads(1)
     # After a fork torch rebuilds its thread pool on first use, without a lock; SGLang's loading threads would race.

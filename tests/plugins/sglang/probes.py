@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import hashlib
 import json
 import os
 import pkgutil
@@ -64,6 +65,17 @@ class Probes:
             "sglang.srt.model_executor.forward_batch_info.ForwardBatch.prepare_chunked_prefix_cache_info",
             lambda _, batch, *__: f"{batch.num_prefix_chunks} chunks",
         )
+
+    def watch_cache_writes(self):
+        """Counts, under their digest, the bytes that each prompt's step leaves in the first layer's cache."""
+
+        def digest(_, runner, batch, *__):
+            if not batch.forward_mode.is_extend():
+                return "other steps"
+            rows = runner.token_to_kv_pool.get_key_buffer(0).view(torch.uint8)[batch.out_cache_loc].cpu()
+            return f"cache {list(rows.shape)} {hashlib.sha256(rows.numpy().tobytes()).hexdigest()}"
+
+        self._watch("sglang.srt.model_executor.model_runner.ModelRunner.forward", digest)
 
     def our_modules(self):
         return sorted(name for name in sys.modules if name.startswith("atom_"))

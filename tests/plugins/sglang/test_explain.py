@@ -64,10 +64,10 @@ def test_a_draft_without_mla_is_left_to_sglang(explain, tmp_path):
     assert "the attention of the draft" in explain("v32", flags, **DENSE)["left_to_engine"][0]
 
 
-def test_a_sparse_models_draft_without_mla_is_refused_until_its_advice_is_followed(explain, tmp_path):
+def test_a_sparse_models_draft_without_mla_is_served_unless_it_names_atom(explain, tmp_path):
     flags = f"{CHAIN} --speculative-draft-model-path {write_config(tmp_path / 'draft', 'v32', **LLAMA)}"
-    advice = "--speculative-draft-attention-backend triton"
-    assert has_reasons(explain("v32", flags), f"use {advice}") and explain("v32", f"{flags} {advice}")["served"]
+    named = explain("v32", f"{flags} --speculative-draft-attention-backend atom")
+    assert has_reasons(named, "use --speculative-draft-attention-backend triton") and explain("v32", flags)["served"]
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,6 @@ def test_a_top_k_that_the_user_names_is_kept(launch, choice):
     [
         ("v4", "--decode-attention-backend atom", "the prefill and the decode of DeepseekV4ForCausalLM together"),
         ("v4", f"{ATOM} --enable-hisparse", "does not serve HiSparse"),
-        ("v4", f"{ATOM} --speculative-algorithm DSPARK", "with DSPARK drafts"),
         ("v32", f"{ATOM} {TILELANG} --kv-cache-dtype fp8_e4m3", "stores an fp8 cache without scales"),
         ("v32", f"{ATOM} --dtype float16", "atom serves sparse models in bfloat16"),
         ("v4", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),
@@ -111,7 +110,7 @@ def test_what_we_do_not_serve_is_refused_by_name(launch, name, flags, message):
 def test_the_advice_on_a_draft_method_needs_no_mtp_layer(launch):
     drafts = "--speculative-algorithm NGRAM --speculative-ngram-max-bfs-breadth 1"
     no_mtp = {"num_nextn_predict_layers": 0}
-    with pytest.raises(ValueError, match=rf"NGRAM drafts; drop the --speculative-\* flags, or drop {ATOM}"):
+    with pytest.raises(ValueError, match=rf"NGRAM, .*; drop the --speculative-\* flags, or drop {ATOM}"):
         launch("v32", f"{ATOM} {drafts}", **no_mtp)
     assert launch("v32", ATOM, **no_mtp)[1].our_decode
     assert launch("v32", drafts, **no_mtp)[0].speculative_algorithm == "NGRAM"

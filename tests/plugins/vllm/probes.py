@@ -1,5 +1,6 @@
 """A vLLM worker extension, through which the server tests look into a running worker and plant faults in it."""
 
+import hashlib
 from unittest import mock
 
 import torch
@@ -27,6 +28,24 @@ class Probes:
 
     def chunks_seen(self):
         return {"count": self.most_chunks_of_a_request}
+
+    def watch_cache_writes(self):
+        """Keeps a digest of the bytes that each step leaves in the first layer's cache. Needs --enforce-eager."""
+        from vllm.forward_context import get_forward_context
+
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        self.cache_writes = []
+
+        def digest(layer, *_):
+            slots, size = get_forward_context().slot_mapping[layer.layer_name], layer.kv_cache.shape[1]
+            slots = slots[slots >= 0]
+            rows = layer.kv_cache.view(torch.uint8)[slots // size, slots % size].cpu()
+            self.cache_writes.append(f"{list(rows.shape)} {hashlib.sha256(rows.numpy().tobytes()).hexdigest()}")
+
+        next(layer for layer in layers if hasattr(layer, "kv_b_proj")).register_forward_hook(digest)
+
+    def cache_writes_seen(self):
+        return {"digests": self.cache_writes}
 
     def start_kernel_trace(self):
         self.kernel_trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])

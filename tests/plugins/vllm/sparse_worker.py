@@ -1,5 +1,6 @@
 """Drives vLLM's own V3.2 and V4 layers, builders and cache writers. Only the indexers' scores are made up."""
 
+import dataclasses
 from itertools import accumulate
 from types import SimpleNamespace
 from unittest import mock
@@ -30,7 +31,7 @@ SMALL = {
 
 def sparse_config(folder, name, changes=None, **arguments):
     model = write_config(folder, name, **SMALL | (changes or {}))
-    defaults = {"dtype": "bfloat16", "block_size": 256 if name == "v4" else 64, "max_model_len": MAX_LENGTH}
+    defaults = {"dtype": "bfloat16", "block_size": 256 if name.startswith("v4") else 64, "max_model_len": MAX_LENGTH}
     return engine_config(model, **defaults | arguments)
 
 
@@ -67,7 +68,7 @@ class PagedCache:
         rows = rows or self.rows
         return self.table[request, positions // rows].long() * rows + positions % rows
 
-    def describe(self, spans):
+    def describe(self, spans, **changes):
         """The builder's metadata for a step that adds these positions to each request."""
         offsets = torch.tensor([0, *accumulate(map(len, spans.values()))], dtype=torch.int32)
         lengths = torch.tensor([span[-1] + 1 for span in spans.values()], dtype=torch.int32)
@@ -84,7 +85,7 @@ class PagedCache:
             slot_mapping=torch.cat([self.slots(*span, self.spec.block_size) for span in spans.items()]).to(DEVICE),
             positions=torch.cat(list(spans.values())).to(DEVICE),
         )
-        return self.builder.build(0, common)
+        return self.builder.build(0, dataclasses.replace(common, **changes))
 
 
 class _SparseWorker:
@@ -148,9 +149,9 @@ class V32Worker(_SparseWorker):
         self.cache.preload(self.keys / self.layer._k_scale_float, cached, stored_as)
 
     @torch.no_grad()
-    def step(self, batch):
+    def step(self, batch, **changes):
         layer, spans = self.layer, self.advance(batch)
-        positions, self.metadata = torch.cat(list(spans.values())), self.cache.describe(spans)
+        positions, self.metadata = torch.cat(list(spans.values())), self.cache.describe(spans, **changes)
         slots, picks = {layer.layer_name: self.metadata.slot_mapping}, []
         with (
             set_forward_context({layer.layer_name: self.metadata}, self.config, slot_mapping=slots),
@@ -208,21 +209,20 @@ class V4Worker(_SparseWorker):
         return spans
 
     @torch.no_grad()
-    def step(self, batch):
+    def step(self, batch, causal=True):
         layer, spans = self.layer, self.write(batch)
         positions, heads = torch.cat(list(spans.values())), layer.n_local_heads
         visible = (positions + 1) // layer.compress_ratio * (layer.compress_ratio > 1)
         picks = self.pick(visible) if layer.indexer else list(map(torch.arange, visible.tolist()))
         q = torch.randn(len(positions), layer.padded_heads, 512).to(DEVICE, torch.bfloat16)
         out = torch.full_like(q, torch.nan)
-        self.metadata = {owner.prefix: cache.describe(spans) for owner, cache in self.caches.items()}
+        self.metadata = {owner.prefix: cache.describe(spans, causal=causal) for owner, cache in self.caches.items()}
         with set_forward_context(self.metadata, self.config):
             layer.forward_mqa(q, None, positions.to(DEVICE), out)
         want = []
         for row, (request, position), picked in zip(q[:, :heads].cpu(), tokens_of(spans), picks, strict=True):
-            keys = torch.cat(
-                [self.keys[0, request, max(position - 127, 0) : position + 1], self.keys[1, request, picked]]
-            )
+            start, stop = (position - 127, position + 1) if causal else (spans[request][0] - 128, self.lengths[request])
+            keys = torch.cat([self.keys[0, request, max(start, 0) : stop], self.keys[1, request, picked]])
             logits = torch.cat([row.float() @ keys.T * 512**-0.5, layer.attn_sink[:heads, None].cpu()], -1)
             want.append(logits.softmax(-1)[:, :-1] @ keys)
         return worst_error(out[:, :heads], torch.stack(want))

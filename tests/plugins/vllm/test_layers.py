@@ -16,6 +16,7 @@ from atom_backend import DecodePlan
 from atom_backend.serving import scratch
 from atom_vllm import prefill
 from tests.helpers.common import new_builds
+from tests.helpers.selection import in_full
 from tests.plugins.vllm.worker import DEVICE, DTYPE, LAYER_NAME, STOCK_PREFILL, Worker, engine_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -100,6 +101,12 @@ def test_kimis_layer_gets_our_decode_prefill_and_merge(model, merges):
     serve_a_mixed_batch(worker)
     assert isinstance(worker.metadata.prefill.prefill_backend, prefill.AtomPrefill)
     assert len(merges) == 3
+
+
+@pytest.mark.parametrize("prefill_choice", [{}, in_full(STOCK_PREFILL)], ids=["our prefill", "stock prefill"])
+def test_kimis_layer_over_an_fp8_cache_keeps_its_queries_exact(model, prefill_choice):
+    config = engine_config(model, kv_cache_dtype="fp8", attention_config=prefill_choice)
+    serve_a_mixed_batch(KimiWorker(config, kv_scale=0.25))
 
 
 @pytest.mark.parametrize(

@@ -70,16 +70,13 @@ def test_a_model_without_mla_is_refused(model, monkeypatch):
         engine_config(model)
 
 
-def test_kimi_is_served_except_over_an_fp8_cache(tmp_path):
+def test_kimi_is_served_over_either_cache(tmp_path):
     layers = {"kda_layers": [1], "full_attn_layers": [2], "head_dim": 128, "num_heads": 4, "short_conv_kernel_size": 4}
     sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     kimi = {"architectures": ["KimiLinearForCausalLM"], "model_type": "kimi_linear", "linear_attn_config": layers}
     model = write_model(tmp_path, **kimi, **sizes)
     assert select(engine_config(model)) is AtomBackend
-    with pytest.raises(ValueError, match="Kimi's layer needs an fp8 prefill"):
-        engine_config(model, kv_cache_dtype="fp8")
-    config = engine_config(model, kv_cache_dtype="fp8", attention_config={"mla_prefill_backend": "TRTLLM_RAGGED"})
-    assert select(config, kv_cache_dtype="fp8") is AtomBackend
+    assert select(engine_config(model, kv_cache_dtype="fp8"), kv_cache_dtype="fp8") is AtomBackend
 
 
 def test_hy_v4_is_refused_only_if_a_layer_is_sparse(tmp_path):

@@ -101,7 +101,6 @@ V41 = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41"
         ("v4", {}, {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "with context parallelism"),
         ("v32", {}, {"prefill_context_parallel_size": 2}, "with prefill context parallelism"),
         ("v32", {}, HISPARSE, "does not serve HiSparse"),
-        ("v4", {}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "ngram drafts"),
     ],
 )
 def test_what_we_do_not_serve_is_refused_before_any_layer_is_built(tmp_path, name, changes, arguments, message):
@@ -113,14 +112,6 @@ def test_batch_invariant_mode_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with pytest.raises(ValueError, match="unset VLLM_BATCH_INVARIANT"):
         sparse_config(tmp_path, "v4")
-
-
-def test_the_advice_on_a_draft_method_needs_no_mtp_layer(tmp_path):
-    no_mtp, drafts = {"num_nextn_predict_layers": 0}, {"method": "ngram", "num_speculative_tokens": 2}
-    with pytest.raises(ValueError, match="ngram drafts; drop --speculative-config, or drop --attention-backend atom"):
-        sparse_config(tmp_path, "v32", no_mtp, speculative_config=dict(drafts))
-    assert sparse_config(tmp_path, "v32", no_mtp).attention_config.backend is not None
-    assert sparse_config(tmp_path, "v32", no_mtp, speculative_config=drafts, attention_backend=None).speculative_config
 
 
 @pytest.mark.parametrize("drafts_only", [False, True])

@@ -143,11 +143,25 @@ def _v4_layer(c: SimpleNamespace, ratio: int) -> Shapes:
     return shapes | _under("ffn", _experts(c, ("w1", "w3", "w2"), "bias"))
 
 
+def _dspark(c: SimpleNamespace) -> Shapes:
+    """Window-only stages. The first also projects the target's hidden states, and the last has the heads."""
+    hidden, markov, shapes = c.hidden_size, (c.vocab_size, c.dspark_markov_rank), Shapes()
+    for stage in range(c.n_mtp_layers):
+        shapes |= _under(f"mtp.{stage}", _v4_layer(c, 0))
+    first = _weights(main_proj=(hidden, hidden * len(c.dspark_target_layer_ids)), main_norm=(hidden,))
+    last = _weights(norm=(hidden,)) | _hyper_connection(c, "head", c.hc_mult, 1)
+    last |= _under("markov_head", _weights(markov_w1=markov, markov_w2=markov))
+    last |= _under("confidence_head", _weights(proj=(1, hidden + c.dspark_markov_rank)))
+    return shapes | _under("mtp.0", first) | _under(f"mtp.{c.n_mtp_layers - 1}", last)
+
+
 def _v4(c: SimpleNamespace) -> Shapes:
     hidden, table = (c.hidden_size,), (c.vocab_size, c.hidden_size)
     head = _weights(norm=hidden, head=table) | _hyper_connection(c, "head", c.hc_mult, 1)
     shapes = _weights(embed=table) | head
-    for number, ratio in enumerate(c.compress_ratios):
+    for number, ratio in enumerate(c.compress_ratios[: c.num_hidden_layers]):
         shapes |= _under(f"layers.{number}", _v4_layer(c, ratio))
+    if hasattr(c, "dspark_block_size"):
+        return shapes | _dspark(c)
     mtp = _weights(enorm=hidden, hnorm=hidden, e_proj=hidden * 2, h_proj=hidden * 2) | {"emb.tok_emb.weight": table}
     return shapes | _under("mtp.0", _v4_layer(c, 0) | head | mtp)
