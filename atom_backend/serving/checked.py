@@ -38,12 +38,13 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("SGLang", DEEPSEEK_V41): {"default", "fp8"},
     ("SGLang", GLM_53_FLASH): {"default"},
     ("SGLang", HY_V4): {"default"},
-    ("vLLM", KIMI_LINEAR): {"default"},
+    ("vLLM", KIMI_LINEAR): {"default", "fp8"},
+    ("vLLM", GLM_5): {"dspark", "ngram"},
     ("vLLM", DEEPSEEK_V32): {"tensor", "context"},
-    ("vLLM", DEEPSEEK_V4): {"tensor"},
-    ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},
-    ("SGLang", DEEPSEEK_V4): {"tensor", "kernel flags"},
-    ("SGLang", DEEPSEEK_V32): {"tensor", "dp", "kernel flags"},
+    ("vLLM", DEEPSEEK_V4): {"tensor", "dspark"},
+    ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks", "dspark"},
+    ("SGLang", DEEPSEEK_V4): {"tensor", "kernel flags", "dspark"},
+    ("SGLang", DEEPSEEK_V32): {"tensor", "dp", "kernel flags", "dspark"},
 }
 
 _Facts = dict[str, Any]

@@ -146,6 +146,12 @@ cases:
     parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}
 
   - <<: *sparse_case
+    name: sglang-v4-dspark
+    model: random:v4-h64-dspark
+    args: [*v4, --speculative-algorithm DSPARK]
+    parity: {<<: *long_prompts, stock_args: *v4, min_draft_acceptance: 0}
+
+  - <<: *sparse_case
     name: sglang-v41
     model: random:v41
     args: *v4

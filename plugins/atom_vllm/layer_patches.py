@@ -4,17 +4,16 @@ import functools
 import sys
 from typing import Any
 
-import torch
 from vllm.forward_context import get_forward_context
 
+from atom_vllm import kimi
 from atom_vllm.contract import CONTRACT
-from atom_vllm.prefill import AtomPrefill, merge_attn_states
+from atom_vllm.prefill import merge_attn_states
 
-_KIMI_LAYER = "vllm.models.kimi_k3.nvidia.mla"
-_MERGE_CALLERS = ("vllm.model_executor.layers.attention.mla_attention", _KIMI_LAYER)
+_MERGE_CALLERS = ("vllm.model_executor.layers.attention.mla_attention", kimi.LAYER_MODULE)
 # The methods that leave at once in vLLM's memory profile, without a call to the backend's `reserve_workspace`.
 _UNPROFILED = {
-    _KIMI_LAYER: "MultiHeadLatentAttention._attention",
+    kimi.LAYER_MODULE: "MultiHeadLatentAttention._attention",
     "vllm.models.deepseek_v32.attention": "DeepseekV32Attention._sparse_indexer_and_attn",
 }
 
@@ -24,26 +23,8 @@ def install() -> None:
         CONTRACT.replace(f"{module}:merge_attn_states", merge_attn_states, read_by=module)
     for module in sys.modules.keys() & _UNPROFILED:
         _profile_our_temporaries(module)
-    if _KIMI_LAYER in sys.modules:
-        _keep_kimis_context_in_parts()
-
-
-@functools.cache
-def _keep_kimis_context_in_parts() -> None:
-    """The keys of its new tokens are joined by the kernel that writes the cache."""
-
-    def wrap(stock: Any) -> Any:
-        def keys(k_nope: torch.Tensor, k_pe: torch.Tensor) -> Any:
-            # The function is not told its layer, so every layer of the running model must have our prefill.
-            layers = get_forward_context().attn_metadata.values()
-            prefills = [each.prefill for each in layers if hasattr(getattr(each, "prefill", None), "prefill_backend")]
-            if all(isinstance(each.prefill_backend, AtomPrefill) for each in prefills):
-                return k_nope, k_pe.view(len(k_pe), 1, k_pe.shape[-1])
-            return stock(k_nope, k_pe)
-
-        return keys
-
-    CONTRACT.patch(f"{_KIMI_LAYER}:fused_mla_kv_concat", wrap, read_by=_KIMI_LAYER)
+    if kimi.LAYER_MODULE in sys.modules:
+        kimi.install()
 
 
 @functools.cache
