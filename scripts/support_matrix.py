@@ -11,7 +11,7 @@ from atom_backend.serving.support import Refusal
 from atom_sglang.support import SUPPORT as SGLANG
 from atom_vllm.support import SUPPORT as VLLM
 
-_DENSE_ONLY, _SPARSE_ONLY = {"fp8 queries", "sinks"}, {"kernel flags", "prefill context", "hisparse"}
+_DENSE_ONLY, _SPARSE_ONLY = {"fp8 queries", "sinks"}, {"kernel flags", "both contexts", "hisparse"}
 _ENGINES = {"vLLM": VLLM, "SGLang": SGLANG}
 
 _INTRODUCTION = """\

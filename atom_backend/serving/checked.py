@@ -20,11 +20,22 @@ ON_GPU: dict[tuple[str, Family], set[str]] = {
 }
 # What tests/plugins runs through the engine's own layers on the CPU.
 ON_CPU: dict[tuple[str, Family], set[str]] = {
-    ("vLLM", DEEPSEEK_V3): {"float16", "context", "lora", "sinks"},
+    ("vLLM", DEEPSEEK_V3): {"float16", "pipeline", "context", "context drafts", "lora", "sinks"},
     ("vLLM", KIMI_LINEAR): {"default"},
-    ("vLLM", DEEPSEEK_V32): {"tensor", "context"},
-    ("SGLang", DEEPSEEK_V3): {"float16", "other prefill", "tensor", "dp", "lora", "sinks"},
-    ("SGLang", DEEPSEEK_V4): {"kernel flags"},
+    ("vLLM", DEEPSEEK_V32): {"tensor", "context", "context drafts", "prefill context", "both contexts"},
+    ("SGLang", DEEPSEEK_V3): {
+        "float16",
+        "other prefill",
+        "tensor",
+        "dp",
+        "pipeline",
+        "context",
+        "prefill context",
+        "lora",
+        "sinks",
+    },
+    ("SGLang", DEEPSEEK_V4): {"kernel flags", "prefill context"},
+    ("SGLang", GLM_5): {"prefill context"},
     ("SGLang", DEEPSEEK_V32): {"dp", "kernel flags"},
 }
 
@@ -60,10 +71,16 @@ FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
     ),
     "tensor": ("Tensor parallelism", _in_both()),
     "dp": ("DP attention", {"SGLang": {"flags": {"DP attention": True}}}),
-    "context": ("Context parallelism", _in_both(context_parallel=True)),
-    "prefill context": (
-        "Prefill context parallelism in sparse layers",
-        {"vLLM": {"context_parallel": True, "flags": {"prefill context parallelism": True}}},
+    "pipeline": ("Pipeline parallelism", _in_both()),
+    "context": ("Decode context parallelism", _in_both(decode_context_parallel=True)),
+    "context drafts": (
+        "Drafts with decode context parallelism",
+        {engine: facts | {"decode_context_parallel": True} for engine, facts in _drafts("mtp", "EAGLE").items()},
+    ),
+    "prefill context": ("Prefill context parallelism", _in_both(prefill_context_parallel=True)),
+    "both contexts": (
+        "Prefill and decode context parallelism together",
+        {"vLLM": {"decode_context_parallel": True, "prefill_context_parallel": True}},
     ),
     "hisparse": ("HiSparse", _in_both(host_cache=True)),
     "lora": ("LoRA", _in_both()),
@@ -90,7 +107,10 @@ def features_of(serving: ServingConfig) -> list[str]:
         "float16": serving.dtype == torch.float16,
         "invariant": serving.batch_invariant,
         "other prefill": not serving.our_prefill,
-        "context": serving.context_parallel,
+        "context": serving.decode_context_parallel,
+        "context drafts": serving.decode_context_parallel and serving.speculative_method,
+        "prefill context": serving.prefill_context_parallel,
+        "both contexts": serving.decode_context_parallel and serving.prefill_context_parallel,
         "sinks": serving.sinks and not serving.sparse,
         "other gpus": not serving.on_hopper,
     }

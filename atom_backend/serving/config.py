@@ -41,7 +41,8 @@ class ServingConfig:
     speculative_method: str | None = None  # in the engine's spelling
     batch_invariant: bool = False
     host_cache: bool = False  # HiSparse
-    context_parallel: bool = False
+    decode_context_parallel: bool = False  # the ranks divide the keys
+    prefill_context_parallel: bool = False  # the ranks divide a prompt's tokens
     ignored_flags: tuple[str, ...] = ()  # which only choose among the engine's kernels that atom replaces
     flags: Mapping[str, Any] = field(default_factory=dict)  # other settings, which only the engine's plugin reads
 
@@ -57,6 +58,10 @@ class ServingConfig:
     @property
     def has_expanded_form(self) -> bool:
         return self.sparse_attention is None or self.sparse_attention.expands_short_prompts
+
+    @property
+    def context_parallel(self) -> bool:
+        return self.decode_context_parallel or self.prefill_context_parallel
 
     @property
     def on_amd(self) -> bool:

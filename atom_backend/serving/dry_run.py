@@ -40,6 +40,7 @@ class ServedModel:
     heads: int  # of the whole model
     ranks: int  # over which they are divided
     index_topk: int
+    decode_heads: int | None = None  # on a rank, where context parallelism makes them more or fewer than its own
     tiers: dict[str, str] = field(default_factory=dict)  # by operation
 
 

@@ -48,7 +48,10 @@ DEEPSEEK_V32 = Family(
     "deepseek_v32",
     ("DeepseekV32ForCausalLM", "DeepseekV32MTPModel", "DeepseekV3ForCausalLMNextN"),
     SparseAttention("deepseek_v32", packed_format="deepseek_v32"),
-    random_models={"v32": _RANDOM_V32 | {"rope_scaling": _YARN}},
+    random_models={
+        "v32": _RANDOM_V32 | {"rope_scaling": _YARN},
+        "v32-moe": _RANDOM_V32 | {"rope_scaling": _YARN, "first_k_dense_replace": 1},
+    },
 )
 
 GLM_5 = Family(

@@ -159,6 +159,8 @@ def _build(models: Sequence[ServedModel], console: Console, gpu: str | None) -> 
             console.print(f"Building for {heads} heads of {serving.model} on {processor_of(device).name}.")
             with console.status("compiling"):
                 build_kernels(serving, heads, model.ranks, model.index_topk, serving.batch_invariant, device)
+                if model.decode_heads and model.decode_heads != heads:
+                    build_kernels(serving, model.decode_heads, 1, model.index_topk, serving.batch_invariant, device)
     console.print(f"{len(builds.history)} kernels are in {folders[0]} and {folders[1]}.", soft_wrap=True)
     if "TRITON_CACHE_DIR" not in os.environ:
         console.print(

@@ -68,6 +68,11 @@ cases:
     env: {SGLANG_TORCH_COMPILE_MODE: default}
 
   - <<: *v3
+    name: sglang-v3-dcp2
+    ranks: 2
+    args: [*dense, --cuda-graph-bs-decode 1 4 24 --tp-size 2 --dcp-size 2 --dcp-comm-backend ag_rs]
+
+  - <<: *v3
     name: sglang-v3-our-decode
     args: [*triton, --decode-attention-backend atom --page-size 16]
     parity: {stock_args: *triton, only_our_kernels: false}
@@ -100,6 +105,20 @@ cases:
     parity: {<<: *long_prompts, stock_args: *flashmla}
 
   - <<: *sparse_case
+    name: sglang-v32-dp2-ep2
+    model: random:v32-moe
+    ranks: 2
+    args: [*sparse, --tp-size 2 --attn-dp-size 2 --ep-size 2]
+    parity: {<<: *long_prompts, stock_args: *flashmla}
+
+  - <<: *sparse_case
+    name: sglang-v32-cp2
+    model: random:v32
+    ranks: 2
+    args: [*sparse, &prefill_cp --tp-size 2 --enable-prefill-cp --cp-strategy interleave]
+    parity: {<<: *long_prompts, stock_args: *flashmla}
+
+  - <<: *sparse_case
     name: sglang-v32-eagle
     model: random:v32
     args: [*sparse, *eagle]
@@ -117,6 +136,13 @@ cases:
     model: random:v4-h64
     args: &v4 [*sparse, --swa-full-tokens-ratio 0.5 --kv-cache-dtype fp8_e4m3]
     parity: *long_prompts
+
+  - <<: *sparse_case
+    name: sglang-v4-cp2
+    model: random:v4-h64
+    ranks: 2
+    args: [*v4, *prefill_cp]
+    parity: {<<: *long_prompts, stock_args: *v4}
 
   - <<: *sparse_case
     name: sglang-v4-eagle

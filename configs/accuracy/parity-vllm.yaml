@@ -103,9 +103,37 @@ cases:
     args:
       - [*sparse, *uncompiled, --tensor-parallel-size 2]
       - --decode-context-parallel-size 2 --dcp-comm-backend ag_rs
-    env:  # ranks that share a GPU exchange over NCCL
+    env: &over_nccl  # ranks that share a GPU exchange over NCCL
       {VLLM_USE_FLASHINFER_SAMPLER: 0, VLLM_USE_DIRECT_DCP_Q_GATHER: 0, VLLM_USE_DIRECT_DCP_KV_GATHER: 0}
     parity: {<<: *long_prompts, stock_args: [*sparse, *uncompiled]}
+
+  - <<: *v3
+    name: vllm-v3-dcp2-mtp
+    ranks: 2
+    args:
+      - [*quick, *mtp, --tensor-parallel-size 2]
+      - --decode-context-parallel-size 2 --dcp-comm-backend ag_rs
+    env: *over_nccl
+    parity: {stock_args: *quick, min_draft_acceptance: 0}
+
+  - <<: *vllm
+    name: vllm-v32-pcp2
+    model: random:v32
+    threshold: 2
+    ranks: 2
+    args: [*sparse, *uncompiled, --prefill-context-parallel-size 2]
+    parity: {<<: *long_prompts, stock_args: [*sparse, *uncompiled]}
+
+  - <<: *vllm
+    name: vllm-v32-pcp2-dcp2
+    model: random:v32
+    threshold: 2
+    ranks: 2
+    args:
+      - &packed [*sparse, *uncompiled, --kv-cache-dtype fp8_ds_mla]
+      - --prefill-context-parallel-size 2 --decode-context-parallel-size 2 --dcp-comm-backend ag_rs
+    env: *over_nccl
+    parity: {<<: *long_prompts, stock_args: *packed}
 
   - <<: *vllm
     name: vllm-v32-mtp

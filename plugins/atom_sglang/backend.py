@@ -5,14 +5,17 @@ from typing import Any, ClassVar
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
+from sglang.srt.layers.cp.base import get_cp_strategy
+from sglang.srt.layers.cp.utils import is_cp_active
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha import DeepseekMHAForwardMixin
+from sglang.srt.runtime_context import get_parallel
 
 from atom_backend import mla_decode, mla_prefill
 from atom_backend.runtime.tracing import untraced
-from atom_sglang import forms, self_check, startup
+from atom_backend.serving.context_parallel import KeyShare
+from atom_sglang import forms, metadata, self_check, startup
 from atom_sglang.contract import CONTRACT
-from atom_sglang.metadata import Step, plan_step
 
 _EXPANDED_FORM = DeepseekMHAForwardMixin.__module__
 _CONTEXT = "sglang.srt.model_executor.forward_context"
@@ -22,6 +25,7 @@ class AtomBackend(AttentionBackend):
     OWN_NAMES = (
         *("_plans", "_drafted", "_model", "_mla_layer", "_page_size", "_verifies", "_verify_mask"),
         *("_attend_absorbed", "_attend_expanded", "_pages", "_table"),
+        *("_prompt_plans", "_key_share", "_plan"),
         "max_context_len",  # 0.5.23 sizes a mask of drafts by it, and fails without it
     )
     READ_BY: ClassVar[dict[str, str]] = {
@@ -32,11 +36,12 @@ class AtomBackend(AttentionBackend):
     }
 
     needs_cpu_seq_lens = False
-    forward_metadata: Step
+    forward_metadata: metadata.Step
 
     def __init__(self, runner: Any, drafted: int = 0) -> None:
         """`drafted` is for a step of EAGLE's loop: the tokens that it sees beyond the batch's lengths."""
-        self._plans = startup.prepare(runner)
+        self._plans, self._prompt_plans = startup.prepare(runner)
+        self._key_share = KeyShare(get_parallel().attn_dcp_size, get_parallel().attn_dcp_rank)
         self._drafted = drafted
         self._model = runner.model_config
         self._mla_layer = next((m for m in runner.model.modules() if isinstance(m, DeepseekMHAForwardMixin)), None)
@@ -54,7 +59,17 @@ class AtomBackend(AttentionBackend):
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         """Eager steps come here too. A graph plans from SGLang's own buffers, so a replay needs no host work."""
         if not forward_batch.forward_mode.is_idle():
-            self.forward_metadata = plan_step(forward_batch, self._plans, self._drafted, self._table(), self._page_size)
+            self.forward_metadata = self._plan(forward_batch)
+
+    def _plan(self, batch: Any) -> metadata.Step:
+        if is_cp_active(batch):
+            return metadata.plan_prompt_pieces(batch, self._prompt_plans, self._table(), self._page_size)
+        if self._key_share.ranks == 1:
+            return metadata.plan_step(batch, self._plans, self._drafted, self._table(), self._page_size)
+        if batch.forward_mode.is_decode():
+            slots = self.req_to_token_pool.req_to_token
+            return metadata.plan_key_share(batch, self._plans, self._key_share, slots, self._page_size)
+        return metadata.plan_gathered_prompts(batch, self._prompt_plans)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         if self._verifies:  # a chain of drafts needs no mask; the smallest kind spares SGLang writing a full one
@@ -99,7 +114,9 @@ class AtomBackend(AttentionBackend):
             return self._attend_expanded(q, k, v, layer, forward_batch, sink)
         if save_kv_cache and k is not None:
             slots, k_rope = KVWriteLoc.for_batch(forward_batch), kwargs.get("k_rope")
-            if k_rope is None:
+            if is_cp_active(forward_batch):
+                get_cp_strategy().materialize_full_mla_kv(forward_batch, layer, k, k_rope)
+            elif k_rope is None:
                 self.token_to_kv_pool.set_kv_buffer(layer, slots, k, v)
             else:
                 self.token_to_kv_pool.set_mla_kv_buffer(layer, slots, k, k_rope)
@@ -109,34 +126,39 @@ class AtomBackend(AttentionBackend):
 
     def _attend_absorbed(
         self, q: torch.Tensor, q_rope: torch.Tensor | None, layer: Any, batch: Any, sink: torch.Tensor | None
-    ) -> torch.Tensor:
+    ) -> Any:
         step, tokens, heads, rank = self.forward_metadata, len(q), layer.tp_q_head_num, layer.v_head_dim
         q = q.view(tokens, heads, layer.qk_head_dim if q_rope is None else rank)
         given = getattr(batch, "_attn_output", None)  # where a prefill graph will read the result
-        out, _ = mla_decode(
+        pages, partial = self._pages(layer), self._key_share.ranks > 1
+        if partial and not batch.forward_mode.is_decode():
+            pages, partial = batch.attn_dcp_metadata.dcp_kv_buffer, False
+        out, lse = mla_decode(
             q if q_rope is None else (q, q_rope.view(tokens, heads, layer.qk_head_dim - rank)),
-            *self._pages(layer),
+            pages,
+            step.table,
             step.seq_lens,
             scale=layer.scaling,
             kv_lora_rank=rank,
             cu_seqlens_q=step.query_offsets(tokens),
             table_rows=step.table_rows,
-            sink=sink,
+            sink=self._key_share.sinks(sink) if partial else sink,
             plan=step.plan,
             out=None if given is None else given.view(tokens, heads, rank),
-            return_lse=False,
+            return_lse=partial,
         )
-        return out.flatten(1)
+        return (out, lse) if partial else out.flatten(1)
 
-    def _pages(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The cache and its table, as views.
+    def _pages(self, layer: Any) -> torch.Tensor:
+        """A view of the cache.
 
         SGLang's table holds every token's slot. With a page made to start at every slot, the slot of a page's first
         token is that page's number.
         """
         slots, size = self.token_to_kv_pool.get_key_buffer(layer.layer_id), self._page_size  # [slots, 1, width]
-        pages = slots.as_strided((len(slots) - size + 1, size, slots.shape[2]), (slots.stride(0), slots.stride(0), 1))
-        return pages, self._table()
+        shape, stride = (len(slots) - size + 1, size, slots.shape[2]), slots.stride(0)
+        pages: torch.Tensor = slots.as_strided(shape, (stride, stride, 1))
+        return pages
 
     def _table(self) -> torch.Tensor:
         table: torch.Tensor = self.req_to_token_pool.req_to_token[:, :: self._page_size]

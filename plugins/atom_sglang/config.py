@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from atom_backend.serving.config import ServingConfig
+from atom_sglang import context_parallel
 from atom_sglang.contract import SGLANG
 from atom_sglang.names import NAME
 from atom_sglang.support import SUPPORT
@@ -66,6 +67,7 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
     flags = {_flag_of(field.name): getattr(args, field.name) for field in fields}
     flags["--cuda-graph-backend-prefill"] = args.cuda_graph_config.prefill.backend  # however it was given
     flags["SGLANG_USE_AITER"] = SGLANG.find("sglang.srt.environ:envs").SGLANG_USE_AITER.get()
+    flags["llama_4_scaling"] = getattr(model.hf_text_config, "llama_4_scaling", None)
     prefill, decode = _chosen(args)
     if model.is_draft_model and args.speculative_draft_attention_backend:
         prefill = decode = args.speculative_draft_attention_backend
@@ -83,7 +85,8 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
         other_backend=next((name for name in (prefill, decode) if name != NAME), None),
         is_draft=model.is_draft_model,
         speculative_method=args.speculative_algorithm and args.speculative_algorithm.upper(),
-        context_parallel=args.dcp_size > 1 or args.attn_cp_size > 1 or args.enable_prefill_cp,
+        decode_context_parallel=args.dcp_size > 1,
+        prefill_context_parallel=args.enable_prefill_cp,
         batch_invariant=bool(flags.get("--enable-deterministic-inference")),
         host_cache=bool(flags.get("--enable-hisparse")),
         flags=flags,
@@ -123,6 +126,7 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
     """Ahead of SGLang's adjustments for the model, which replace our name for DeepSeek V4."""
     if NAME in _chosen(server_args):
         SUPPORT.check(serving := describe(server_args, target_model(server_args)))
+        context_parallel.keep_prefill_graphs(serving)
         if serving.ignored_flags:  # SGLang also reads them for the cache's layout, the rope and the draft's prefill
             _declare(server_args, **_typed_kernel_fields(server_args))
     if server_args.speculative_draft_attention_backend == NAME:  # its model is checked later
@@ -131,7 +135,7 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
             ServingConfig(
                 "SGLang",
                 speculative_method=target.speculative_method,
-                context_parallel=target.context_parallel,
+                decode_context_parallel=target.decode_context_parallel,
                 batch_invariant=target.batch_invariant,
                 flags=target.flags,
             )

@@ -14,6 +14,7 @@ _BACKEND = "sglang.srt.layers.attention.base_attn_backend:AttentionBackend"
 _POOLS = "sglang.srt.mem_cache.memory_pool"
 _HANDLERS = "sglang.srt.models.deepseek_common.attention_backend_handler"
 _BATCH = "sglang.srt.model_executor.forward_batch_info:ForwardBatch"
+_ZIGZAG = "sglang.srt.layers.cp.zigzag:Zigzag"
 
 # What must keep its exact parameters, though no class of ours overrides it: we rely on its default.
 _INHERITED = {
@@ -32,6 +33,10 @@ _USED = {
     f"{_HANDLERS}:is_in_breakable_cuda_graph": "",
     f"{_HANDLERS}:is_in_tc_piecewise_cuda_graph": "",
     _BATCH: "forward_mode seq_lens req_pool_indices extend_seq_lens extend_seq_lens_cpu extend_prefix_lens_cpu",
+    "sglang.srt.layers.cp.utils:is_cp_active": "forward_batch",
+    f"{_ZIGZAG}CPStrategy.materialize_full_mla_kv": "forward_batch layer k_nope k_rope",
+    f"{_ZIGZAG}ContextParallelMetadata": "kv_len_combined_tensor cu_seqlens_q_combined_tensor max_seqlen_q_combined",
+    "sglang.srt.layers.dcp.metadata:DecodeContextParallelMetadata": "dcp_kv_buffer dcp_kv_indices dcp_kv_indptr",
     "sglang.srt.model_executor.model_runner:ModelRunner": "draft_attention_backend",
     f"{_BATCH}.get_max_chunk_capacity": "",
     "sglang.srt.speculative.eagle_info:EagleVerifyInput": "draft_token_num",

@@ -52,7 +52,7 @@ def _examine(server_args: Any, findings: Findings) -> None:
         "tensor": args.tp_size > 1,
         "dp": _attention_groups(flags) > 1,
         "lora": args.enable_lora or args.lora_paths,
-        "Pipeline parallelism": args.pp_size > 1,
+        "pipeline": args.pp_size > 1,
         "Two-batch overlap": args.enable_two_batch_overlap,
         "Disaggregation": args.disaggregation_mode != "null",
         "HiCache": args.enable_hierarchical_cache,
@@ -81,9 +81,12 @@ def _examine_model(server_args: Any, model: Any, findings: Findings) -> None:
             sinks=not serving.sparse and bool(getattr(text, "learnable_sink", False)),
         )
     SUPPORT.check(serving)
-    ranks = serving.flags["--tp-size"] // _attention_groups(serving.flags)
+    ranks = serving.flags["--tp-size"] // _attention_groups(serving.flags) // serving.flags["--attn-cp-size"]
+    decode_heads = text.num_attention_heads // ranks * serving.flags["--dcp-size"]
+    if serving.flags["--enable-cp-decode-attn-tp"]:
+        decode_heads //= serving.flags["--attn-cp-size"]
     picks = getattr(text, "index_topk", 0) if serving.sparse else 0
-    findings.models.append(ServedModel(findings.asked[-1], text.num_attention_heads, ranks, picks))
+    findings.models.append(ServedModel(findings.asked[-1], text.num_attention_heads, ranks, picks, decode_heads))
     if getattr(text, "linear_attn_config", None):
         findings.left_to_engine.append("the linear-attention layers")
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sglang.srt.layers.cp.utils import is_cp_active
 from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 from sglang.srt.runtime_context import get_exec
@@ -45,6 +46,7 @@ def _can_expand(attn: Any, batch: Any) -> bool:
     return (
         batch.forward_mode.is_extend_without_speculative()
         and not (attn.disable_chunked_prefix_cache and any(batch.extend_prefix_lens_cpu))
+        and not is_cp_active(batch)  # which gathers the ranks' keys only in the absorbed form
         and not has_sinks(attn)
         and not lora.needs_absorbed_form(attn, batch)
         and _takes_parts()

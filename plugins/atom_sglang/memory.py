@@ -36,7 +36,8 @@ def _reserve(runner: Any) -> None:
     if models.module_for(runner):
         sparse.reserve_scratch(runner)
     else:
-        plans.reserve_scratch(startup.decode_shape(runner, startup.describe_loaded(runner)))
+        for shape in startup.decode_shapes(runner, startup.describe_loaded(runner)):
+            plans.reserve_scratch(shape)
     _devices_with_scratch.add(startup.device_of(runner))
 
 

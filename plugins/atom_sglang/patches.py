@@ -15,14 +15,23 @@ from atom_sglang.drafts import AtomDraftSteps
 from atom_sglang.names import NAME
 
 _DRAFT_UTILS = "sglang.srt.speculative.draft_utils"
+_FORMS = "sglang.srt.models.deepseek_common.attention_forward_methods"
+_ABSORBED_FORMS = f"{_FORMS}.forward_mla", f"{_FORMS}.forward_mla_rocm"
 
 
 @functools.cache
 def install() -> None:
-    expanded_form = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha"
+    expanded_form = f"{_FORMS}.forward_mha"
     CONTRACT.patch("sglang.srt.layers.attention.merge_state:merge_state", _with_our_merge, read_by=expanded_form)
     CONTRACT.patch(f"{_DRAFT_UTILS}:DraftBackendFactory._create_backend", _with_our_drafts, read_by=_DRAFT_UTILS)
     _allow_draft_extend_graphs()
+    for layer in _ABSORBED_FORMS:  # each has its own copy of the name
+        CONTRACT.patch(f"{layer}:is_mla_dcp_lse_base_on_e", _with_our_natural_lse, read_by=layer)
+
+
+def _with_our_natural_lse(stock: Any) -> Any:
+    """Decode context parallelism merges the ranks' results in base 2, except for a list of backends."""
+    return lambda attention_backend: attention_backend == NAME or stock(attention_backend)
 
 
 def _with_our_merge(stock: Any) -> Any:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from atom_backend.serving.models import DEEPSEEK_V4
-from atom_sglang import config, contract
+from atom_sglang import config, context_parallel, contract
 from atom_sglang.contract import SGLANG
 from atom_sglang.names import NAME
 
@@ -42,6 +42,8 @@ def _prepare_scheduler(context: Any, server_args: Any, *args: Any, **kwargs: Any
         from atom_sglang import memory
 
         memory.reserve_after_loading()
+        if server_args.enable_prefill_cp:
+            context_parallel.keep_prefill_graphs(config.describe(server_args, config.target_model(server_args)))
 
 
 def _create_backend(runner: Any) -> Any:

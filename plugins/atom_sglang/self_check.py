@@ -27,13 +27,13 @@ def check_dense(backend: Any, runner: Any, plans: DecodePlans) -> None:
         keys = torch.cat([sample.latent, sample.rope], 1)[half:, None]
         pool.set_kv_buffer(layer, KVWriteLoc(sample.slots[half:], physical=True), keys, sample.latent[half:, None])
         requests = SimpleNamespace(req_to_token=sample.slots.int()[None])
-        pages, table = copy_with(backend, token_to_kv_pool=pool, req_to_token_pool=requests)._pages(layer)
+        reader = copy_with(backend, token_to_kv_pool=pool, req_to_token_pool=requests)
         plan = plans.for_query_len(len(sample.q))
         plan.update(sample.lengths, seqlen_q=len(sample.q))
         out, _ = mla_decode(
             sample.q,
-            pages,
-            table,
+            reader._pages(layer),
+            reader._table(),
             sample.lengths,
             scale=shape.scale,
             kv_lora_rank=shape.kv_lora_rank,
@@ -126,7 +126,7 @@ def _temporary_pool(runner: Any, sample: Sample) -> tuple[Any, Any]:
     real, slots = pool.kv_buffer[0], sample.pages * runner.page_size
     rows = real.new_empty((slots, *real.shape[1:]))
     rows.view(torch.uint8).fill_(0xFF)
-    temporary = copy_with(pool, kv_buffer=[rows], size=slots, layer_transfer_counter=None)
+    temporary = copy_with(pool, kv_buffer=[rows], size=slots, layer_transfer_counter=None, dcp_replicated=True)
     return temporary, SimpleNamespace(layer_id=pool.start_layer)
 
 

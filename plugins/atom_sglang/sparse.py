@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_schedule, max_prefill_buffer_tokens
+from sglang.srt.runtime_context import get_parallel, get_schedule, max_prefill_buffer_tokens
 
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.ops.sparse.warmup import warm_up_sparse
@@ -23,6 +23,12 @@ def local_heads(runner: Any) -> int:
     return max((int(layer.tp_q_head_num) for layer in startup.attention_layers(runner)), default=1)
 
 
+def _head_counts(runner: Any) -> list[int]:
+    """With prefill context parallelism a rank has all heads, and may attend only a share of them in decode."""
+    heads, parallel = local_heads(runner), get_parallel()
+    return [heads, heads // parallel.attn_cp_size] if parallel.enable_cp_decode_attn_tp else [heads]
+
+
 def reserve_scratch(runner: Any) -> None:
     """Needs no cache. The target and its draft share the buffer: SGLang runs their attention on one stream."""
     model, serving = runner.model_config, config.describe(runner.server_args, runner.model_config)
@@ -38,7 +44,8 @@ def reserve_scratch(runner: Any) -> None:
     if serving.batch_invariant:  # which unpacks no keys
         tokens = 1
     device = startup.device_of(runner)
-    scratch.reserve_sparse(device, heads=local_heads(runner), max_tokens=tokens, picks=picks, kv_format=kv_format)
+    for heads in _head_counts(runner):
+        scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=picks, kv_format=kv_format)
 
 
 def prepare(runner: Any, kv_format: str) -> ServingConfig:
@@ -55,7 +62,8 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
         )
     SUPPORT.admit(serving, processor_of(device))
 
-    warm_up_sparse(device, heads=local_heads(runner), dtype=serving.dtype, kv_format=kv_format)
+    for heads in _head_counts(runner):
+        warm_up_sparse(device, heads=heads, dtype=serving.dtype, kv_format=kv_format)
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)

@@ -58,9 +58,13 @@ def describe_loaded(runner: Any) -> ServingConfig:
     return serving
 
 
-def decode_shape(runner: Any, serving: ServingConfig) -> DecodeShape:
-    absorbed = (layer for layer in attention_layers(runner) if is_absorbed(layer, runner.model_config))
-    heads = next((layer.tp_q_head_num for layer in absorbed), 1)
+def decode_shapes(runner: Any, serving: ServingConfig) -> list[DecodeShape]:
+    """The widest first. With decode context parallelism, a third `RadixAttention` takes every rank's heads."""
+    absorbed = {layer.tp_q_head_num for layer in attention_layers(runner) if is_absorbed(layer, runner.model_config)}
+    return [_decode_shape(runner, serving, heads) for heads in sorted(absorbed or {1}, reverse=True)]
+
+
+def _decode_shape(runner: Any, serving: ServingConfig, heads: int) -> DecodeShape:
     return DecodeShape(
         max_requests=_MOST_REQUESTS,
         max_query_len=2**30 // heads,  # in a prefill graph, a prompt of any length is absorbed
@@ -76,17 +80,19 @@ def decode_shape(runner: Any, serving: ServingConfig) -> DecodeShape:
     )
 
 
-def prepare(runner: Any) -> DecodePlans:
+def prepare(runner: Any) -> tuple[DecodePlans, DecodePlans]:
+    """The plans for decode steps, and those for prompts."""
     serving, device = describe_loaded(runner), device_of(runner)
-    plans = DecodePlans(decode_shape(runner, serving))
-    plans.warm_up()
+    plans = [DecodePlans(shape) for shape in decode_shapes(runner, serving)]
+    for each in plans:
+        each.warm_up()
     prefills = serving.our_prefill or serving.is_draft  # a draft may prefill on its decode backend
     if prefills and _expanded_layer(runner) is not None:
         warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
         self_check.check_prefill(SGLANG, qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
         warm_up_merge(head_dim=serving.v_dim, dtype=serving.dtype, device=device)
         self_check.check_merge(SGLANG, head_dim=serving.v_dim, dtype=serving.dtype, device=device)
-    return plans
+    return plans[0], plans[-1]
 
 
 def _cache_name(runner: Any) -> str:

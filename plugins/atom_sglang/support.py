@@ -119,12 +119,33 @@ _REFUSALS = (
         "use --speculative-eagle-topk 1",
     ),
     _flag("--enable-multi-layer-eagle", "multi-layer EAGLE"),
-    # Other ways to lay out the cache, or to run a step
+    # Context parallelism
     Refusal(
-        lambda s: s.context_parallel,
-        "atom does not serve context parallelism in SGLang",
-        "drop --dcp-size, --attn-cp-size and --enable-prefill-cp, and use --tp-size or --attn-dp-size",
+        lambda s: s.decode_context_parallel and s.sparse,
+        "atom does not serve {model} with decode context parallelism, which SGLang's own Hopper kernels lack too",
+        "drop --dcp-size",
     ),
+    Refusal(
+        lambda s: s.decode_context_parallel and s.speculative_method,
+        "atom does not serve drafts with decode context parallelism, which SGLang's FA3 backend refuses too",
+        "drop --dcp-size or the --speculative-* flags",
+    ),
+    Refusal(
+        lambda s: s.context_parallel and s.flags.get("llama_4_scaling"),
+        "with context parallelism, SGLang's layer would leave out the llama_4_scaling of {model}",
+        "drop --dcp-size and --enable-prefill-cp",
+    ),
+    Refusal(
+        lambda s: s.prefill_context_parallel and not s.sparse and s.flags.get("--cp-strategy") == "interleave",
+        "atom, like SGLang's own backends, interleaves a prompt's tokens among the ranks only for sparse models",
+        "use --cp-strategy zigzag",
+    ),
+    Refusal(
+        lambda s: s.context_parallel and s.batch_invariant,
+        "with context parallelism, the ranks' shares depend on the batch, so atom's results are not batch-invariant",
+        "drop --enable-deterministic-inference, or drop --dcp-size and --enable-prefill-cp",
+    ),
+    # Other ways to lay out the cache, or to run a step
     _flag("--enable-kv-cache-sharding", "a sharded cache"),
     _flag("--enable-unified-memory", "the unified memory pool"),
     _flag("--enable-page-major-kv-layout", "a page-major cache"),

@@ -19,6 +19,7 @@ from atom_backend import mla_decode, mla_prefill
 from atom_backend.envs import FP8_QUERIES
 from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend.serving import plans
+from atom_backend.serving.context_parallel import KeyShare
 from atom_vllm import device, layer_patches, lora, memory, names
 from atom_vllm.config import admit_layer
 from atom_vllm.prefill import AtomPrefill
@@ -32,12 +33,14 @@ _LONGEST_ABSORBED_FP8 = 32
 class AtomAttention(MLACommonImpl):
     OWN_NAMES = (
         *("sinks", "adapters", "decode_shape", "lanes", "_fp8_cache", "_expansion_bytes", "_temporary_bytes"),
+        "key_share",
         *("use_adapters_of", "reserve_all_temporaries", "_longest_absorbed_query", "_peak_bytes", "_gather", "_expand"),
     )
     READ_BY: ClassVar[dict[str, str]] = {"supports_quant_query_input": MLACommonImpl.__module__}
 
     can_return_lse_for_decode = True
     supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
     adapters: Any = None
 
     def __init__(self, *, sinks: torch.Tensor | None = None, **layer: Any) -> None:
@@ -60,9 +63,13 @@ class AtomAttention(MLACommonImpl):
             and dtype == torch.bfloat16  # which fp8 queries give as output
             and hopper_tier_allowed(processor_of(gpu))
         )
+        self.key_share = KeyShare(
+            self.dcp_world_size, self.dcp_rank, config.parallel_config.cp_kv_cache_interleave_size
+        )
+        longest = self._longest_absorbed_query(config)
         self.decode_shape = plans.DecodeShape(
-            max_requests=config.scheduler_config.max_num_seqs,
-            max_query_len=self._longest_absorbed_query(config),
+            max_requests=config.scheduler_config.max_num_seqs * (longest if self.dcp_world_size > 1 else 1),
+            max_query_len=longest,
             usual_query_len=1 + config.num_speculative_tokens,
             heads=self.num_heads * self.dcp_world_size,  # context parallelism gathers every rank's heads
             kv_lora_rank=self.kv_lora_rank,
@@ -85,8 +92,8 @@ class AtomAttention(MLACommonImpl):
         self.adapters = lora.adapters_of(layer)
 
     def _longest_absorbed_query(self, config: Any) -> int:
-        if self.dcp_world_size > 1:
-            return 1  # a rank's share of the keys does not tell which of them each of several tokens may see
+        if self.dcp_world_size > 1:  # where each token reads the keys by itself
+            return int(max_decode_query_len(config))
         longest: int = _LONGEST_ABSORBED_FP8 if self._fp8_cache else _LONGEST_ABSORBED
         # A prompt's chunks depend on the rest of the batch, so batch invariance needs one kernel for every length.
         # vLLM's own expanded form leaves out an adapter on `kv_b_proj`.
@@ -124,13 +131,14 @@ class AtomAttention(MLACommonImpl):
             q,
             kv_c_and_k_pe_cache,
             decode.block_table,
-            decode.seq_lens,
+            decode.key_counts,
             scale=self.scale,
             kv_lora_rank=self.kv_lora_rank,
             cu_seqlens_q=decode.cu_seqlens_q,
             max_seqlen_q=decode.longest_query,
+            table_rows=decode.table_rows,
             causal=attn_metadata.causal,
-            sink=self.sinks,
+            sink=self.key_share.sinks(self.sinks),
             q_scale=layer._q_scale if self.supports_quant_query_input else None,
             kv_scale=layer._k_scale if self._fp8_cache else None,
             fp8_arithmetic=self.supports_quant_query_input,
@@ -152,6 +160,8 @@ class AtomAttention(MLACommonImpl):
         """Attend to the new tokens, then fold each chunk of context into `output` in place: no copy, no merge."""
         prefill = attn_metadata.prefill
         if not isinstance(prefill.prefill_backend, AtomPrefill) or self.dcp_world_size > 1:
+            if isinstance(prefill.prefill_backend, AtomPrefill):  # which the layers of a group share
+                prefill.prefill_backend.sinks = self.sinks
             super().forward_mha(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale)
             return
         context, first = prefill.chunked_context, attn_metadata.num_decode_tokens

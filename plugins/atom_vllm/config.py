@@ -39,10 +39,10 @@ def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
         has_mla=model.use_mla,
         cache="fp8" if cache.startswith("fp8") else "auto",  # a dense layer's own is checked with the layer
         our_prefill=prefill is None or is_atom(prefill),
-        context_parallel=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        decode_context_parallel=parallel.decode_context_parallel_size > 1,
+        prefill_context_parallel=parallel.prefill_context_parallel_size > 1,
         batch_invariant=envs.VLLM_BATCH_INVARIANT,
         flags={
-            "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
             "--monokernel": vllm_config.kernel_config.monokernel,
             "decode_backend": extra.get("decode_backend") if isinstance(extra, dict) else None,
         },
@@ -84,6 +84,6 @@ def admit_layer(vllm_config: Any, impl: Any, *, sliding_window: int | None, has_
         cache=impl.kv_cache_dtype,
         our_prefill=our_prefill,
         speculative_method=getattr(vllm_config.speculative_config, "method", None),
-        context_parallel=vllm_config.parallel_config.decode_context_parallel_size > 1,
+        decode_context_parallel=vllm_config.parallel_config.decode_context_parallel_size > 1,
     )
     SUPPORT.admit(serving, processor_of(worker_device(vllm_config)))

@@ -115,7 +115,9 @@ def _examine_model(vllm_config: Any, model: Any, findings: Findings) -> None:
     parallel = vllm_config.speculative_config.draft_parallel_config if is_draft else vllm_config.parallel_config
     serving = replace(asked[-1], is_draft=is_draft, **named)
     picks = text.index_topk if whole.sparse else 0
-    findings.models.append(ServedModel(serving, text.num_attention_heads, parallel.tensor_parallel_size, picks))
+    heads, ranks, whole_server = text.num_attention_heads, parallel.tensor_parallel_size, vllm_config.parallel_config
+    gathered = max(whole_server.decode_context_parallel_size // whole_server.prefill_context_parallel_size, 1)
+    findings.models.append(ServedModel(serving, heads, ranks, picks, heads // ranks * gathered))
     if model.is_hybrid:
         findings.left_to_engine.append("the linear-attention layers")
 
@@ -149,7 +151,7 @@ def _features(vllm_config: Any, findings: Findings) -> list[str]:
         "tensor": parallel.tensor_parallel_size > 1,
         "lora": vllm_config.lora_config,
         "Data parallelism": parallel.data_parallel_size > 1,
-        "Pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "pipeline": parallel.pipeline_parallel_size > 1,
         "Dual-batch overlap": parallel.enable_dbo,
         "KV transfer or offload": vllm_config.kv_transfer_config,
     }

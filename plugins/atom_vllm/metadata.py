@@ -19,43 +19,55 @@ from atom_vllm.prefill import warm_up_merges
 
 @dataclass
 class AtomDecodeMetadata(MLACommonDecodeMetadata):
-    OWN_NAMES = ("update_plan",)
+    OWN_NAMES = ("update_plan", "table_rows")
 
     plan: DecodePlan
     page_size: int
     longest_query: int
     cu_seqlens_q: torch.Tensor | None  # None where every request has `longest_query` tokens
+    key_counts: torch.Tensor  # what the kernel takes for `seq_lens`
+    table_rows: torch.Tensor | None = None
 
     def update_plan(self) -> None:
         self.plan.update(
-            self.seq_lens,
+            self.key_counts,
             cu_seqlens_q=self.cu_seqlens_q,
             seqlen_q=self.longest_query if self.cu_seqlens_q is None else None,
             block_table=self.block_table,
             page_size=self.page_size,
+            table_rows=self.table_rows,
         )
 
 
 class AtomMetadataBuilder(MLACommonMetadataBuilder):
-    OWN_NAMES = ("_plans",)
+    OWN_NAMES = ("_plans", "_key_share", "_has_sinks", "_causal", "_by_token", "_split_into_tokens")
+    READ_BY: ClassVar[dict[str, str]] = {"supports_draft_decode_metadata_update": "vllm.v1.worker.utils"}
 
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.UNIFORM_BATCH
     query_len_support: ClassVar[Any] = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode: ClassVar[bool] = True
-    supports_draft_decode_metadata_update = True
+    supports_non_causal_multi_token_dcp: ClassVar[bool] = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         # The layers of a group have one cache format and one head count.
         impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
         self.reorder_batch_threshold = impl.decode_shape.max_query_len
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        for name in layer_names:
-            layer = vllm_config.compilation_config.static_forward_context[name]
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True)
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        for layer in layers:
             layer.impl.use_adapters_of(layer)
+        self._key_share, self._has_sinks = impl.key_share, any(layer.impl.sinks is not None for layer in layers)
+        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1  # vLLM would not advance a rank's lengths
+        # Each token's row of the table and count of keys, where a graph finds them again.
+        self._by_token = torch.zeros(2, impl.decode_shape.max_requests, dtype=torch.int32, device=device)
         self._plans = DecodePlans(impl.decode_shape, next(impl.lanes))
         self._plans.warm_up()
         self_check.check_dense(impl, kv_cache_spec, self._plans)
         warm_up_merges(vllm_config, impl.decode_shape.device)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        self._causal = common_attn_metadata.causal is not False
+        return super().build(common_prefix_len, common_attn_metadata, fast_build)
 
     def _build_decode(
         self,
@@ -82,9 +94,22 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
             page_size=self.kv_cache_spec.block_size,
             longest_query=longest,
             cu_seqlens_q=None if uniform else query_start_loc_device,
+            key_counts=seq_lens_device,
         )
+        if dcp_tot_seq_lens_device is not None:
+            if self._has_sinks:  # vLLM drops the result of a rank that has no key by these lengths, sinks and all
+                decode.seq_lens = dcp_tot_seq_lens_device
+            if longest > 1 and self._causal:
+                self._split_into_tokens(decode, query_start_loc_device, num_decode_tokens)
         decode.update_plan()
         return decode
+
+    def _split_into_tokens(self, decode: AtomDecodeMetadata, offsets: torch.Tensor, tokens: int) -> None:
+        decode.table_rows, decode.key_counts = self._by_token[:, :tokens]
+        requests, counts = self._key_share.seen_by_tokens(decode.dcp_tot_seq_lens, offsets, tokens)
+        decode.table_rows.copy_(requests)
+        decode.key_counts.copy_(counts)
+        decode.plan, decode.longest_query, decode.cu_seqlens_q = self._plans.for_query_len(1), 1, None
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Captured in the draft model's graph, which runs several steps with no call to `build`."""

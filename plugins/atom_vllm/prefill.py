@@ -18,6 +18,10 @@ from atom_vllm.names import NAME
 class AtomPrefill(MLAPrefillBackend):
     """For callers with their own loop over the context: Kimi's layer, context parallelism, other decode backends."""
 
+    OWN_NAMES = ("sinks",)
+
+    sinks: torch.Tensor | None = None  # they join the new tokens' softmax, and no chunk's
+
     @staticmethod
     def get_name() -> str:
         return NAME
@@ -58,6 +62,7 @@ class AtomPrefill(MLAPrefillBackend):
             offsets,
             scale=self.scale,
             max_seqlen_q=self._prefill_metadata.max_query_len,
+            sink=self.sinks,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             out=out,
             out_lse=None if lse is None else lse.T,

@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 
 from atom_backend import sparse_mla
 from atom_backend.serving import self_check
+from atom_backend.serving.context_parallel import KeyShare
 from atom_backend.serving.plans import DecodePlans
 from atom_backend.serving.self_check import LayerShape, Sample, copy_with
 from atom_vllm.contract import VLLM
@@ -48,11 +49,16 @@ def check_dense(impl: Any, spec: Any, plans: DecodePlans) -> None:
         plan = plans.for_query_len(tokens)
         plan.update(sample.lengths, seqlen_q=tokens)
         step = SimpleNamespace(
-            block_table=sample.table, seq_lens=sample.lengths, plan=plan, longest_query=tokens, cu_seqlens_q=None
+            block_table=sample.table,
+            key_counts=sample.lengths,
+            table_rows=None,
+            plan=plan,
+            longest_query=tokens,
+            cu_seqlens_q=None,
         )
         e4m3, metadata = current_platform.fp8_dtype(), SimpleNamespace(decode=step, causal=True)
         q = (sample.q.float() / _Q_SCALE).to(e4m3) if impl.supports_quant_query_input else sample.q
-        out: torch.Tensor = copy_with(impl, sinks=sample.sink).forward_mqa(
+        out: torch.Tensor = copy_with(impl, sinks=sample.sink, key_share=KeyShare()).forward_mqa(
             q, cache.view(e4m3) if fp8 else cache, metadata, layer
         )[0]
         return out

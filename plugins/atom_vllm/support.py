@@ -41,23 +41,13 @@ _REFUSALS = (
         _NO_CONTEXT_PARALLELISM,
     ),
     Refusal(
-        lambda s: s.sparse and s.flags.get("prefill context parallelism"),
-        "atom does not serve sparse attention with prefill context parallelism",
-        "drop --prefill-context-parallel-size",
-    ),
-    Refusal(
         lambda s: s.context_parallel and s.batch_invariant,
         "with context parallelism, a prompt's results depend on how it is cut into chunks, so are not batch-invariant",
         f"unset VLLM_BATCH_INVARIANT, or {_NO_CONTEXT_PARALLELISM}",
     ),
     Refusal(
-        lambda s: s.context_parallel and s.speculative_method,
-        "atom does not serve multi-token context-parallel decode",
-        "drop --speculative-config or --decode-context-parallel-size",
-    ),
-    Refusal(
-        lambda s: s.context_parallel and s.sinks,
-        "atom does not serve attention sinks with context parallelism",
+        lambda s: s.decode_context_parallel and s.sparse and s.sinks,
+        "atom does not serve a sparse layer's attention sinks with decode context parallelism",
         "drop --decode-context-parallel-size",
     ),
     # Other ways to run a step

@@ -94,8 +94,9 @@ def test_other_gpus_and_the_setting_get_the_portable_kernels(monkeypatch):
 
 
 def test_a_row_holds_only_for_the_engines_that_it_advises():
-    assert not VLLM.reasons(ServingConfig("vLLM", context_parallel=True))
-    assert "drop --dcp-size" in SGLANG.reasons(ServingConfig("SGLang", context_parallel=True))[0]
+    assert not VLLM.reasons(ServingConfig("vLLM", decode_context_parallel=True, speculative_method="mtp"))
+    drafting = ServingConfig("SGLang", decode_context_parallel=True, speculative_method="EAGLE")
+    assert "drop --dcp-size" in SGLANG.reasons(drafting)[0]
 
 
 @pytest.mark.parametrize(

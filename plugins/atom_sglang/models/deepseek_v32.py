@@ -46,7 +46,8 @@ class Backend(DeepseekSparseAttnBackend):
             self.supports_mha_one_shot = False
         if self._our_topk:
             self.dsa_topk_backend = V32Topk()
-        sharding.shard_indexers(runner.model)
+        if not serving.prefill_context_parallel:  # which has divided the rows already
+            sharding.shard_indexers(runner.model)
         self_check.check_v32(self, runner)
 
     def set_dsa_prefill_impl(self, forward_batch: Any = None) -> None:

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend, DeepseekV4MultiStepBackend
+from sglang.srt.runtime_context import get_parallel
 
 from atom_backend import sparse_mla
 from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
-from atom_sglang import self_check, sparse
+from atom_sglang import self_check, sparse, startup
 from atom_sglang.topk import V4Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
@@ -21,17 +22,23 @@ USED = {f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_
 
 
 class Backend(DeepseekV4AttnBackend):
-    OWN_NAMES = ("_heads", "_attend")
+    OWN_NAMES = ("_layers", "_heads", "_attend")
 
     def __init__(self, runner: Any, **step: Any) -> None:
         serving = sparse.prepare(runner, "deepseek_v4")
         super().__init__(runner, **step)
-        self._heads = sparse.local_heads(runner)
+        layers = startup.attention_layers(runner)
+        self._layers = layers if get_parallel().enable_cp_decode_attn_tp else layers[:1]
         self._flash_mla_with_kvcache = self._attend
         if serving.our_topk:
             self.dsa_topk_backend = V4Topk()
             self.flashinfer_topk_transform = self.dsa_topk_backend.transform
         self_check.check_v4(self, runner)
+
+    @property
+    def _heads(self) -> int:
+        """Of the running layer. `--enable-cp-decode-attn-tp` lowers its count for as long as it runs."""
+        return min(int(layer.tp_q_head_num) for layer in self._layers)
 
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:
         """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""

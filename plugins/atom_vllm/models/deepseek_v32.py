@@ -1,12 +1,13 @@
 """The sparse layers of DeepSeek V3.2 and GLM-5. vLLM writes the cache, scores the keys and maps picks to its rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.attention.sparse_mla_attention import (
     SparseMLACommonImpl,
@@ -21,7 +22,7 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
-from atom_vllm import device, layer_patches, memory, names, self_check
+from atom_vllm import device, gathered_context, layer_patches, memory, names, self_check
 from atom_vllm.backend import AtomBackend
 from atom_vllm.config import admit_sparse_layer
 from atom_vllm.contract import CONTRACT
@@ -34,6 +35,10 @@ USED = {
     ),
     "vllm.v1.attention.backends.mla.sparse_utils:flat_kv_row_view": "kv_cache block_size",
     "vllm.v1.attention.backends.mla.sparse_utils:align_blocks_to_rows": "spec",
+    "vllm.v1.attention.backends.mla.sparse_utils:triton_convert_req_index_to_global_index": (
+        "prefill_workspace_request_ids prefill_workspace_starts prefill_workspace_rank_stride dcp_size dcp_rank"
+    ),
+    "vllm.v1.attention.backend:CommonAttentionMetadata": "req_idx dcp_local_seq_lens_cpu_upper_bound",
     "vllm.v1.attention.ops.metadata:compute_token_to_req_indices": "query_start_loc out num_mapped_tokens num_tokens",
 }
 
@@ -42,11 +47,11 @@ _LONGEST_ABSORBED = 128
 
 
 class AtomSparseAttention(SparseMLACommonImpl):
-    OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries")
+    OWN_NAMES = ("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "reserve_all_temporaries", "_attend")
 
     can_return_lse_for_decode = True  # for every token; one with no pick on this rank gives (0, -inf)
     supports_dcp = True
-    supports_pcp = False
+    supports_mtp_with_cp_non_trivial_interleave_size = True
     supports_shardq = True  # a rank then attends its share of a long prefill's tokens, with every rank's heads
     group_conversion_decode_only = True  # map picks on a second stream only where several layers share the result
 
@@ -74,7 +79,8 @@ class AtomSparseAttention(SparseMLACommonImpl):
         cache: dict[str, Any] = {"kv_format": self._kv_format}
         cache["kv_dtype"] = torch.float8_e4m3fn if self._scaled_cache else dtype
         tokens, picks = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config.index_topk
-        tokens_by_heads = {self.num_heads: tokens, self.num_heads * self.dcp_world_size: tokens}  # DCP gathers heads
+        head_shares = max(self.dcp_world_size // self.pcp_world_size, 1)  # which DCP gathers; PCP's ranks have the same
+        tokens_by_heads = {self.num_heads: tokens, self.num_heads * head_shares: tokens}
         if self.use_shardq:
             ranks = config.parallel_config.tensor_parallel_size
             share = -(-tokens // ranks) + 2 * config.scheduler_config.max_num_seqs  # two rounded parts of each request
@@ -90,12 +96,37 @@ class AtomSparseAttention(SparseMLACommonImpl):
             row_size += self.head_size + self.kv_lora_rank
         self._device = gpu
         self._temporary_bytes = max(rows * row_size * dtype.itemsize, memory.PREFILL_SCRATCH_BYTES)
+        if self.dcp_world_size > 1 and self.pcp_world_size > 1:  # the longest request's keys, and this rank's share
+            key_bytes = self.get_fp8_ds_mla_row_bytes() if packed else self.head_size * cache["kv_dtype"].itemsize
+            self._temporary_bytes += 2 * config.model_config.max_model_len * key_bytes
 
     def reserve_workspace(self) -> None:
         """In vLLM's memory profile, take for a moment what our output, or a short prompt's prefill, can need."""
         memory.take_briefly(self._temporary_bytes, self._device)
 
     reserve_all_temporaries = reserve_workspace
+
+    def forward_mqa(
+        self,
+        q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: Any,
+        layer: Any,
+    ) -> Any:
+        """Prompts over a gathered context are finished here. vLLM merges only the leading rows, which have an LSE."""
+        if not attn_metadata.gathers:
+            return super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
+        latent, rope = q if isinstance(q, tuple) else q.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
+        out, lse = latent.new_zeros(latent.shape), latent.new_empty((0, latent.shape[1]), dtype=torch.float32)
+        if decodes := attn_metadata.num_decode_tokens:
+            parts = latent[:decodes], rope[:decodes]
+            out[:decodes], lse = super().forward_mqa(parts, kv_c_and_k_pe_cache, attn_metadata, layer)
+        first = get_tensor_model_parallel_rank() * self.num_heads if latent.shape[1] > self.num_heads else 0
+        for gather in attn_metadata.gathers:
+            keys = gathered_context.gather_keys(gather, kv_c_and_k_pe_cache, self.topk_indices_buffer, attn_metadata)
+            own = gather.tokens, slice(first, first + self.num_heads)  # vLLM drops the other ranks' heads
+            self._attend((latent[own], rope[own]), *keys, layer, out=out[own], return_lse=False)
+        return out, lse
 
     def _forward_mqa_kernel(
         self,
@@ -109,24 +140,38 @@ class AtomSparseAttention(SparseMLACommonImpl):
         is_decode: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows, _ = flat_kv_row_view(kv_cache, block_size)  # the indices also count other layers' rows between blocks
+        return self._attend(
+            q, rows.unsqueeze(1), topk_indices, valid_counts, layer, return_lse=self.need_to_return_lse_for_decode
+        )
+
+    def _attend(
+        self, q: Any, pages: torch.Tensor, slots: torch.Tensor, counts: torch.Tensor, layer: Any, **outputs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         return sparse_mla(
             q,
-            rows.unsqueeze(1),
-            topk_indices,
+            pages,
+            slots,
             scale=self.scale,
             kv_format=self._kv_format,
             kv_lora_rank=self.kv_lora_rank,
-            lengths=valid_counts,
+            lengths=counts,
             kv_scale=layer._k_scale if self._scaled_cache else None,
             workspace=memory.workspace(self._device),
-            return_lse=self.need_to_return_lse_for_decode,
+            **outputs,
         )
+
+
+@dataclass(kw_only=True)
+class AtomSparseMetadata(SparseMLACommonMetadata):
+    OWN_NAMES = ("gathers",)
+
+    gathers: Sequence[gathered_context.Gather] = ()
 
 
 class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
     READ_BY: ClassVar[dict[str, str]] = {"metadata_cls": SparseMLACommonMetadataBuilder.__module__}
 
-    metadata_cls = SparseMLACommonMetadata
+    metadata_cls = AtomSparseMetadata
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
 
@@ -139,6 +184,16 @@ class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
         )
         warm_up_merges(vllm_config, device)
         self_check.check_v32(vllm_config, layer_names[0], kv_cache_spec)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        if self.use_pcp and self.dcp_world_size > 1 and metadata.num_prefills:
+            size = metadata.block_size
+            limit = gathered_context.most_pages(self.vllm_config, size)
+            metadata.gathers = gathered_context.plan_gathers(
+                common_attn_metadata, metadata.num_decodes, page_size=size, limit=limit
+            )
+        return metadata
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Captured in the draft model's graph. The other tensors are views of buffers that vLLM keeps up to date."""

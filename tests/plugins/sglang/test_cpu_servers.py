@@ -157,6 +157,34 @@ def test_tensor_parallel_ranks_share_the_heads(small_model, tmp_path):
         assert served(server, [SHORT, MEDIUM])["DECODE MLA"]
 
 
+def test_decode_context_parallel_ranks_share_the_keys_in_every_form(small_model, tmp_path):
+    with serving(small_model, tmp_path, *ATOM, "--tp", "2", "--dcp-size", "2", "--page-size", "2") as server:
+        counts = served(server, [SHORT[:1], MEDIUM, LONG], 4)  # rank 1 begins with no key of the first
+        assert counts["decode graph"] and counts["EXTEND MHA_CHUNKED_KV"]
+        counts = served(server, [continuing(MEDIUM[:16], 30, seed=3), continuing(LONG[:8], 7, seed=4)], 2)
+        assert counts["cached"] == 24 and counts["EXTEND MLA"]
+        counts = served(server, [continuing(MEDIUM, 30, seed=5)], 1)
+        assert counts["cached"] == 40 and counts["EXTEND MHA_ONE_SHOT"]
+        counts = served(server, random_prompts([19], seed=6), 2)
+        assert counts["prefill graph"]
+
+
+@pytest.mark.full
+def test_prefill_context_parallel_ranks_share_a_prompts_tokens(small_model, tmp_path):
+    ranks = "--tp", "2", "--enable-prefill-cp", "--cp-strategy", "zigzag"
+    with serving(small_model, tmp_path, *ATOM, *ranks, *NO_GRAPHS) as server:
+        counts = served(server, [LONG[:151]])  # in two chunks, so the second sees keys that the other rank computed
+        assert counts["EXTEND MLA"] and not counts["EXTEND MHA_CHUNKED_KV"]
+        served(server, [SHORT, MEDIUM], salt="together")
+
+
+@pytest.mark.full
+def test_pipeline_stages_serve_a_layer_each(small_model, tmp_path):
+    with serving(small_model, tmp_path, *ATOM, "--pp-size", "2", *NO_GRAPHS) as server:
+        counts = served(server, [SHORT, LONG])
+    assert counts["DECODE MLA"] and counts["EXTEND MHA_CHUNKED_KV"]
+
+
 def test_dp_attention_serves_idle_and_padded_batches(small_model, tmp_path):
     with serving(small_model, tmp_path, *ATOM, "--tp", "2", "--attn-dp-size", "2", *NO_GRAPHS) as server:
         assert served(server, [MEDIUM])["IDLE batch"]  # one rank has nothing to do

@@ -60,6 +60,24 @@ def test_dp_attention_is_refused_only_on_rocm(launch, name):
     assert any("with DP attention" in reason for reason in SUPPORT.reasons(replace(serving, platform="gfx942")))
 
 
+@pytest.mark.parametrize(
+    ("name", "backend", "graphs"),
+    [("v32", "dsa", "disabled"), ("glm", "dsa", "breakable"), ("v4", "dsv4", "breakable")],
+)
+def test_prefill_context_parallelism_gets_the_graphs_of_stock(launch, name, backend, graphs):
+    flags = f"--tp 2 --enable-prefill-cp --cp-strategy interleave {EAGLE} --speculative-eagle-topk 1"
+    ours, stock = launch(name, f"{ATOM} {flags}")[0], launch(name, f"--attention-backend {backend} {flags}")[0]
+    assert (ours.attention_backend, ours.attn_cp_size) == ("atom", 2)
+    assert ours.cuda_graph_config.prefill == stock.cuda_graph_config.prefill
+    assert ours.cuda_graph_config.prefill.backend == graphs
+
+
+@pytest.mark.parametrize("name", ["v32", "v4"])
+def test_decode_context_parallelism_is_refused(launch, name):
+    with pytest.raises(ValueError, match="Hopper kernels lack too; drop --dcp-size"):
+        launch(name, f"{ATOM} --tp 2 --dcp-size 2")
+
+
 def test_without_the_flag_v4_keeps_sglangs_backend(launch):
     assert launch("v4", "")[0].attention_backend == "dsv4"
 

@@ -3,12 +3,14 @@
 import dataclasses
 import importlib
 import itertools
+import os
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from atom_backend.serving import scratch
+from atom_backend.tools.accuracy.servers import RENDEZVOUS
 from tests.helpers.servers import write_tokenizer
 from tests.helpers.sparse_models import write_config
 from tests.plugins.sglang import without_gpu
@@ -34,27 +36,44 @@ def worker(model, *arguments):
 @contextmanager
 def sparse_worker(folder, name, *arguments, **changes):
     """The same for a small sparse model with dummy weights, as on a Hopper GPU."""
+    with sparse_workers(folder, name, *arguments, ranks=1, **changes) as run:
+        yield lambda function, *args: run(function, *args)[0]
+
+
+@contextmanager
+def sparse_workers(folder, name, *arguments, ranks, **changes):
+    """Here `run` calls the function on all ranks at once, and lists their results."""
     sizes = {"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 128, "num_attention_heads": 2}
     model = write_config(folder, name, **sizes | changes)
     write_tokenizer(folder)
     flags = "--device cpu --load-format dummy --context-length 4096 --max-total-tokens 16384 --max-running-requests 4"
-    with ProcessPoolExecutor(1, without_gpu.fresh) as process:
-        process.submit(_load_sparse, ["--model-path", model, *flags.split(), *NO_GRAPHS, *ATOM, *arguments]).result()
-        yield lambda function, *args: process.submit(_call, function, *args).result()
+    arguments = ["--model-path", model, *flags.split(), *NO_GRAPHS, *ATOM, *arguments]
+    with ExitStack() as stack:
+        processes = [stack.enter_context(ProcessPoolExecutor(1, without_gpu.fresh)) for _ in range(ranks)]
+        meeting = {RENDEZVOUS: f"file://{folder}/rendezvous"}
+        _results([process.submit(_load_sparse, arguments, rank, meeting) for rank, process in enumerate(processes)])
+        yield lambda function, *args: _results([process.submit(_call, function, *args) for process in processes])
 
 
-def _load_sparse(arguments):
+def _results(futures):
+    return [future.result() for future in futures]
+
+
+def _load_sparse(arguments, rank, environment):
     from sglang.srt.layers.rotary_embedding import rope_variant
+    from sglang.srt.model_executor import model_runner
 
     from atom_sglang import config
 
+    os.environ.update(environment)
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda model, *_: model  # which pads heads for CPU kernels
     describe = config.describe
     config.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
     torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: (9, 0), lambda: "cpu"
-    _load(arguments)
+    _load(arguments, rank)
 
 
-def _load(arguments):
+def _load(arguments, rank=0):
     global _runner
     importlib.import_module("tests.plugins.sglang.cpu_engine")
     from sglang.benchmark import one_batch
@@ -64,10 +83,10 @@ def _load(arguments):
     load_plugins()
     server_args = prepare_server_args(arguments)
     server_args.resolve_once()
-    one_batch.publish(server_args, role="scheduler", ranks=one_batch.SpawnRanks(world_rank=0, gpu_id=0))
+    one_batch.publish(server_args, role="scheduler", ranks=one_batch.SpawnRanks(world_rank=rank, gpu_id=0))
     one_batch._init_process_global_configs()
     _note_scratch_at_sizing()
-    _runner = one_batch.load_model(server_args, PortArgs.init_new(server_args), 0, 0)[0].torch_runner
+    _runner = one_batch.load_model(server_args, PortArgs.init_new(server_args), 0, rank)[0].torch_runner
 
 
 def _note_scratch_at_sizing():

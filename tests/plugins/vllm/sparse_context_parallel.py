@@ -14,14 +14,15 @@ from tests.plugins.vllm.worker import join_ranks
 
 class ShardedCache(sparse_worker.PagedCache):
     def slots(self, request, positions, rows=None):
-        mine = positions % 2 == get_dcp_group().rank_in_group
-        return torch.where(mine, super().slots(request, positions // 2, rows), -1)
+        ranks, rank = get_dcp_group().world_size, get_dcp_group().rank_in_group
+        return torch.where(positions % ranks == rank, super().slots(request, positions // ranks, rows), -1)
 
 
 def serve(folder, rank):
     folder, rank = Path(folder), int(rank)
     dcp._CORRECT_ATTN_CP_OUT_KERNEL.kernel.constexprs = range(3)  # Triton's interpreter does not list them
     parallel = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "dcp_comm_backend": "ag_rs"}
+    parallel["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
     with without_gpu.libraries(), mock.patch.object(sparse_worker, "PagedCache", ShardedCache):
         config = sparse_worker.sparse_config(folder / str(rank), "v32", {"num_attention_heads": 32}, **parallel)
         join_ranks(config, folder, rank, ranks=2)
@@ -31,5 +32,5 @@ def serve(folder, rank):
         with new_builds() as built:
             error = worker.step({0: 1, 2: 2, 1: 3})  # rank 1 has no key for the first token of request 2
     assert error < 0.02, error
-    assert not built
+    assert worker.metadata.num_decodes == 3 and not built
     print("every row is right")

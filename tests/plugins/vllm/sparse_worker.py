@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.nn.functional import pad
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk
@@ -45,6 +46,7 @@ class PagedCache:
     """Shuffled pages, with another layer's bytes between them. What nobody has written is NaN in every format."""
 
     def __init__(self, owner, name, config):
+        self.changes = {}  # to the next step's description
         self.spec = spec = owner.get_kv_cache_config(config).spec
         self.builder = owner.get_attn_backend().get_builder_cls()(spec, [name], config, DEVICE)
         self.rows = spec.block_size // spec.tokens_per_state
@@ -84,7 +86,7 @@ class PagedCache:
             slot_mapping=torch.cat([self.slots(*span, self.spec.block_size) for span in spans.items()]).to(DEVICE),
             positions=torch.cat(list(spans.values())).to(DEVICE),
         )
-        return self.builder.build(0, common)
+        return self.builder.build(0, common.replace(**self.changes))
 
 
 class _SparseWorker:
@@ -128,6 +130,8 @@ def worst_error(out, want):
 class V32Worker(_SparseWorker):
     """`step({request: new tokens})` runs the whole layer, and gives the worst relative error of a head's output."""
 
+    padding = 0  # rows after a step's tokens
+
     def build(self):
         from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
@@ -147,9 +151,16 @@ class V32Worker(_SparseWorker):
         stored_as = {"auto": "bf16", "fp8_e4m3": "fp8", "fp8_ds_mla": "v32"}[self.layer.kv_cache_dtype]
         self.cache.preload(self.keys / self.layer._k_scale_float, cached, stored_as)
 
+    def inputs(self, tokens):
+        return torch.randn(len(tokens), 128)
+
+    def remember(self, tokens, keys):
+        self.keys[tuple(zip(*tokens, strict=True))] = keys
+
     @torch.no_grad()
     def step(self, batch):
         layer, spans = self.layer, self.advance(batch)
+        tokens = tokens_of(spans)
         positions, self.metadata = torch.cat(list(spans.values())), self.cache.describe(spans)
         slots, picks = {layer.layer_name: self.metadata.slot_mapping}, []
         with (
@@ -159,10 +170,10 @@ class V32Worker(_SparseWorker):
             ),
             mock.patch.object(layer, "_sparse_indexer_and_attn", wraps=layer._sparse_indexer_and_attn) as attend,
         ):
-            layer(positions.to(DEVICE), torch.randn(len(positions), 128).to(DEVICE, torch.bfloat16))
-        _, _, q_nope, _, _, _, _, latent, rope, _, q_rope, out, *_ = attend.call_args.args
-        tokens = tokens_of(spans)
-        self.keys[tuple(zip(*tokens, strict=True))] = torch.cat([latent, rope], -1).cpu().float()
+            hidden = pad(self.inputs(tokens), (0, 0, 0, self.padding))
+            layer(pad(positions, (0, self.padding)).to(DEVICE), hidden.to(DEVICE, torch.bfloat16))
+        q_nope, latent, rope, q_rope, out = (attend.call_args.args[place][: len(tokens)] for place in (2, 7, 8, 10, 11))
+        self.remember(tokens, torch.cat([latent, rope], -1).cpu().float())
         q = torch.cat([torch.einsum("thn,hnl->thl", q_nope.float(), layer.W_UK_T.float()), q_rope], -1).cpu()
         want = []
         for row, (request, _), picked in zip(q, tokens, picks, strict=True):

@@ -8,12 +8,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
+from atom_backend.tools.accuracy.models import write_model
 from atom_backend.tools.cli import app
 from atom_vllm import names
 from tests.helpers import sparse_models
 from tests.helpers.dry_runs import SECRET, has_reasons
+from tests.helpers.selection import in_full
 from tests.plugins.vllm.worker import engine_config
 
 PRELUDE = "from tests.plugins.vllm import without_gpu; without_gpu.install()\n"
@@ -90,12 +93,12 @@ assert "ATOM" not in AttentionBackendEnum.__members__
     assert "atom is unavailable" in output and "_cached_get_attn_backend is missing" in output
 
 
-def run_two_ranks(module, *arguments):
+def run_two_ranks(module, *arguments, ranks=2):
     """Always on the CPU, where two ranks need no second GPU."""
     code = PRELUDE + f"import sys; from tests.plugins.vllm.{module} import serve; serve(*sys.argv[1:])"
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     with ThreadPoolExecutor() as pool:
-        outputs = list(pool.map(lambda rank: run(code, *arguments, rank, **on_cpu), range(2)))
+        outputs = list(pool.map(lambda rank: run(code, *arguments, rank, **on_cpu), range(ranks)))
     assert all("every row is right" in output for output in outputs)
 
 
@@ -120,3 +123,13 @@ def test_explain_takes_a_quoted_line_with_a_config_file(tmp_path):
 
 def test_two_context_parallel_ranks_combine_their_picks_by_our_lse(tmp_path):
     run_two_ranks("sparse_context_parallel", tmp_path)
+
+
+@pytest.mark.parametrize("ranks", [2, in_full(4)])
+def test_ranks_divide_a_sparse_prompt_with_whole_caches_and_with_shares(tmp_path, ranks):
+    run_two_ranks("prefill_context_parallel", tmp_path, ranks, ranks=ranks)
+
+
+@pytest.mark.full
+def test_two_pipeline_stages_serve_a_layer_each(tmp_path):
+    run_two_ranks("pipeline", write_model("v3-tiny", tmp_path / "model"), tmp_path)

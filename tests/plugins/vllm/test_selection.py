@@ -137,17 +137,6 @@ def test_sinks_are_refused_with_a_prefill_that_would_drop_them(model):
         Worker(engine_config(model, attention_config=STOCK_PREFILL), sinks=torch.zeros(2))
 
 
-def test_context_parallelism_is_refused_with_drafts_or_sinks(model):
-    plain = engine_config(model)
-    drafting = engine_config(model, speculative_config={"method": "ngram", "num_speculative_tokens": 2})
-    for config in plain, drafting:
-        config.parallel_config.decode_context_parallel_size = 2
-    with pytest.raises(ValueError, match="multi-token context-parallel decode"):
-        Worker(drafting)
-    with pytest.raises(ValueError, match="sinks with context parallelism"):
-        Worker(plain, sinks=torch.zeros(2))
-
-
 @pytest.mark.parametrize(("gpu", "warned"), [("NVIDIA H200", False), ("NVIDIA H20", True), ("AMD MI300X", True)])
 def test_the_server_log_says_when_a_gpu_is_unmeasured(model, server_log, gpu, warned):
     select(engine_config(model))

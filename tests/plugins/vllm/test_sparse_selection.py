@@ -99,7 +99,7 @@ V41 = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41"
         ("v4", {}, {"dtype": "float16"}, "atom serves sparse models in bfloat16"),
         ("v32", {}, {"kv_cache_dtype": "fp8_e5m2"}, "with --kv-cache-dtype fp8_e5m2"),
         ("v4", {}, {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "with context parallelism"),
-        ("v32", {}, {"prefill_context_parallel_size": 2}, "with prefill context parallelism"),
+        ("v4", {}, {"prefill_context_parallel_size": 2}, "with context parallelism"),
         ("v32", {}, HISPARSE, "does not serve HiSparse"),
         ("v4", {}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "ngram drafts"),
     ],

@@ -48,10 +48,14 @@ def engine_config(model, **arguments):
 
 
 def join_ranks(config, folder, rank=0, ranks=1):
+    parallel = config.parallel_config
     with set_current_vllm_config(config):
         init_distributed_environment(ranks, rank, f"file://{folder}/store", rank, "gloo")
         initialize_model_parallel(
-            ranks, decode_context_model_parallel_size=config.parallel_config.decode_context_parallel_size
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
         )
 
 
