@@ -161,7 +161,7 @@ class AtomAttention(MLACommonImpl):
         prefill = attn_metadata.prefill
         if not isinstance(prefill.prefill_backend, AtomPrefill) or self.dcp_world_size > 1:
             if isinstance(prefill.prefill_backend, AtomPrefill):  # which the layers of a group share
-                prefill.prefill_backend.sinks = self.sinks
+                prefill.prefill_backend.use_sinks(self.sinks)
             super().forward_mha(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale)
             return
         context, first = prefill.chunked_context, attn_metadata.num_decode_tokens

@@ -1,6 +1,6 @@
 """Turns vLLM's description of a step into a planned decode call, once for all layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -59,7 +59,9 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         self._key_share, self._has_sinks = impl.key_share, any(layer.impl.sinks is not None for layer in layers)
         self.supports_draft_decode_metadata_update = self.dcp_world_size == 1  # vLLM would not advance a rank's lengths
         # Each token's row of the table and count of keys, where a graph finds them again.
-        self._by_token = torch.zeros(2, impl.decode_shape.max_requests, dtype=torch.int32, device=device)
+        self._by_token = [
+            torch.zeros(impl.decode_shape.max_requests, dtype=torch.int32, device=device) for _ in range(2)
+        ]
         self._plans = DecodePlans(impl.decode_shape, next(impl.lanes))
         self._plans.warm_up()
         self_check.check_dense(impl, kv_cache_spec, self._plans)
@@ -98,18 +100,17 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         )
         if dcp_tot_seq_lens_device is not None:
             if self._has_sinks:  # vLLM drops the result of a rank that has no key by these lengths, sinks and all
-                decode.seq_lens = dcp_tot_seq_lens_device
+                decode = replace(decode, seq_lens=dcp_tot_seq_lens_device)
             if longest > 1 and self._causal:
-                self._split_into_tokens(decode, query_start_loc_device, num_decode_tokens)
+                decode = self._split_into_tokens(decode, query_start_loc_device, num_decode_tokens)
         decode.update_plan()
         return decode
 
-    def _split_into_tokens(self, decode: AtomDecodeMetadata, offsets: torch.Tensor, tokens: int) -> None:
-        decode.table_rows, decode.key_counts = self._by_token[:, :tokens]
-        requests, counts = self._key_share.seen_by_tokens(decode.dcp_tot_seq_lens, offsets, tokens)
-        decode.table_rows.copy_(requests)
-        decode.key_counts.copy_(counts)
-        decode.plan, decode.longest_query, decode.cu_seqlens_q = self._plans.for_query_len(1), 1, None
+    def _split_into_tokens(self, decode: AtomDecodeMetadata, offsets: torch.Tensor, tokens: int) -> AtomDecodeMetadata:
+        seen = self._key_share.seen_by_tokens(decode.dcp_tot_seq_lens, offsets, tokens)
+        rows, counts = (kept[:tokens].copy_(values) for kept, values in zip(self._by_token, seen, strict=True))
+        plan = self._plans.for_query_len(1)
+        return replace(decode, table_rows=rows, key_counts=counts, plan=plan, longest_query=1, cu_seqlens_q=None)
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Captured in the draft model's graph, which runs several steps with no call to `build`."""

@@ -18,9 +18,13 @@ from atom_vllm.names import NAME
 class AtomPrefill(MLAPrefillBackend):
     """For callers with their own loop over the context: Kimi's layer, context parallelism, other decode backends."""
 
-    OWN_NAMES = ("sinks",)
+    OWN_NAMES = ("sinks", "use_sinks")
 
-    sinks: torch.Tensor | None = None  # they join the new tokens' softmax, and no chunk's
+    sinks: torch.Tensor | None = None
+
+    def use_sinks(self, sinks: torch.Tensor | None) -> None:
+        """Of the layer that calls next. They join the new tokens' softmax, and no chunk's."""
+        self.sinks = sinks
 
     @staticmethod
     def get_name() -> str:

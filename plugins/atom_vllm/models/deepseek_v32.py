@@ -1,8 +1,8 @@
 """The sparse layers of DeepSeek V3.2 and GLM-5. vLLM writes the cache, scores the keys and maps picks to its rows."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -165,7 +165,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
 class AtomSparseMetadata(SparseMLACommonMetadata):
     OWN_NAMES = ("gathers",)
 
-    gathers: Sequence[gathered_context.Gather] = ()
+    gathers: list[gathered_context.Gather] = field(default_factory=list)
 
 
 class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
@@ -190,9 +190,10 @@ class AtomSparseMetadataBuilder(SparseMLACommonMetadataBuilder):
         if self.use_pcp and self.dcp_world_size > 1 and metadata.num_prefills:
             size = metadata.block_size
             limit = gathered_context.most_pages(self.vllm_config, size)
-            metadata.gathers = gathered_context.plan_gathers(
+            gathers = gathered_context.plan_gathers(
                 common_attn_metadata, metadata.num_decodes, page_size=size, limit=limit
             )
+            metadata.gathers.extend(gathers)
         return metadata
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:

@@ -50,7 +50,8 @@ def _stand_in_for_the_gpu():
     parallel_state.is_cuda = lambda: True  # asked only for decode context parallelism
     tensor = torch.tensor
     torch.tensor = lambda *args, pin_memory=False, **kwargs: tensor(*args, **kwargs)
-    torch.cuda.synchronize = torch.cuda.current_stream = lambda device=None: None
+    torch.cuda.synchronize = lambda device=None: None
+    torch.cuda.current_stream = lambda device=None: None
     torch.set_num_threads(1)
     # After a fork torch rebuilds its thread pool on first use, without a lock; SGLang's loading threads would race.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

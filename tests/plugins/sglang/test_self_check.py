@@ -110,7 +110,7 @@ def test_v4(device, caplog):
     pool = bare(deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool, **vars(window))
     vars(pool).update(swa_kv_pool=window, swa_page_size=256, request_window=None, uniform_fp8=False)
     scratch.reserve_sparse(device, heads=HEADS, max_tokens=1, picks=1, kv_format="deepseek_v4")
-    backend = bare(deepseek_v4.Backend, _heads=HEADS)
+    backend = bare(deepseek_v4.Backend, _layers=[SimpleNamespace(tp_q_head_num=HEADS)])
 
     def write_other_exponents(**named):
         stock(**named)
