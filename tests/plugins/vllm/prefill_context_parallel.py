@@ -72,7 +72,7 @@ def check(folder, rank, ranks, gathers, **arguments):
         errors = [worker.step({0: 1, 2: 4, 1: 7, 3: 2})]  # the ranks' counts of tokens differ
         assert len(worker.metadata.gathers) == gathers
         errors += [worker.step({1: 1, 2: 1}), worker.step({2: 4})]  # over keys that the other rank computed
-    assert max(errors) < (0.06 if "kv_cache_dtype" in arguments else 0.02), errors
+    assert max(errors) < 0.02, errors
     assert not built
     destroy_model_parallel()
 

@@ -62,7 +62,8 @@ class PagedCache:
         pages = torch.full((len(self.memory) * self.rows, keys.shape[-1]), torch.nan)
         for request, tokens in lengths.items():
             count = tokens // self.spec.tokens_per_state
-            pages[self.slots(request, torch.arange(count))] = keys[request, :count]
+            slots = self.slots(request, torch.arange(count))
+            pages[slots[slots >= 0]] = keys[request, :count][slots >= 0]  # the others are another rank's
         self.memory.copy_(cache_of(pages.unflatten(0, (-1, self.rows)), stored_as).view(self.memory.dtype))
 
     def slots(self, request, positions, rows=None):
