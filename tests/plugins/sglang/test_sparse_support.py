@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import sglang
 import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import override_platform
@@ -69,7 +70,7 @@ def test_prefill_context_parallelism_gets_the_graphs_of_stock(launch, name, back
     ours, stock = launch(name, f"{ATOM} {flags}")[0], launch(name, f"--attention-backend {backend} {flags}")[0]
     assert (ours.attention_backend, ours.attn_cp_size) == ("atom", 2)
     assert ours.cuda_graph_config.prefill == stock.cuda_graph_config.prefill
-    assert ours.cuda_graph_config.prefill.backend == graphs
+    assert ours.cuda_graph_config.prefill.backend == ("disabled" if sglang.__version__.startswith("0.") else graphs)
 
 
 @pytest.mark.parametrize("name", ["v32", "v4"])
