@@ -88,9 +88,11 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
         # A graph's padding requests have no tokens by the offsets, but own rows of q. As a uniform batch of empty
         # requests they get zeros, and a replay takes the same plan and the same form as its capture.
         uniform = num_decode_tokens == longest * len(seq_lens_device)
+        is_share = dcp_tot_seq_lens_device is not None
         decode = AtomDecodeMetadata(
             block_table=block_table_tensor,
-            seq_lens=seq_lens_device,
+            # vLLM drops the result of a rank that has no key by these lengths, which would lose its sinks.
+            seq_lens=dcp_tot_seq_lens_device if is_share and self._has_sinks else seq_lens_device,
             dcp_tot_seq_lens=dcp_tot_seq_lens_device,
             plan=self._plans.for_query_len(longest),
             page_size=self.kv_cache_spec.block_size,
@@ -98,11 +100,8 @@ class AtomMetadataBuilder(MLACommonMetadataBuilder):
             cu_seqlens_q=None if uniform else query_start_loc_device,
             key_counts=seq_lens_device,
         )
-        if dcp_tot_seq_lens_device is not None:
-            if self._has_sinks:  # vLLM drops the result of a rank that has no key by these lengths, sinks and all
-                decode = replace(decode, seq_lens=dcp_tot_seq_lens_device)
-            if longest > 1 and self._causal:
-                decode = self._split_into_tokens(decode, query_start_loc_device, num_decode_tokens)
+        if is_share and longest > 1 and self._causal:
+            decode = self._split_into_tokens(decode, query_start_loc_device, num_decode_tokens)
         decode.update_plan()
         return decode
 
