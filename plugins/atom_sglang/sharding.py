@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from atom_backend.serving import sharding
 from atom_backend.serving.config import ServingConfig
+from atom_backend.serving.models import DEEPSEEK_V4, DEEPSEEK_V32
 from atom_sglang.contract import CONTRACT, SGLANG
 
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer"
@@ -29,6 +30,12 @@ def group() -> Any:
 def is_available() -> bool:
     """A lone rank has no communicator, and the indexers of SGLang 0.5 cannot be given a run of rows."""
     return not sglang.__version__.startswith("0.") and group().get_available_pynccl_comm() is not None
+
+
+def may_shard(serving: ServingConfig) -> bool:
+    """Other families' indexers and attention take other routes. Context parallelism has divided the rows already."""
+    is_ours = serving.sparse_attention in (DEEPSEEK_V32.sparse, DEEPSEEK_V4.sparse)
+    return is_ours and not serving.context_parallel and is_available()
 
 
 def layer_of(runner: Any, compress_ratio: int = 1, **attention: int) -> sharding.Layer:
@@ -62,9 +69,9 @@ def reserve_exchange(runner: Any, serving: ServingConfig, heads: int, tokens: in
     The number of heads decides attention's tiles, and so its bits: a batch-invariant server keeps to one.
     """
     attention, model = serving.sparse_attention, runner.model_config
-    if not (attention and attention.shards_queries and is_available()):
+    if not (attention and attention.shards_queries and may_shard(serving)):
         return 0
-    if serving.batch_invariant or serving.context_parallel or needs_every_pick(runner):
+    if serving.batch_invariant or needs_every_pick(runner):
         return 0
     widths = {"q_width": model.kv_lora_rank + model.qk_rope_head_dim, "out_width": model.kv_lora_rank}
     layer = sharding.with_exchange(layer_of(runner, heads=heads, **widths), tokens)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_schedule, max_prefill_buffer_tokens
+from sglang.srt.runtime_context import get_parallel, get_schedule, max_prefill_buffer_tokens
 
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.ops.sparse.warmup import warm_up_sparse
@@ -24,6 +24,12 @@ def local_heads(runner: Any) -> int:
     return max((int(layer.tp_q_head_num) for layer in startup.attention_layers(runner)), default=1)
 
 
+def _head_counts(runner: Any) -> list[int]:
+    """With prefill context parallelism a rank has all heads, and may attend only a share of them in decode."""
+    heads, parallel = local_heads(runner), get_parallel()
+    return [heads, heads // parallel.attn_cp_size] if parallel.enable_cp_decode_attn_tp else [heads]
+
+
 def reserve_scratch(runner: Any) -> None:
     """Needs no cache. The target and its draft share the buffer: SGLang runs their attention on one stream."""
     model, serving = runner.model_config, config.describe(runner.server_args, runner.model_config)
@@ -40,10 +46,10 @@ def reserve_scratch(runner: Any) -> None:
     if serving.batch_invariant:  # which unpacks no keys
         tokens = 1
     device = startup.device_of(runner)
-    heads = local_heads(runner)
-    scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=picks, kv_format=kv_format)
-    if rows := sharding.reserve_exchange(runner, serving, heads, tokens, device):
-        heads *= sharding.group().world_size
+    for heads in _head_counts(runner):
+        scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=picks, kv_format=kv_format)
+    if rows := sharding.reserve_exchange(runner, serving, local_heads(runner), tokens, device):
+        heads = local_heads(runner) * sharding.group().world_size
         scratch.reserve_sparse(device, heads=heads, max_tokens=rows, picks=picks, kv_format=kv_format)
 
 
@@ -53,9 +59,11 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
     serving = dataclasses.replace(serving, cache="auto" if kv_format == "plain" else "fp8_e4m3")
     SUPPORT.admit(serving, processor_of(device))
 
-    exchange, heads = sharding.exchange_for(runner, device), local_heads(runner)
-    for count in (heads, heads * exchange.layer.ranks) if exchange else (heads,):
-        warm_up_sparse(device, heads=count, dtype=serving.dtype, kv_format=kv_format, rope_dim=serving.rope_dim)
+    counts = _head_counts(runner)
+    if exchange := sharding.exchange_for(runner, device):
+        counts.append(exchange.layer.heads * exchange.layer.ranks)
+    for heads in counts:
+        warm_up_sparse(device, heads=heads, dtype=serving.dtype, kv_format=kv_format, rope_dim=serving.rope_dim)
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)

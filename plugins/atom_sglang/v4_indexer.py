@@ -29,9 +29,9 @@ _SCORE_BYTES = 512 << 20  # for one call of DeepGEMM
 def prepare(runner: Any, serving: ServingConfig) -> shared.Layer | None:
     """None where the user chose another scorer or top-k, or asked for every pick's position."""
     others = envs.SGLANG_OPT_USE_TILELANG_INDEXER, envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH
-    if not (sharding.is_available() and serving.on_hopper and serving.our_topk) or any(each.get() for each in others):
+    if not (sharding.may_shard(serving) and serving.on_hopper and serving.our_topk):
         return None
-    if runner.server_args.enable_return_indexer_topk:
+    if runner.server_args.enable_return_indexer_topk or any(each.get() for each in others):
         return None
     SGLANG.require_all({}, _USED)
     layer, device = sharding.layer_of(runner, _RATIO), runner.req_to_token_pool.req_to_token.device

@@ -50,7 +50,7 @@ class Backend(DeepseekSparseAttnBackend):
             self.dsa_topk_backend = V32Topk()
         self._exchange = sharding.exchange_for(runner, runner.req_to_token_pool.req_to_token.device)
         self._shards: Shards | None = None
-        if sharding.is_available():
+        if sharding.may_shard(serving):
             sharding.shard_indexers(runner.model, self._exchange.layer if self._exchange else sharding.layer_of(runner))
         self_check.check_v32(self, runner)
 

@@ -5,7 +5,7 @@ import sglang
 import torch
 
 from tests.plugins.sglang.sharded_steps import ROWS, v4_step, v32_step
-from tests.plugins.sglang.worker import sparse_ranks
+from tests.plugins.sglang.worker import sharding_ranks
 
 pytestmark = [
     pytest.mark.sglang_on_cpu,
@@ -20,7 +20,7 @@ def assert_rows_were_divided(ranks):
 
 
 def test_v32_shards_its_indexer_or_attention_too(tmp_path):
-    with sparse_ranks(tmp_path, "v32", num_attention_heads=4, index_topk=64) as run:
+    with sharding_ranks(tmp_path, "v32", num_attention_heads=4, index_topk=64) as run:
         whole, gathered, exchanged = (run(v32_step, part) for part in (None, "indexer", "attention"))
         in_graph = run(v32_step, "attention", True)
     assert all(rank.scored == list(range(ROWS)) for rank in whole) and not torch.equal(whole[0].out, whole[1].out)
@@ -35,7 +35,7 @@ def test_v32_shards_its_indexer_or_attention_too(tmp_path):
 
 
 def test_v4_shards_its_indexer(tmp_path):
-    with sparse_ranks(tmp_path, "v4") as run:
+    with sharding_ranks(tmp_path, "v4") as run:
         whole, sharded = (run(v4_step, part) for part in (None, "indexer"))
     assert (whole[0].picks >= 0).sum(1).tolist() == [512] * 4 + [0] * 3 + [512] * 4 and not whole[0].scored
     assert_rows_were_divided(sharded)

@@ -3,13 +3,14 @@
 import dataclasses
 import importlib
 import itertools
+import os
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from atom_backend.serving import scratch
-from atom_backend.tools.accuracy.servers import free_port
+from atom_backend.tools.accuracy.servers import RENDEZVOUS
 from tests.helpers.servers import write_tokenizer
 from tests.helpers.sparse_models import write_config
 from tests.plugins.sglang import without_gpu
@@ -35,56 +36,54 @@ def worker(model, *arguments):
 @contextmanager
 def sparse_worker(folder, name, *arguments, **changes):
     """The same for a small sparse model with dummy weights, as on a Hopper GPU."""
-    with ProcessPoolExecutor(1, without_gpu.fresh) as process:
-        process.submit(_load_sparse, [*_sparse_arguments(folder, name, changes), *arguments]).result()
-        yield lambda function, *args: process.submit(_call, function, *args).result()
+    with sparse_workers(folder, name, *arguments, ranks=1, **changes) as run:
+        yield lambda function, *args: run(function, *args)[0]
 
 
 @contextmanager
-def sparse_ranks(folder, name, *arguments, **changes):
-    """The same on two tensor-parallel ranks at once. `run` gives a result for each."""
-    arguments = [
-        *_sparse_arguments(folder, name, changes),
-        "--tp-size",
-        "2",
-        "--nccl-port",
-        str(free_port()),
-        *arguments,
-    ]
-    with ProcessPoolExecutor(1, without_gpu.fresh) as first, ProcessPoolExecutor(1, without_gpu.fresh) as second:
-
-        def results(*futures):
-            return [future.result() for future in futures]
-
-        results(first.submit(_load_rank, arguments, 0), second.submit(_load_rank, arguments, 1))
-        yield lambda *call: results(first.submit(_call, *call), second.submit(_call, *call))
-
-
-def _sparse_arguments(folder, name, changes):
+def sparse_workers(folder, name, *arguments, ranks, load=None, **changes):
+    """Here `run` calls the function on all ranks at once, and lists their results."""
     sizes = {"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 128, "num_attention_heads": 2}
     model = write_config(folder, name, **sizes | changes)
     write_tokenizer(folder)
     flags = "--device cpu --load-format dummy --context-length 4096 --max-total-tokens 16384 --max-running-requests 4"
-    return ["--model-path", model, *flags.split(), *NO_GRAPHS, *ATOM]
+    arguments = ["--model-path", model, *flags.split(), *NO_GRAPHS, *ATOM, *arguments]
+    with ExitStack() as stack:
+        processes = [stack.enter_context(ProcessPoolExecutor(1, without_gpu.fresh)) for _ in range(ranks)]
+        meeting = {RENDEZVOUS: f"file://{folder}/rendezvous"}
+        load = load or _load_sparse
+        _results([process.submit(load, arguments, rank, meeting) for rank, process in enumerate(processes)])
+        yield lambda function, *args: _results([process.submit(_call, function, *args) for process in processes])
 
 
-def _load_rank(arguments, rank):
-    from sglang.srt.model_executor import model_runner
+@contextmanager
+def sharding_ranks(folder, name, *arguments, **changes):
+    """Two tensor-parallel ranks, which may shard as those on GPUs do."""
+    with sparse_workers(folder, name, "--tp-size", "2", *arguments, ranks=2, load=_load_sharding, **changes) as run:
+        yield run
 
+
+def _load_sharding(arguments, rank, environment):
     from atom_sglang import sharding
 
-    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config  # pads heads for CPU kernels
     sharding.is_available = lambda: True
     sharding.sharding._ATTEND_LEAST = sharding.sharding.US  # so that even a small model gets the exchange's buffers
-    _load_sparse(arguments, rank)
+    _load_sparse(arguments, rank, environment)
     sharding.group().pynccl_comm = None  # so that SGLang's collectives fall back on Gloo
 
 
-def _load_sparse(arguments, rank=0):
+def _results(futures):
+    return [future.result() for future in futures]
+
+
+def _load_sparse(arguments, rank, environment):
     from sglang.srt.layers.rotary_embedding import rope_variant
+    from sglang.srt.model_executor import model_runner
 
     from atom_sglang import config
 
+    os.environ.update(environment)
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda model, *_: model  # which pads heads for CPU kernels
     describe = config.describe
     config.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
     torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: (9, 0), lambda: "cpu"
