@@ -7,7 +7,7 @@ from atom_backend.serving.config import ServingConfig
 from atom_sglang.contract import CONTRACT
 from atom_sglang.names import NAME
 
-# By a sparse family's packed format: the name of SGLang's backend that ours extends.
+# By a sparse family's module: the name of SGLang's backend that ours extends.
 _STOCK_NAMES = {"deepseek_v32": "dsa", "deepseek_v4": "dsv4"}
 
 
@@ -15,7 +15,7 @@ def keep_prefill_graphs(target: ServingConfig) -> None:
     """The launcher asks as it fills in its defaults, and each scheduler as it captures."""
     if target.prefill_context_parallel:
         attention = target.sparse_attention
-        _aliases()[NAME] = _STOCK_NAMES[attention.packed_format] if attention else "fa3"
+        _aliases()[NAME] = _STOCK_NAMES[attention.module] if attention else "fa3"
 
 
 @functools.cache

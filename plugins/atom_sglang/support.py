@@ -154,6 +154,13 @@ _REFUSALS = (
         "drop --dcp-size",
     ),
     Refusal(
+        lambda s: (
+            s.prefill_context_parallel and s.sparse_family in (models.DEEPSEEK_V41, models.GLM_53_FLASH, models.HY_V4)
+        ),
+        "atom does not serve {model} with prefill context parallelism",
+        f"drop --enable-prefill-cp and --cp-strategy, or {DROP_ATOM}",
+    ),
+    Refusal(
         lambda s: s.decode_context_parallel and s.speculative_method,
         "atom does not serve drafts with decode context parallelism, which SGLang's FA3 backend refuses too",
         "drop --dcp-size or the --speculative-* flags",

@@ -35,11 +35,11 @@ _REFUSALS = (
     Refusal(
         lambda s: s.model_type == KIMI_LINEAR.model_type and s.fp8_cache and s.context_parallel and not s.on_amd,
         "over an fp8 cache, the ranks of Kimi's layer exchange fp8 queries, and atom's are not rounded",
-        "drop --kv-cache-dtype, or drop --decode-context-parallel-size",
+        f"drop --kv-cache-dtype, or {_NO_CONTEXT_PARALLELISM}",
     ),
     # Context parallelism
     Refusal(
-        lambda s: s.context_parallel and s.sparse_family in (DEEPSEEK_V4, DEEPSEEK_V41, HY_V4),
+        lambda s: s.context_parallel and s.sparse_family in (DEEPSEEK_V4, DEEPSEEK_V41, GLM_53_FLASH, HY_V4),
         "atom does not serve {model} with context parallelism",
         _NO_CONTEXT_PARALLELISM,
     ),

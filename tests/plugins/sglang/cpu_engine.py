@@ -4,6 +4,7 @@ Only the hardware is stood in for: compiled operators and graphs. The command li
 the graph runners, the speculative workers and the model are SGLang's own.
 """
 
+import functools
 import importlib
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ def _as_on_cuda_with_key_shares(module, name):
     """Only the GPU's ways into the cache know of decode context parallelism. They are slow in Triton's interpreter."""
     stock = getattr(module.DeepseekMHAForwardMixin, name)
 
+    @functools.wraps(stock)
     def access(*args):
         with mock.patch.object(module, "_is_cuda", module.get_parallel().dcp_enabled):
             return stock(*args)
