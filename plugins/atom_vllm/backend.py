@@ -1,5 +1,6 @@
 """What the backend tells vLLM that it can do."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +15,8 @@ from atom_vllm.support import SUPPORT
 
 
 class AtomBackend(MLACommonBackend):
+    OWN_NAMES: tuple[str, ...] = ("select_stock",)
+
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
     @staticmethod
@@ -27,6 +30,11 @@ class AtomBackend(MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type[AtomMetadataBuilder]:
         return AtomMetadataBuilder
+
+    @staticmethod
+    def select_stock(select: Callable[[Any], Any]) -> Any:
+        """The layer's backend without atom. `select` is vLLM's selector, and takes None for its own choice."""
+        return select(None)
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:

@@ -15,10 +15,10 @@ logger = logging.getLogger("atom_backend")
 _NIXL_WORKER = "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker"
 
 
-def with_stock_blocks(ours: Any, select_stock: Callable[[], Any]) -> Any:
+def with_stock_blocks(ours: Any, select: Callable[[Any], Any]) -> Any:
     """`ours`, with the stock backend's block sizes, and with that backend as its `stock_peer`."""
     try:
-        stock = select_stock()
+        stock = ours.select_stock(select)
     except ValueError:  # no stock backend takes this layer
         return ours
     return _paired(ours, stock)

@@ -76,7 +76,7 @@ def _by_kind_of_layer(stock: Any) -> Any:
         else:
             backend = stock(*args, **kwargs)  # which imports our classes
             CONTRACT.check_subclasses()
-        return pairs.with_stock_blocks(backend, lambda: select(None)) if layer.use_kv_connector else backend
+        return pairs.with_stock_blocks(backend, select) if layer.use_kv_connector else backend
 
     return select_backend
 

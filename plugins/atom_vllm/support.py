@@ -48,11 +48,6 @@ _REFUSALS = (
         "with context parallelism, a prompt's results depend on how it is cut into chunks, so are not batch-invariant",
         f"unset VLLM_BATCH_INVARIANT, or {_NO_CONTEXT_PARALLELISM}",
     ),
-    Refusal(
-        lambda s: s.decode_context_parallel and s.sparse and s.sinks,
-        "atom does not serve a sparse layer's attention sinks with decode context parallelism",
-        "drop --decode-context-parallel-size",
-    ),
     # Other ways to run a step
     Refusal(
         lambda s: not s.sparse and s.flags.get("enable_adaptive_verification"),

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.models.hy_v4.common.sinks import gather_full_sinks_
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from atom_vllm.models.deepseek_v32 import AtomSparseAttention, AtomSparseBackend, Choice, install
 
@@ -39,6 +41,12 @@ class Backend(AtomSparseBackend):
     @classmethod
     def supports_sink(cls) -> bool:
         return True
+
+    @staticmethod
+    def select_stock(select: Callable[[Any], Any]) -> Any:
+        stock, model = select(None), get_current_vllm_config().model_config.hf_text_config
+        swaps = getattr(model, "learnable_sink", False) and not stock.supports_sink()
+        return select(AttentionBackendEnum.FLASHMLA_SPARSE) if swaps else stock
 
 
 def select_backend(select: Callable[[Any], Any], cache_dtype: str | None) -> Any:

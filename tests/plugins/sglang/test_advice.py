@@ -26,6 +26,7 @@ DENSE = {
     "latent-384": {"kv_lora_rank": 384},
     "wide": {"qk_nope_head_dim": 256},
     "sinks": {"learnable_sink": True},
+    "scaled": {"llama_4_scaling": {"original_max_position_embeddings": 64, "beta": 0.1}},
 }
 DROP_ATOM, DRAFT_ON_ATOM = f"drop {ATOM}", "--speculative-draft-attention-backend atom"
 FP8, INVARIANT = f"{ATOM} --kv-cache-dtype fp8_e4m3", f"{ATOM} --enable-deterministic-inference"
@@ -36,6 +37,7 @@ FLASHMLA, EMBEDDING = (
     "--dsa-decode-backend flashmla_sparse",
     "--is-embedding --chunked-prefill-size -1 --disable-radix-cache",
 )
+TWO_RANKS, INTERLEAVE = f"{ATOM} --tp 2", "--enable-prefill-cp --cp-strategy interleave"
 
 
 def dropping(model, extra, kept=ATOM):
@@ -72,6 +74,15 @@ ON_HOPPER = [
     dropping("v32", "--dsa-prefill-backend tilelang --dsa-decode-backend tilelang", FP8),
     dropping("v32", "--dsa-topk-backend torch", INVARIANT),
     dropping("v4", "--enable-deterministic-inference"),
+    dropping("glm53", "--enable-deterministic-inference"),
+    using("glm53", "--kv-cache-dtype", "fp8_e4m3", "bfloat16"),
+    # Context parallelism
+    dropping("v32", "--dcp-size 2", TWO_RANKS),
+    dropping("v3", "--dcp-size 2", f"{TWO_RANKS} {CHAIN}"),
+    dropping("scaled", "--dcp-size 2", TWO_RANKS),
+    dropping("v3", "--enable-deterministic-inference", f"{TWO_RANKS} --dcp-size 2"),
+    using("v3", "--cp-strategy", "interleave", "zigzag", f"{TWO_RANKS} --enable-prefill-cp"),
+    *(dropping(name, INTERLEAVE, TWO_RANKS) for name in ("v41", "glm53", "hy4")),
     # Drafts
     Advice("v3", f"{ATOM} --speculative-algorithm NGRAM", "drop the --speculative-* flags", ATOM),
     Advice("v3", f"{ATOM} --speculative-algorithm UNO", "drop the --speculative-* flags", ATOM),
@@ -106,7 +117,7 @@ def models(small_model, tmp_path_factory):
     for name, changes in DENSE.items():
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(entries | changes))
-    for name in "v32", "v4":
+    for name in "v32", "v4", "v41", "glm53", "hy4":
         write_config(folder / name, name)
     draft_flags(folder, "DSPARK")
     return folder

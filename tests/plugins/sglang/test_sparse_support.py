@@ -73,6 +73,21 @@ def test_prefill_context_parallelism_gets_the_graphs_of_stock(launch, name, back
     assert ours.cuda_graph_config.prefill.backend == ("disabled" if sglang.__version__.startswith("0.") else graphs)
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "shards"),
+    [
+        *((name, "", True) for name in ("v32", "glm", "v4")),
+        *((name, "--disable-radix-cache", False) for name in ("v41", "glm53", "hy4")),
+        *((name, "--enable-prefill-cp --cp-strategy interleave", False) for name in ("v32", "v4")),
+    ],
+)
+def test_ranks_shard_only_the_layers_whose_rows_atom_can_divide(launch, monkeypatch, name, flags, shards):
+    from atom_sglang import sharding
+
+    monkeypatch.setattr(sharding, "is_available", lambda: True)
+    assert sharding.may_shard(launch(name, f"{ATOM} --tp 2 {flags}")[1]) == shards
+
+
 @pytest.mark.parametrize("name", ["v32", "v4"])
 def test_decode_context_parallelism_is_refused(launch, name):
     with pytest.raises(ValueError, match="Hopper kernels lack too; drop --dcp-size"):

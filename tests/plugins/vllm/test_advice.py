@@ -13,6 +13,7 @@ from atom_backend.runtime.devices import H100
 from atom_vllm import dry_run
 from tests.helpers.advice import ATOM, Advice
 from tests.helpers.sparse_models import write_config
+from tests.plugins.vllm import without_gpu
 from tests.plugins.vllm.test_rocm import KIMI
 from tests.plugins.vllm.worker import write_model
 
@@ -28,7 +29,8 @@ DENSE = {
     "sinks": {"learnable_sink": True},
     "kimi": KIMI | {"linear_attn_config": KIMI["linear_attn_config"] | {"short_conv_kernel_size": 4}},
 }
-SPARSE = {"v32": ("v32", {}), "v4-vision": ("v4", {"architectures": ["DeepseekV4ForConditionalGeneration"]})}
+SPARSE = {name: (name, {}) for name in ("v32", "v4", "v41", "glm53", "hy4")}
+SPARSE["v4-vision"] = "v4", {"architectures": ["DeepseekV4ForConditionalGeneration"]}
 
 
 def setting(flag, **fields):
@@ -52,7 +54,8 @@ HISPARSE = (
     )
 )
 FP8, TWO_RANKS = f"{ATOM} --kv-cache-dtype fp8", "--tensor-parallel-size 2"
-DROP_ATOM = f"drop {ATOM}"
+DROP_ATOM, TEXT_ONLY = f"drop {ATOM}", f"{ATOM} --language-model-only"
+DCP, NO_CP = "--decode-context-parallel-size 2", "drop --decode-context-parallel-size and --prefill-context-parallel"
 
 OF_THE_TARGET = [
     Advice("v4-vision", ATOM, DROP_ATOM, ""),
@@ -68,11 +71,12 @@ OF_THE_TARGET = [
     Advice("v3", f"{ATOM} --dtype float32", "bfloat16 or float16", f"{ATOM} --dtype float16"),
     Advice("v3", f"{ATOM} --kv-cache-dtype fp8_e5m2", "auto or fp8_e4m3", f"{ATOM} --kv-cache-dtype fp8_e4m3"),
     Advice("v3", f"{ATOM} {setting('kernel', monokernel=True)}", "drop it", ATOM),
-    Advice(
-        "kimi",
-        f"{FP8} {TWO_RANKS} --decode-context-parallel-size 2",
-        "drop --decode-context-parallel-size",
-        f"{FP8} {TWO_RANKS}",
+    Advice("glm53", f"{TEXT_ONLY} --kv-cache-dtype fp8_ds_mla", "fp8 or auto", f"{TEXT_ONLY} --kv-cache-dtype fp8"),
+    Advice("kimi", f"{FP8} {TWO_RANKS} {DCP}", NO_CP, f"{FP8} {TWO_RANKS}"),
+    Advice("v3", f"VLLM_BATCH_INVARIANT=1 {ATOM} {TWO_RANKS} {DCP}", NO_CP, f"{ATOM} {TWO_RANKS} {DCP}"),
+    *(
+        Advice(name, f"{TEXT_ONLY} {TWO_RANKS} {DCP}", NO_CP, f"{TEXT_ONLY} {TWO_RANKS}")
+        for name in ("v4", "v41", "glm53", "hy4")
     ),
     Advice(
         "v3",
@@ -101,6 +105,7 @@ ON_OTHER_GPUS = [
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
+    without_gpu.allow_vision_imports()
     folder = tmp_path_factory.mktemp("models")
     for name, changes in DENSE.items():
         write_model(folder / name, **changes)

@@ -7,6 +7,7 @@ import pytest
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from atom_backend.tools.accuracy.catalog import select as select_cases
 from atom_backend.tools.accuracy.servers import with_atom
@@ -57,6 +58,22 @@ def test_the_same_flags_give_the_same_handshake_and_block_size(model, tmp_path, 
 
     assert side("atom") == side(None)
     assert side("atom")[0] != side(None, "fp8_ds_mla" if name == "v32" and cache == "auto" else "bfloat16")[0]
+
+
+@in_process
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_hy4_pairs_with_the_backend_that_its_layer_takes_for_its_sinks(tmp_path, cache):
+    from vllm.models.hy_v4.nvidia.attention import HYV4MLAAttention
+
+    def side(backend):
+        config = sparse_config(tmp_path, "hy4", attention_backend=backend, kv_cache_dtype=cache, **nixl())
+        layer = SimpleNamespace(kv_lora_rank=512, qk_rope_head_dim=64, is_sparse=True, num_local_heads=2)
+        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+            chosen = HYV4MLAAttention._resolve_sink_backend(layer, cache)
+        assert issubclass(chosen, AtomBackend) == (backend == "atom")
+        return handshake(config, [chosen]), chosen.get_preferred_block_size(16)
+
+    assert side("atom") == side(None)
 
 
 @in_process

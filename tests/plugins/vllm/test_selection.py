@@ -15,8 +15,10 @@ from atom_backend.runtime import devices
 from atom_backend.serving import support
 from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.engine import ContractError
+from atom_backend.serving.models import HY_V4
 from atom_vllm import contract
 from atom_vllm.backend import AtomBackend
+from atom_vllm.config import sparse_attention
 from atom_vllm.prefill import AtomPrefill
 from atom_vllm.support import SUPPORT
 from tests.plugins.vllm.worker import DTYPE, STOCK_PREFILL, Worker, engine_config, write_model
@@ -79,7 +81,7 @@ def test_kimi_is_served_over_either_cache(tmp_path):
     assert select(engine_config(model, kv_cache_dtype="fp8"), kv_cache_dtype="fp8") is AtomBackend
 
 
-def test_hy_v4_is_refused_only_if_a_layer_is_sparse(tmp_path):
+def test_hy_v4_counts_as_sparse_only_if_a_layer_is(tmp_path):
     def hy_v4(kind):
         config = {"architectures": ["HYV4ForCausalLM"], "model_type": "hy_v4", "layer_types": ["full_attention", kind]}
         return write_model(tmp_path / kind, **config)
@@ -87,8 +89,8 @@ def test_hy_v4_is_refused_only_if_a_layer_is_sparse(tmp_path):
     dense = engine_config(hy_v4("full_attention"))
     assert dense.model_config.hf_text_config.index_topk
     assert select(dense).supports_sink()
-    with pytest.raises(ValueError, match="has sparse attention layers"):
-        engine_config(hy_v4("sparse_attention"))
+    assert sparse_attention(dense) is None
+    assert sparse_attention(engine_config(hy_v4("sparse_attention"), dtype="bfloat16")) is HY_V4.sparse
 
 
 def test_adaptive_verification_is_refused(model):
