@@ -56,7 +56,7 @@ FP8_QUERIES = Choice("ATOM_FP8_QUERIES", _SWITCH, default="0", meaning="vLLM rou
 SHARE_PREFIXES = Choice(
     "ATOM_SHARE_PREFIXES",
     _SWITCH,
-    default="0",
+    default="1",
     meaning="decode reads a prefix that requests share once for several of them",
 )
 SELF_CHECK = Choice(

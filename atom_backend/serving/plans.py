@@ -92,8 +92,8 @@ def _announce_sharing(shares: bool) -> None:
         logger.info("decode reads shared prefixes once for several requests; ATOM_SHARE_PREFIXES=0 turns that off")
     else:
         logger.info(
-            "decode reads each request's prefix apart: sharing needs at most 32 query rows a request, "
-            "a GPU with room for tiles of 64, and no batch-invariant mode"
+            "decode reads each request's prefix apart: sharing needs ATOM_SHARE_PREFIXES=1, at most 32 query rows a "
+            "request, a GPU with room for tiles of 64, and no batch-invariant mode"
         )
 
 

@@ -35,8 +35,8 @@ def test_a_bad_value_gets_one_line(monkeypatch, setting):
         (envs.KERNELS, " Portable\r\n", "portable"),
         (envs.KERNELS, " ", "auto"),
         (envs.FP8_QUERIES, "", False),
-        (envs.SHARE_PREFIXES, "", False),
-        (envs.SHARE_PREFIXES, "1", True),
+        (envs.SHARE_PREFIXES, "", True),
+        (envs.SHARE_PREFIXES, "0", False),
         (envs.API_KEY, "Sesame\n", "Sesame"),
     ],
 )

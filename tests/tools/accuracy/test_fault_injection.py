@@ -31,7 +31,6 @@ def test_a_case_passes_until_a_fault_is_planted(engine, model, tmp_path):
     ):  # pins a split count, which spares vLLM many minutes of compiling its own kernels
         extension = "--worker-extension-cls", "tests.plugins.vllm.sparse_probes.Peaked"
         case = case.model_copy(update={"args": (*case.args, *extension)})
-    case = case.model_copy(update={"env": case.env | {"ATOM_SHARE_PREFIXES": "1"}})
     records = run_with_faults(case, tmp_path, Faults(tmp_path / "plugin"), FAULTS[model])
     assert records[None]["exit"] == Status.PASSED
     assert "a profile shows atom_" in records[None]["by name"]["our kernels ran"]["detail"]
