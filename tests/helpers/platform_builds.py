@@ -56,6 +56,11 @@ def topk(dtype):
     atom_backend.topk_transform(rows(1, 4096, dtype=dtype), INTS[:1], 2048)
 
 
+def indexer(heads, fp8, aligned=True):
+    q, cache = rows(1, heads, 128, dtype=fp8, aligned=aligned), rows(1, 64, 132, dtype=torch.uint8)
+    atom_backend.index_topk(q, torch.zeros(1, heads), cache, INTS[None], INTS[:1], 64, scores_out=torch.zeros(1, 64))
+
+
 def configurations(fp8):
     """By name. `fp8` is the platform's dialect."""
     calls = {}
@@ -75,6 +80,9 @@ def configurations(fp8):
         for qk_dim, v_dim in (64, 64), (128, 128), (192, 128), (256, 256):
             calls[f"{name} d{qk_dim}/{v_dim}"] = partial(attend, qk_dim, v_dim, BF16)
         calls[f"{name} fp32"] = partial(attend, 256, 256, FP32)
+    for heads in 16, 32, 64, 128:
+        calls[f"indexer h{heads}"] = partial(indexer, heads, fp8)
+    calls["indexer unaligned"] = partial(indexer, 128, fp8, aligned=False)
     calls["prefill unaligned"] = partial(prefill, 192, 128, BF16, aligned=False)
     calls |= {"merge bf16": partial(merge, 512, BF16), "merge fp8": partial(merge, 128, fp8)}
     return calls | {"top-k fp32": partial(topk, FP32), "top-k bf16": partial(topk, BF16)}

@@ -1,0 +1,1 @@
+"""The portable tier of the indexer, in Triton."""
