@@ -176,7 +176,7 @@ def bench(
         typer.Argument(
             metavar="OP",
             help="decode, decode_page1, decode_fp8q, decode_geometry, invariant, ragged, extend, prefill, merge, "
-            "shared_prefix, prefix_forests, topk, sparse_decode, sparse_prefill, sharded_prefill or training. "
+            "shared_prefix, prefix_forests, topk, indexer, sparse_decode, sparse_prefill, sharded_prefill or training. "
             "Default: all.",
         ),
     ] = None,

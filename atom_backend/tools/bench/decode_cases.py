@@ -97,7 +97,7 @@ def ragged_lengths(seed: int) -> tuple[int, ...]:
     return tuple(lengths)
 
 
-def _tokens(text: str) -> int:
+def parse_tokens(text: str) -> int:
     """As context lengths are spoken of: 4k is 4,096 and 128k is 131,072, but 70k is 70,000."""
     if not text.endswith("k"):
         return int(text)
@@ -106,7 +106,9 @@ def _tokens(text: str) -> int:
 
 
 def _listed_lengths(batch: str) -> tuple[int, ...]:
-    parts = [(int(count or 1), _tokens(size)) for count, _, size in (part.rpartition("x") for part in batch.split("+"))]
+    parts = [
+        (int(count or 1), parse_tokens(size)) for count, _, size in (part.rpartition("x") for part in batch.split("+"))
+    ]
     if (requests := sum(count for count, _ in parts)) > _MOST_REQUESTS:
         raise ValueError(f"it has {requests} requests; supported: up to {_MOST_REQUESTS}")
     return tuple(length for count, length in parts for _ in range(count))

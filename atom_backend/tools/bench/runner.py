@@ -8,7 +8,7 @@ from rich.console import Console
 
 from atom_backend.runtime.devices import processor_of
 from atom_backend.runtime.triton_kernel import INTERPRETED
-from atom_backend.tools.bench import decode, merge, prefill, sharded, sparse, topk, training
+from atom_backend.tools.bench import decode, indexer, merge, prefill, sharded, sparse, topk, training
 from atom_backend.tools.bench.inputs import RandomPool
 from atom_backend.tools.bench.measure import DeviceLost, Row, measure
 from atom_backend.tools.bench.op import OURS
@@ -30,6 +30,7 @@ OPS = {
         prefill.PREFILL,
         merge.MERGE,
         topk.TOPK,
+        indexer.INDEXER,
         sparse.SPARSE_DECODE,
         sparse.SPARSE_PREFILL,
         sharded.SHARDED_PREFILL,
