@@ -8,6 +8,7 @@ import torch
 
 from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill, sink_attention, sparse_mla, topk_transform
 from tests.ops.decode import batches as dense
+from tests.ops.indexer import batches as indexer
 from tests.ops.prefill.cases import random_call, random_state
 from tests.ops.sparse import batches as sparse
 
@@ -48,11 +49,17 @@ def topk(device, integer, real):
     return (topk_transform(scores, dense.ints([1100], device), page_table=table, **numbers),)
 
 
+def indexing(device, integer, real):
+    batch = indexer.random_batch([300], [2], device, k=integer(200))
+    numbers = {"max_seqlen_q": integer(2), "max_length": integer(250), "page_size": integer(128)}
+    return indexer.picks_and_scores(batch, page_table=batch["block_table"], **numbers)
+
+
 def training(device, integer, real):
     return (sink_attention(*torch.randn(3, 1, 4, 1, 16, device=device), scale=real(0.125)),)
 
 
-@pytest.mark.parametrize("operation", [decode, prefill, merge, sparse_attention, topk, training])
+@pytest.mark.parametrize("operation", [decode, prefill, merge, sparse_attention, topk, indexing, training])
 def test_other_types_of_number(device, tier, operation):
     def result_bytes(integer, real):
         torch.manual_seed(0)

@@ -9,12 +9,13 @@ import shutil
 import pytest
 import torch
 
-from atom_backend import DecodePlan, mla_decode, mla_prefill, sparse_mla, topk_transform
+from atom_backend import DecodePlan, index_topk, mla_decode, mla_prefill, sparse_mla, topk_transform
 from atom_backend.ops.training.operators import attend_backward
 from tests.helpers.bounds import check_accesses
 from tests.helpers.sanitizer import assert_runs_clean
 from tests.ops.decode import batches as dense
 from tests.ops.decode.forests import sharing_plan
+from tests.ops.indexer import batches as indexer
 from tests.ops.prefill.cases import random_call
 from tests.ops.sparse import batches as sparse
 from tests.ops.training.cases import differentiate, packed_call
@@ -106,7 +107,19 @@ def topk(device, seed):
     topk_transform(scores, k=64, draft_rows=2, **options, **with_wild_integers(call))
 
 
-OPERATIONS = (decode, shared_prefixes, prefill, training, sparse_attention, topk)  # a merge takes no tensor of integers
+def indexing(device, seed):
+    scale = 20 if device.type == "cuda" else 1
+    batch = indexer.random_batch([300 * scale, 64, 9, 100], [1, 2 * scale, 0, 1], device, heads=(64, 32, 16)[seed % 3])
+    if seed % 4 == 1:
+        batch["cu_seqlens_q"] = None
+        batch |= {name: batch[name][:4] for name in ("q", "weights", "lengths")}
+    if seed % 2 == 0:
+        batch |= {"table_rows": dense.ints([0, 1, 2, 3], device), "page_table": batch["block_table"], "page_size": 64}
+    index_topk(**with_wild_integers(batch), scores_out=torch.empty(len(batch["q"]), batch["k"], device=device))
+
+
+# A merge takes no tensor of integers.
+OPERATIONS = (decode, shared_prefixes, prefill, training, sparse_attention, topk, indexing)
 
 
 def draw(operation, device, seeds):
