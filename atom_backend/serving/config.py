@@ -28,6 +28,7 @@ class ServingConfig:
     rope_dim: int = 64
     qk_dim: int = 192
     v_dim: int = 128
+    index_heads: int = 64
 
     # How it is served
     cache: str = "auto"  # as --kv-cache-dtype spells it
@@ -35,6 +36,7 @@ class ServingConfig:
     our_decode: bool = True
     other_backend: str | None = None  # which serves the prefill or the decode that is not ours
     our_topk: bool = True
+    engine_scores: bool = False  # a setting needs the engine's own scoring of keys
     on_hopper: bool = True
     platform: str = field(default_factory=lambda: "rocm" if torch.version.hip else "cuda")  # later sm_90, gfx942...
     is_draft: bool = False
@@ -53,6 +55,12 @@ class ServingConfig:
     @property
     def sparse_attention(self) -> models.SparseAttention | None:
         return self.sparse_family.sparse if self.sparse_family else None
+
+    @property
+    def our_indexer(self) -> bool:
+        """A top-k of the engine's keeps its scoring too."""
+        family = self.sparse_family
+        return family is not None and family.our_indexer and self.our_topk and not self.engine_scores
 
     @property
     def has_expanded_form(self) -> bool:

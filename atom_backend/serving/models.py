@@ -26,6 +26,7 @@ class Family:
     architectures: tuple[str, ...]  # the model's own, then those that the engines give its drafts
     sparse: SparseAttention | None = None
     lookalikes: tuple[str, ...] = ()  # model types that take those architectures' names, and have other attention
+    our_indexer: bool = False  # whether the plugins can score its keys with `index_topk`
     # For the accuracy cases' `random:NAME`: what its config.json adds to the entries that all sparse ones have.
     random_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -48,6 +49,7 @@ DEEPSEEK_V32 = Family(
     "deepseek_v32",
     ("DeepseekV32ForCausalLM", "DeepseekV32MTPModel", "DeepseekV3ForCausalLMNextN"),
     SparseAttention("deepseek_v32", packed_format="deepseek_v32"),
+    our_indexer=True,
     random_models={"v32": _RANDOM_V32 | {"rope_scaling": _YARN}},
 )
 
@@ -56,6 +58,7 @@ GLM_5 = Family(
     "glm_moe_dsa",
     ("GlmMoeDsaForCausalLM", "GlmMoeDsaForCausalLMNextN"),
     DEEPSEEK_V32.sparse,
+    our_indexer=True,
     random_models={
         "glm": {
             **_RANDOM_V32,
@@ -104,6 +107,7 @@ DEEPSEEK_V4 = Family(
         unindexed_ratio=128,
     ),
     lookalikes=("deepseek_v41",),
+    our_indexer=True,
     # SGLang pads heads to the 64 that its stock kernels need only under tensor parallelism.
     random_models={"v4": _RANDOM_V4, "v4-h64": _RANDOM_V4 | {"num_attention_heads": 64, "o_groups": 8}},
 )

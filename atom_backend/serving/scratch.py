@@ -6,6 +6,7 @@ engine that runs micro-batches on several threads gives each a lane of its own.
 
 import torch
 
+from atom_backend.ops.indexer import workspace as indexer
 from atom_backend.ops.sparse.formats import FORMATS, PACKED_LATENT, PACKINGS
 from atom_backend.ops.sparse.hopper.unpacking import GROUP_KEYS, copy_bytes, useful_capacity
 from atom_backend.ops.sparse.workspace import workspace_bytes
@@ -30,6 +31,12 @@ def workspace(device: torch.device, lane: int = 0) -> torch.Tensor:
     if buffer.is_cuda and torch.cuda.is_current_stream_capturing():
         _captured[buffer.data_ptr()] = buffer
     return buffer
+
+
+def reserve_indexer(device: torch.device, *, max_tokens: int, keys: int, k: int, lanes: int = 1) -> None:
+    """For `index_topk` calls of up to `max_tokens`, none of which sees more than `keys`."""
+    for lane in range(lanes):
+        reserve(device, indexer.workspace_bytes(max_tokens, keys, k), lane)
 
 
 def reserve_sparse(

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
-from atom_backend import envs, merge_states, mla_prefill, topk_transform
+from atom_backend import envs, index_topk, merge_states, mla_prefill, topk_transform
 from atom_backend.ops.decode.reference import decode_reference
+from atom_backend.ops.indexer.args import HEAD_DIM, KEY_BYTES
 from atom_backend.ops.merge.reference import merge_reference
 from atom_backend.ops.prefill.reference import prefill_reference
 from atom_backend.ops.sparse.reference import sparse_reference
 from atom_backend.ops.topk.reference import topk_reference
 from atom_backend.runtime.devices import Processor, only_building, processor_of
+from atom_backend.runtime.platforms import fp8_dtype
 from atom_backend.serving.engine import Engine
 from atom_backend.serving.support import MEASURED_GPUS
 
@@ -31,6 +33,7 @@ LIMIT_16_BIT, LIMIT_FP8 = 0.04, 0.3
 _LOGIT_SPREAD = 1.5  # a wider one magnifies fp8's rounding, and a narrower one hides a misread rope
 _SPARSE_KEYS, _SPARSE_PAGES, _PICKS_WIDTH = 24, 4, 256
 _LONGEST_QUERY = 5
+_INDEX_KEYS, _INDEX_PAGE_SIZE = 24, 64
 
 _Results = Iterator[tuple[torch.Tensor, torch.Tensor]]  # pairs of ours and the reference's
 _Picks = tuple[torch.Tensor, torch.Tensor]
@@ -156,6 +159,35 @@ def check_topk(engine: Engine, *, k: int, device: torch.device) -> None:
         yield topk_transform(scores.to(device), lengths.to(device), k), topk_reference(scores, lengths, k)
 
     _run(engine, device, f"top-k (k = {k})", 0, results)
+
+
+def check_indexer(
+    engine: Engine,
+    write: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None],
+    *,
+    heads: int,
+    k: int,
+    device: torch.device,
+) -> None:
+    """`write(keys, slots, pages)` stores bfloat16 keys. Each has mean 0 and RMS 1, which a fused norm leaves alone.
+
+    The keys fill the start of two pages, a request each. Top-k keeps them all, so the picks' scores are compared.
+    """
+
+    def results(draw: _Draw) -> _Results:
+        count, fp8 = min(_INDEX_KEYS, k), fp8_dtype(processor_of(device))
+        keys = torch.nn.functional.layer_norm(draw.normal(2, count, HEAD_DIM) ** 3, [HEAD_DIM]).bfloat16()
+        q, weights, table = draw.normal(2, heads, HEAD_DIM).to(fp8), draw.normal(2, heads), torch.tensor([[2], [1]])
+        want = ((q.double() @ keys.double().mT).relu() * weights[..., None]).sum(1)
+        pages = torch.full((3, _INDEX_PAGE_SIZE, KEY_BYTES), 0xFF, dtype=torch.uint8, device=device)
+        slots = table * _INDEX_PAGE_SIZE + torch.arange(count)
+        write(keys.flatten(0, 1).to(device), slots.flatten().to(device), pages)
+        q, weights, table, lengths = (each.to(device) for each in (q, weights, table, torch.tensor([count] * 2)))
+        scores = weights.new_empty(2, k)
+        index_topk(q, weights, pages, table.int(), lengths.int(), k, scores_out=scores)
+        yield scores[:, :count], want
+
+    _run(engine, device, f"indexer ({heads} heads, k = {k})", LIMIT_FP8, results)
 
 
 def halve_picks(sample: Sample) -> tuple[_Picks, _Picks]:

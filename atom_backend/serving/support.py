@@ -127,6 +127,7 @@ class Support:
             "decode": serving.our_decode and not serving.sparse,
             "top-k": serving.sparse and serving.our_topk,
             "sparse attention": serving.sparse,
+            "indexer": serving.our_indexer,
             "prefill": serving.our_prefill and serving.has_expanded_form,
             "merge": self.merges(serving),
         }

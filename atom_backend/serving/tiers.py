@@ -3,6 +3,7 @@
 import torch
 
 from atom_backend.ops.decode import api as decode
+from atom_backend.ops.indexer import api as indexer
 from atom_backend.ops.merge import api as merge
 from atom_backend.ops.prefill import api as prefill
 from atom_backend.ops.sparse import api as sparse
@@ -22,6 +23,7 @@ def tiers_of(serving: ServingConfig, processor: Processor) -> dict[str, str]:
         "decode": decode.tier_for(processor, dtype, *cache),
         "top-k": topk.tier_for(processor),
         "sparse attention": sparse.tier_for(processor, dtype, *cache),
+        "indexer": indexer.tier_for(processor, serving.index_heads),
         "prefill": prefill.tier_for(processor, dtype, serving.qk_dim, serving.v_dim),
         "merge": merge.tier_for(processor, dtype, serving.v_dim),
     }

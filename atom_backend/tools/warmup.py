@@ -14,6 +14,7 @@ import triton
 from rich.console import Console
 
 from atom_backend import envs
+from atom_backend.ops.indexer.warmup import warm_up_indexer
 from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.ops.sparse.warmup import warm_up_sparse
@@ -80,6 +81,8 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
         "cache": cache.lower(),
         "on_hopper": processor_of(device).is_hopper,
     }
+    if known["sparse"] and "index_n_heads" in config:
+        known["index_heads"] = _size(config, "index_n_heads")
     if not has_fixed_sizes:
         rope = _size(config, "qk_rope_head_dim")
         known |= {"kv_lora_rank": _size(config, "kv_lora_rank"), "rope_dim": rope, "v_dim": _size(config, "v_head_dim")}
@@ -104,6 +107,8 @@ def build_kernels(
             DecodePlans(replace(shape, fp8_queries=True)).warm_up()
     else:
         warm_up_topk(k=index_topk, dtype=torch.float32, device=device)
+        if serving.our_indexer:
+            warm_up_indexer(device, heads=serving.index_heads, k=index_topk)
         for count in sorted({heads, heads * tp}) if attention.shards_queries else [heads]:
             if serving.fp8_cache or attention.always_packed:
                 warm_up_sparse(device, heads=count, dtype=dtype, kv_format=attention.packed_format)

@@ -18,6 +18,12 @@ _SPARSE_KERNEL_FIELDS = {
     "dsv4_attn_backend": "auto",
     "dsv4_prefill_backend": "auto",
 }
+# An fp4 cache, picks that go to the client, and a second plan for each prefill's last tokens.
+_OWN_SCORING_FLAGS = (
+    "--enable-deepseek-v4-fp4-indexer",
+    "--enable-return-indexer-topk",
+    "--enable-decoder-swa-bounded-replay",
+)
 
 
 def has_sinks(attn: Any) -> bool:
@@ -89,10 +95,22 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
         flags=flags,
     )
     if serving.sparse:
-        return _as_sparse(serving, server_args)
+        text = model.hf_text_config
+        needs_own, heads = _needs_own_scoring(serving, text), getattr(text, "index_n_heads", serving.index_heads)
+        return _as_sparse(dataclasses.replace(serving, engine_scores=needs_own, index_heads=heads), server_args)
     if serving.has_mla:
         return dataclasses.replace(serving, kv_lora_rank=model.kv_lora_rank, rope_dim=model.qk_rope_head_dim)
     return serving
+
+
+def _needs_own_scoring(serving: ServingConfig, model: Any) -> bool:
+    """The user named a scorer, or the picks are made in a way that `index_topk` lacks."""
+    envs, flags = SGLANG.find("sglang.srt.environ:envs"), serving.flags
+    is_named = envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() or envs.SGLANG_OPT_USE_TILELANG_INDEXER.get()
+    is_named |= flags.get("--dsa-paged-mqa-logits-backend", "auto") != "auto"
+    forces_picks = getattr(model, "index_init_tokens", 0) or getattr(model, "index_local_tokens", 0)
+    others = any(map(flags.get, _OWN_SCORING_FLAGS))
+    return bool(is_named or forces_picks or others or serving.context_parallel)
 
 
 def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:

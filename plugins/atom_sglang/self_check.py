@@ -8,6 +8,8 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 
 from atom_backend import mla_decode
+from atom_backend.runtime.devices import processor_of
+from atom_backend.runtime.platforms import fp8_dtype
 from atom_backend.serving import self_check
 from atom_backend.serving.plans import DecodePlans
 from atom_backend.serving.self_check import LayerShape, Sample, copy_with
@@ -107,6 +109,23 @@ def check_v4(backend: Any, runner: Any) -> None:
         return out
 
     self_check.check_sparse(SGLANG, shape, attend)
+
+
+def check_indexer(*, heads: int, k: int, device: torch.device) -> None:
+    """Through the writer of quantised keys that both families' pools have."""
+
+    def write(keys: torch.Tensor, slots: torch.Tensor, pages: torch.Tensor) -> None:
+        fp8, size = fp8_dtype(processor_of(device)), pages.shape[1]
+        scales = keys.float().abs().amax(1, keepdim=True) / torch.finfo(fp8).max
+        SGLANG.find("sglang.kernels.ops.kvcache.dsa_index_k_cache:SetKAndS").execute(
+            pool=SimpleNamespace(index_page_size=size, page_size=size),
+            buf=pages.flatten(1),
+            loc=slots,
+            index_k=(keys / scales).to(fp8),
+            index_k_scale=scales,
+        )
+
+    self_check.check_indexer(SGLANG, write, heads=heads, k=k, device=device)
 
 
 def _heads(runner: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_schedule, max_prefill_buffer_tokens
 
+from atom_backend.ops.indexer.warmup import warm_up_indexer
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.ops.topk.warmup import warm_up_topk
@@ -14,9 +15,11 @@ from atom_backend.serving import scratch, self_check
 from atom_backend.serving.config import ServingConfig
 from atom_sglang import config, sharding, startup
 from atom_sglang.contract import SGLANG
+from atom_sglang.self_check import check_indexer
 from atom_sglang.support import SUPPORT
 
 _SPARE_ENTRIES = 4  # the table of slots is wider than the context, and counts whole pages
+_SPARE_KEYS = 512  # likewise
 
 
 def local_heads(runner: Any) -> int:
@@ -35,6 +38,9 @@ def reserve_scratch(runner: Any) -> None:
         picks = sum(-(-width // 64) * 64 for width in widths)
     # Without chunked prefill, one prompt may exceed the batch's limit.
     tokens = max_prefill_buffer_tokens() or max(get_schedule().max_prefill_tokens, model.context_len)
+    if serving.our_indexer:
+        keys, k = model.context_len + _SPARE_KEYS, model.hf_text_config.index_topk
+        scratch.reserve_indexer(startup.device_of(runner), max_tokens=tokens, keys=keys, k=k)
     if serving.batch_invariant:  # which unpacks no keys
         tokens = 1
     device = startup.device_of(runner)
@@ -67,6 +73,9 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)
+    if serving.our_indexer:
+        warm_up_indexer(device, heads=serving.index_heads, k=model.hf_text_config.index_topk)
+        check_indexer(heads=serving.index_heads, k=model.hf_text_config.index_topk, device=device)
     if serving.has_expanded_form:
         warm_up_prefill(qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)
         self_check.check_prefill(SGLANG, qk_dim=serving.qk_dim, v_dim=serving.v_dim, dtype=serving.dtype, device=device)

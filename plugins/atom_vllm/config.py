@@ -29,6 +29,10 @@ def sparse_attention(vllm_config: Any) -> SparseAttention | None:
     return _describe_model(vllm_config, vllm_config.model_config).sparse_attention
 
 
+def has_our_indexer(vllm_config: Any) -> bool:
+    return _describe_model(vllm_config, vllm_config.model_config).our_indexer
+
+
 def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
     prefill, extra = vllm_config.attention_config.mla_prefill_backend, vllm_config.additional_config
     parallel, cache = vllm_config.parallel_config, vllm_config.cache_config.cache_dtype
@@ -58,6 +62,8 @@ def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingC
         cache=vllm_config.cache_config.cache_dtype,
         on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
         our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
+        engine_scores=vllm_config.parallel_config.prefill_context_parallel_size > 1,  # which gathers keys to score
+        index_heads=getattr(model.hf_text_config, "index_n_heads", serving.index_heads),
         speculative_method=getattr(vllm_config.speculative_config, "method", None),
         host_cache=vllm_config.attention_config.hisparse_config is not None,
     )

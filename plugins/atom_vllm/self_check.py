@@ -124,6 +124,39 @@ def _write_v32(sample: Sample, cache: torch.Tensor, stored_as: str, scale: torch
     )
 
 
+def check_indexer(indexer: Any, device: torch.device) -> None:
+    """V3.2's writer fills the pages for V4 too, whose own is part of its compressor."""
+
+    def write(keys: torch.Tensor, slots: torch.Tensor, pages: torch.Tensor) -> None:
+        latent, rope = keys.new_ones(len(keys), 512), keys.new_ones(len(keys), 64)  # which it prepares on the way
+        weight, rotation = torch.ones_like(keys[0], dtype=torch.float32), _no_rotation(64, device)
+        VLLM.find("vllm.models.deepseek_v32.common.kernels:fused_norm_rope")(
+            positions=torch.zeros_like(slots),
+            q_c=latent,
+            q_rms_norm_w=latent[0],
+            q_rms_eps=1e-6,
+            kv_c=latent,
+            kv_rms_norm_w=latent[0],
+            kv_rms_eps=1e-6,
+            k_pe=rope,
+            k_rope_cos_sin_cache=rotation,
+            index_k=keys,
+            index_k_layer_norm_w=weight,
+            index_k_layer_norm_bias=torch.zeros_like(weight),
+            index_k_layer_norm_eps=1e-6,
+            index_k_rope_cos_sin_cache=rotation,
+            topk_indices_buffer=slots.new_empty((len(keys), indexer.topk_tokens), dtype=torch.int32),
+            slot_mapping=slots,
+            indexer_slot_mapping=slots,
+            indexer_k_cache=pages,
+            mla_kv_cache=latent.new_empty(*pages.shape[:2], 576),
+            kv_c_out=torch.empty_like(latent),
+            k_pe_out=torch.empty_like(rope),
+        )
+
+    self_check.check_indexer(VLLM, write, heads=indexer.n_head, k=indexer.topk_tokens, device=device)
+
+
 def check_v4(layer: Any, config: Any) -> None:
     """The window's writer fills the pages. Half of the keys are read as the compressed cache, which has its format."""
     window = layer.swa_cache_layer

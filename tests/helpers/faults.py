@@ -125,11 +125,13 @@ def _update(update, plan, *args, **kwargs):
 def install():
     """The server's side. It runs before the plugins import these names, which they do only to build a backend."""
     import atom_backend
+    from atom_backend.ops.indexer import slabs
     from atom_backend.serving import sharding
 
     for broken in _merge_states, _mla_prefill, _topk_transform, _sparse_mla:
         name = broken.__name__.removeprefix("_")
         setattr(atom_backend, name, functools.partial(broken, getattr(atom_backend, name)))
+    slabs.topk_transform = atom_backend.topk_transform
     sharding.gather_picks = functools.partial(_gather_picks, sharding.gather_picks)
     sharding.Exchange.attend = _with_late_rows(sharding.Exchange.attend)
     update = atom_backend.DecodePlan.update

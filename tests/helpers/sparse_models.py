@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 import atom_backend
+from atom_backend.serving.config import ServingConfig
 from atom_backend.tools.accuracy.models.sparse_configs import CONFIGS
 
 # Each engine compiles V4's hyper-connections anew for every split count, for minutes in all. The tests pin it.
@@ -43,6 +44,11 @@ def pad_heads(tensor, value=0.0):
     if tensor.dim() == 1:
         return pad(tensor, (0, 64 - len(tensor)), value=value)
     return pad(tensor, (0, 0, 0, 64 - tensor.shape[1]), value=value)
+
+
+def keep_the_engines_scores():
+    """So that both top-k kernels can pick from the same ones. A server that compares nothing runs our indexer."""
+    ServingConfig.our_indexer = False
 
 
 def with_wrong_scale(*args, scale, **kwargs):

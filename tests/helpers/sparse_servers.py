@@ -21,6 +21,7 @@ NEW_TOKENS = 40
 # Relative errors of one head's output. Both kernels round their weights and their outputs to bfloat16.
 ALLOWED_MEAN, ALLOWED_WORST = 0.01, 0.05
 STOCK_KERNELS = re.compile(r"flash::|flash_fwd|sparse_fwd::|(cooperative|persistent)_?topk|topKPerRow|topk_main", re.I)
+SCORERS = re.compile(r"atom_indexer|mqa_logits(?!_metadata)")
 
 
 def small_model(folder, name, **changes):
@@ -119,6 +120,8 @@ class SparseServerTests:
         assert all(len(tokens) == NEW_TOKENS and all(map(math.isfinite, scores)) for tokens, scores in found.answers)
         assert re.search(r"atom's kernels: \w+ top-k, \w+ sparse attention", found.log)
         assert all(any(re.match(f"atom_.*{op}", kernel) for kernel in found.kernels) for op in ("topk", "sparse"))
+        scorers = {"atom" if "atom_indexer" in each else "DeepGEMM" for each in found.kernels if SCORERS.search(each)}
+        assert scorers == {"DeepGEMM" if self.servers[name][2] else "atom"}
         assert found.builds_when_ready and found.builds_at_end == found.builds_when_ready
 
     def test_stock_attention_and_top_k_run_only_where_the_tests_add_them(self, surveyed, name):

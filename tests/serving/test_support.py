@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill, sparse_mla
+from atom_backend.ops.indexer import api as indexer
 from atom_backend.runtime import devices
 from atom_backend.runtime.platforms import PLATFORMS
 from atom_backend.serving import support
@@ -73,7 +74,14 @@ def test_the_log_names_the_sparse_kernel_that_the_launcher_chooses(latent, rope,
 )
 def test_a_sparse_family_runs_its_own_operations(engine, model, operations):
     serving = ServingConfig(model=model, sparse=True, cache="fp8_e4m3")
-    assert engine.kernels(serving, devices.H100) == dict.fromkeys(operations, "Hopper")
+    scoring = {"indexer": indexer.tier_for(devices.H100, 64)}
+    assert engine.kernels(serving, devices.H100) == dict.fromkeys(operations, "Hopper") | scoring
+
+
+@pytest.mark.parametrize(("setting", "picks"), [({"our_topk": False}, False), ({"engine_scores": True}, True)])
+def test_the_engine_scores_for_its_own_top_k_and_for_settings_that_need_it(setting, picks):
+    kernels = VLLM.kernels(ServingConfig(model="DeepseekV32ForCausalLM", sparse=True, **setting), devices.H100)
+    assert "indexer" not in kernels and ("top-k" in kernels) == picks
 
 
 def test_every_reason_is_given():

@@ -71,8 +71,8 @@ def invoke(model, *options):
     ("name", "changes", "options", "families"),
     [
         ("v32", DENSE, "--tp 2 --gpu GFX942 --kv-cache-dtype fp8", "decode merge prefill"),
-        ("glm", {}, "--gpu sm_90 --kv-cache-dtype fp8", "merge prefill sparse topk"),
-        ("v4", {}, "--gpu H200", "sparse topk"),
+        ("glm", {}, "--gpu sm_90 --kv-cache-dtype fp8", "indexer merge prefill sparse topk"),
+        ("v4", {}, "--gpu H200", "indexer sparse topk"),
     ],
 )
 def test_it_asks_for_the_models_kernels(tmp_path, name, changes, options, families):

@@ -21,6 +21,8 @@ STOCK_KERNELS = re.compile(
     r"|sparse_attn_fwd|(cooperative|persistent)_?topk|topKPerRow|topk_main))",
     re.IGNORECASE,
 )
+# DeepGEMM's, but for the one that plans their work. They are stock only where the log names our indexer.
+STOCK_SCORING = re.compile(r"mqa_logits(?!_metadata)")
 # Not the kernels that schedule, combine or unpack for these.
 _OUR_ATTENTION = re.compile(r"atom_(decode|sparse|prefill)_(hopper(_fp8)?|portable)\b")
 _RAN, _NOT_LATE = "our kernels ran", "no compile after start-up"
@@ -36,9 +38,10 @@ def decision_in(log: str) -> str | None:
     return next(iter(re.findall(r"atom's kernels: (.*)", log)), None)
 
 
-def judge_profile(kernels: set[str], *, only_ours: bool) -> Check:
+def judge_profile(kernels: set[str], *, only_ours: bool, our_indexer: bool = False) -> Check:
     ours = sorted(name for name in kernels if name.startswith("atom_"))
-    stock = sorted({name[:80] for name in kernels if STOCK_KERNELS.search(name)})
+    patterns = [STOCK_KERNELS, STOCK_SCORING] if our_indexer else [STOCK_KERNELS]
+    stock = sorted({name[:80] for name in kernels if any(each.search(name) for each in patterns)})
     if not any(map(_OUR_ATTENTION.match, ours)):
         return Check(_RAN, False, f"none of the {len(kernels)} kernels in a profile is our attention")
     if only_ours and stock:
@@ -46,9 +49,9 @@ def judge_profile(kernels: set[str], *, only_ours: bool) -> Check:
     return Check(_RAN, True, f"a profile shows {', '.join(ours)}")
 
 
-def judge_ranks(ranks: Sequence[Sequence[Launch]], *, only_ours: bool) -> Check:
+def judge_ranks(ranks: Sequence[Sequence[Launch]], *, only_ours: bool, our_indexer: bool = False) -> Check:
     for rank, launches in enumerate(ranks):
-        check = judge_profile({launch.kernel for launch in launches}, only_ours=only_ours)
+        check = judge_profile({launch.kernel for launch in launches}, only_ours=only_ours, our_indexer=our_indexer)
         if not check.passed:
             return replace(check, detail=f"on rank {rank}, {check.detail}")
     return replace(check, detail=f"on each of {len(ranks)} ranks; on the last, {check.detail}")
@@ -98,9 +101,10 @@ class KernelWatch:
         ranks = profile(server, prompts, salt)
         if self._folder:
             write_launches(ranks, self._folder)
+        demands = {"only_ours": only_ours, "our_indexer": " indexer" in str(decisions[0])}
         if server.ranks == 1:  # the flags may still start replicas, of which some stay idle
-            return [judge_profile({launch.kernel for rank in ranks for launch in rank}, only_ours=only_ours)]
-        checks = [judge_ranks(ranks, only_ours=only_ours)]
+            return [judge_profile({launch.kernel for rank in ranks for launch in rank}, **demands)]
+        checks = [judge_ranks(ranks, **demands)]
         if sharded_model:
             tokens = sum(map(len, prompts)) - (server.client.totals() - before)["cached"]
             checks.append(sharding.judge_sharding(ranks, tokens, sharding.scoring_layers(sharded_model)))

@@ -62,7 +62,7 @@ def _beside_our_kernels(serving: ServingConfig) -> list[str]:
         f"{whose}decode": not serving.our_decode,
         f"{whose}prefill": not serving.our_prefill and serving.has_expanded_form,
         f"{whose}top-k": serving.sparse and not serving.our_topk,
-        "the indexer's scores": serving.sparse,
+        f"{whose or 'the '}indexer's scores": serving.sparse and not serving.our_indexer,
     }
     return [part for part, stays in parts.items() if stays]
 

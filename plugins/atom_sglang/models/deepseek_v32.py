@@ -1,4 +1,4 @@
-"""DeepSeek V3.2 and GLM-5: SGLang's own backend, with its metadata, cache writes and indexer, on our kernels."""
+"""DeepSeek V3.2 and GLM-5: SGLang's own backend, with its metadata and cache writes, on our kernels."""
 
 from typing import Any
 
@@ -10,13 +10,14 @@ from atom_backend import mla_prefill, sparse_mla
 from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
 from atom_backend.serving.sharding import Shards
-from atom_sglang import lora, self_check, sharding, sparse
+from atom_sglang import lora, self_check, sharding, sparse, v32_indexer
 from atom_sglang.contract import CONTRACT
 from atom_sglang.topk import V32Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
 _STOCK = f"{_ATTENTION}.dsa_backend:DeepseekSparseAttn"
 USED = {
+    **v32_indexer.USED,
     f"{_STOCK}Backend": "speculative_step_id topk speculative_num_steps seed_dsa_topk_from_draft_extend",
     f"{_STOCK}MultiStepBackend": "topk speculative_num_steps seed_dsa_topk_from_draft_extend",
     f"{_ATTENTION}.dsa_backend:DSAMetadata": (
@@ -29,7 +30,7 @@ USED = {
 
 
 class Backend(DeepseekSparseAttnBackend):
-    OWN_NAMES = ("_kv_format", "_our_topk", "_batch_invariant", "_mla_layers", "_exchange", "_shards")
+    OWN_NAMES = ("_kv_format", "_our_topk", "_our_indexer", "_batch_invariant", "_mla_layers", "_exchange", "_shards")
 
     use_mha: bool
 
@@ -38,6 +39,7 @@ class Backend(DeepseekSparseAttnBackend):
         self._kv_format = "deepseek_v32" if packed else "plain"
         serving = sparse.prepare(runner, self._kv_format)
         self._our_topk, self._batch_invariant = serving.our_topk, serving.batch_invariant
+        self._our_indexer = serving.our_indexer
         self._mla_layers = [m for m in runner.model.modules() if isinstance(m, DeepseekMHAForwardMixin)]
         super().__init__(runner, **step)
         # On this route SGLang hands over the query's parts unjoined and the cache as it is, and plans nothing.
@@ -47,6 +49,8 @@ class Backend(DeepseekSparseAttnBackend):
             self.supports_mha_one_shot = False
         if self._our_topk:
             self.dsa_topk_backend = V32Topk()
+        if self._our_indexer:
+            v32_indexer.take_over(runner.model, runner.token_to_kv_pool)
         self._exchange = sharding.exchange_for(runner, runner.req_to_token_pool.req_to_token.device)
         self._shards: Shards | None = None
         if sharding.is_available():
@@ -57,6 +61,10 @@ class Backend(DeepseekSparseAttnBackend):
         super().set_dsa_prefill_impl(forward_batch)
         if self.use_mha:
             self.use_mha = not any(lora.needs_absorbed_form(attn, forward_batch) for attn in self._mla_layers)
+
+    def _refresh_paged_mqa_schedule_metadata(self, metadata: Any, seqlens_32_2d: torch.Tensor) -> None:
+        if not self._our_indexer:  # it plans DeepGEMM's work
+            super()._refresh_paged_mqa_schedule_metadata(metadata, seqlens_32_2d)
 
     def _build_topk_v2_plan(self, seqlens_expanded: torch.Tensor) -> Any:
         return None if self._our_topk else super()._build_topk_v2_plan(seqlens_expanded)

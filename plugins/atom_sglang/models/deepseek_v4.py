@@ -1,4 +1,4 @@
-"""DeepSeek V4: SGLang's own backend, with its metadata, compressor and indexer, on our kernels."""
+"""DeepSeek V4: SGLang's own backend, with its metadata and compressor, on our kernels."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBacken
 from atom_backend import sparse_mla
 from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
-from atom_sglang import self_check, sharding, sparse, v4_indexer
+from atom_sglang import self_check, sparse, v4_indexer
 from atom_sglang.topk import V4Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
@@ -17,11 +17,15 @@ REPLACED = {
         "scores seq_lens page_tables out_page_indices page_size out_raw_indices"
     ),
 }
-USED = {f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_step_id topk speculative_num_steps"}
+USED = {
+    **v4_indexer.USED,
+    f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_step_id topk speculative_num_steps",
+    f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend.init_forward_metadata_prefill": "extend_seq_lens",
+}
 
 
 class Backend(DeepseekV4AttnBackend):
-    OWN_NAMES = ("_heads", "_attend", "_sharded_layer")
+    OWN_NAMES = ("_heads", "_attend", "_picker")
 
     def __init__(self, runner: Any, **step: Any) -> None:
         serving = sparse.prepare(runner, "deepseek_v4")
@@ -31,29 +35,44 @@ class Backend(DeepseekV4AttnBackend):
         if serving.our_topk:
             self.dsa_topk_backend = V4Topk()
             self.flashinfer_topk_transform = self.dsa_topk_backend.transform
-        self._sharded_layer = v4_indexer.prepare(runner, serving)
+        self._picker = v4_indexer.Picker(runner) if serving.our_indexer else None
         self_check.check_v4(self, runner)
 
+    def init_forward_metadata_prefill(self, *args: Any, **kwargs: Any) -> Any:
+        """SGLang calls this before an eager prefill, and before a graph's capture and each of its replays."""
+        if self._picker:
+            self._picker.note_prefill(kwargs["extend_seq_lens"])
+        return super().init_forward_metadata_prefill(*args, **kwargs)
+
     def forward_c4_indexer(
-        self, x: torch.Tensor, q_lora: torch.Tensor, c4_indexer: Any, forward_batch: Any, *args: Any, **options: Any
+        self,
+        x: torch.Tensor,
+        q_lora: torch.Tensor,
+        c4_indexer: Any,
+        forward_batch: Any,
+        alt_streams: Any = None,
+        enable_multi_stream: bool = False,
+        q_lora_ready: Any = None,
+        skip_compressor: bool = False,
+        q_lora_quant: Any = None,
     ) -> None:
-        shards = sharding.shards_of(self._sharded_layer, forward_batch)
-        is_other_call = args or options.get("enable_multi_stream") or c4_indexer.use_fp4_indexer
-        if shards is None or is_other_call or not v4_indexer.has_own_lengths(forward_batch):
-            super().forward_c4_indexer(x, q_lora, c4_indexer, forward_batch, *args, **options)
+        if self._picker is None or forward_batch.forward_mode.is_idle():
+            options = (alt_streams, enable_multi_stream, q_lora_ready, skip_compressor, q_lora_quant)
+            super().forward_c4_indexer(x, q_lora, c4_indexer, forward_batch, *options)
             return
         positions = self.forward_metadata.core_metadata.positions
         tokens = min(len(x), len(q_lora), len(positions))  # any of them may be padded
-        q, weights = self._forward_prepare_normal(
-            x=x[:tokens],
-            q_lora=q_lora[:tokens],
-            c4_indexer=c4_indexer,
-            positions=positions[:tokens],
-            forward_batch=forward_batch,
-            skip_compressor=options.get("skip_compressor", False),
-            q_lora_quant=options.get("q_lora_quant") if len(q_lora) == tokens else None,
-        )
-        v4_indexer.pick_sharded(self, shards, forward_batch, c4_indexer.layer_id, q, weights.squeeze(2))
+        inputs = {"x": x[:tokens], "q_lora": q_lora[:tokens], "positions": positions[:tokens]}
+        inputs |= {"c4_indexer": c4_indexer, "forward_batch": forward_batch}
+        if enable_multi_stream:
+            q, weights = self._forward_prepare_multi_stream(
+                **inputs, alt_streams=alt_streams, q_lora_ready=q_lora_ready
+            )
+        else:
+            quantised = q_lora_quant if len(q_lora) == tokens else None
+            q, weights = self._forward_prepare_normal(**inputs, skip_compressor=skip_compressor, q_lora_quant=quantised)
+        cache = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=c4_indexer.layer_id)
+        self._picker.pick(self.forward_metadata, forward_batch, cache, q, weights)
 
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:
         """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""

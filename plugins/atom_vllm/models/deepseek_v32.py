@@ -1,4 +1,4 @@
-"""The sparse layers of DeepSeek V3.2 and GLM-5. vLLM writes the cache, scores the keys and maps picks to its rows."""
+"""The sparse layers of DeepSeek V3.2 and GLM-5. vLLM writes the caches, and maps picks to its rows."""
 
 import functools
 from collections.abc import Callable
@@ -21,14 +21,15 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
-from atom_vllm import device, layer_patches, memory, names, self_check
+from atom_vllm import device, indexer, layer_patches, memory, names, self_check
 from atom_vllm.backend import AtomBackend
-from atom_vllm.config import admit_sparse_layer
+from atom_vllm.config import admit_sparse_layer, has_our_indexer
 from atom_vllm.contract import CONTRACT
 from atom_vllm.prefill import warm_up_merges
 from atom_vllm.topk import choose_topk
 
 USED = {
+    **indexer.USED,
     "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonMetadata": (
         "num_decode_tokens query_start_loc req_id_per_token shardq"
     ),
@@ -68,6 +69,8 @@ class AtomSparseAttention(SparseMLACommonImpl):
             _BUILD_PREFILL_CHUNK_METADATA_KERNEL.register_warmup()
         gpu, dtype = device.worker_device(config), config.model_config.dtype
         choose_topk(layer["indexer"], gpu)
+        if layer["indexer"] is not None and has_our_indexer(config):
+            indexer.score_v32(layer["indexer"], config, gpu)
         packed = self.kv_cache_dtype == "fp8_ds_mla"
         self._kv_format = "deepseek_v32" if packed else "plain"
         self._scaled_cache = self.kv_cache_dtype.startswith("fp8") and not packed

@@ -17,13 +17,14 @@ from vllm.utils.math_utils import cdiv, round_up
 from atom_backend import sparse_mla
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
-from atom_vllm import device, memory, names, self_check, sharding
-from atom_vllm.config import admit_sparse_layer
+from atom_vllm import device, indexer, memory, names, self_check, sharding
+from atom_vllm.config import admit_sparse_layer, has_our_indexer
 from atom_vllm.contract import CONTRACT
 from atom_vllm.topk import choose_topk
 
 _V4 = "vllm.models.deepseek_v4"
 USED = {
+    **indexer.USED,
     **sharding.USED,
     f"{_V4}.common.ops:compute_global_topk_indices_and_lens": (
         "topk_indices token_to_req_indices block_table block_size is_valid_token"
@@ -85,6 +86,8 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
         self._device = gpu = device.worker_device(vllm_config)
         choose_topk(self.indexer, gpu)
         sharding.shard_indexer(self.indexer, vllm_config)
+        if self.indexer is not None and has_our_indexer(vllm_config):
+            indexer.score_v4(self.indexer, vllm_config, gpu)
         warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
         self_check.check_v4(self, vllm_config)
         scratch.reserve_sparse(

@@ -11,6 +11,7 @@ from tests.helpers.sparse_models import (
     HYPER_CONNECTION_SPLITS,
     Agreement,
     draw_peaked_weights,
+    keep_the_engines_scores,
     pad_heads,
     with_wrong_scale,
     without_sink,
@@ -51,6 +52,7 @@ def _padded_sink(layer, heads=None):
 class Compared(Peaked):
     def prepare(self, is_v4, device):
         super().prepare(is_v4, device)
+        keep_the_engines_scores()
         self._agreement = Agreement(device)
         self._module = (_compare_v4 if is_v4 else _compare_v32)(self._agreement).__name__
 

@@ -7,12 +7,6 @@ from sglang.srt.layers.dp_attention import DpPaddingMode
 from tests.plugins.sglang.worker import mla_layer, new_batch
 
 
-class Indexed(torch.Tensor):
-    """The indexer wants a device with an index."""
-
-    device = torch.device("cpu", 0)
-
-
 def planned(runner, mode, cached, new, **fields):
     batch = new_batch(runner, mode, cached, new, extend_prefix_lens=torch.tensor(cached, dtype=torch.int32), **fields)
     batch.seq_lens_cpu, batch.extend_num_tokens = batch.seq_lens, sum(new)

@@ -3,6 +3,8 @@
 import pytest
 from typer.testing import CliRunner
 
+from atom_backend.ops.indexer.api import tier_for
+from atom_backend.runtime.devices import H100
 from atom_backend.runtime.platforms import PLATFORMS
 from atom_backend.tools.cli import app
 from atom_sglang import stand_ins
@@ -29,7 +31,7 @@ def explain(tmp_path):
 def test_v4_gets_the_cache_that_sglang_chooses_for_it(explain):
     data = explain("v4", CHAIN)
     assert [(run["role"], run["cache"]) for run in data["runs"]] == [("target", "fp8"), ("draft", "fp8")]
-    assert data["runs"][0]["tiers"] == {"top-k": "Hopper", "sparse attention": "Hopper"}
+    assert data["runs"][0]["tiers"] == {"top-k": "Hopper", "sparse attention": "Hopper", "indexer": tier_for(H100, 64)}
     assert checks(data) == {"fp8 cache": "GPU", "MTP drafts": "GPU"} and data["checked_on_gpu"]
 
 

@@ -19,7 +19,7 @@ from atom_backend.serving.plans import DecodePlans, DecodeShape
 from atom_backend.serving.self_check import SelfCheckError
 from atom_sglang.backend import AtomBackend
 from atom_sglang.models import deepseek_v4, deepseek_v32
-from atom_sglang.self_check import check_dense, check_v4, check_v32
+from atom_sglang.self_check import check_dense, check_indexer, check_v4, check_v32
 from tests.plugins.sglang.worker import KERNEL_FLAGS, sparse_worker, worker
 
 HEADS, FP8 = 2, torch.float8_e4m3fn
@@ -123,6 +123,18 @@ def test_v4(device, caplog):
     assert not window.kv_buffer[0].any()
 
 
+@pytest.mark.usefixtures("on_request")
+def test_the_indexer(device, caplog):
+    from sglang.kernels.ops.kvcache.dsa_index_k_cache import SetKAndS
+
+    def write_doubled_scales(*, index_k_scale, **named):
+        stock(index_k_scale=2 * index_k_scale, **named)
+
+    stock = SetKAndS.execute
+    fault = mock.patch.object(SetKAndS, "execute", write_doubled_scales)
+    passes_and_then_stops(lambda: check_indexer(heads=32, k=64, device=device), fault, caplog)
+
+
 def checks_at_start(runner):
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
@@ -142,4 +154,4 @@ def test_a_dense_server_checks_each_operation(small_model):
 @pytest.mark.parametrize(("family", "others"), [("v32", {"top-k", "prefill"}), ("v4", {"top-k"})])
 def test_a_sparse_server_checks_each_operation(tmp_path, family, others):
     with sparse_worker(tmp_path, family, "--kv-cache-dtype", "fp8_e4m3", *KERNEL_FLAGS[family]) as run:
-        assert run(checks_at_start) == {"sparse attention", *others}
+        assert run(checks_at_start) == {"sparse attention", "indexer", *others}

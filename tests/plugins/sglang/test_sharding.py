@@ -37,6 +37,8 @@ def test_v32_shards_its_indexer_or_attention_too(tmp_path):
 def test_v4_shards_its_indexer(tmp_path):
     with sparse_ranks(tmp_path, "v4") as run:
         whole, sharded = (run(v4_step, part) for part in (None, "indexer"))
-    assert (whole[0].picks >= 0).sum(1).tolist() == [512] * 4 + [0] * 3 + [512] * 4 and not whole[0].scored
+    assert (whole[0].picks >= 0).sum(1).tolist() == [512] * 4 + [0] * 3 + [512] * 4 and whole[0].scored == [
+        *range(ROWS)
+    ]
     assert_rows_were_divided(sharded)
-    assert all(torch.equal(rank.picks, whole[0].picks) for rank in sharded)
+    assert all(torch.equal(rank.picks, rank.want) for rank in sharded)

@@ -13,7 +13,7 @@ from sglang.kernels.ops.quantization.dsa_quant_k_cache import quantize_k_cache
 
 from atom_backend.serving.engine import ContractError
 from tests.helpers.common import assert_attention_close
-from tests.plugins.sglang import sparse_ranks
+from tests.plugins.sglang import indexer_steps, sparse_ranks
 from tests.plugins.sglang.worker import KERNEL_FLAGS, mla_layer, new_batch, scratch_is_as_at_sizing, sparse_worker
 
 pytestmark = pytest.mark.sglang_on_cpu
@@ -66,6 +66,25 @@ def decode_over_equal_keys(runner):
 
 def test_v32_decodes_from_the_usual_cache_whatever_the_kernel_flags(v32):
     torch.testing.assert_close(*v32(decode_over_equal_keys))
+
+
+@pytest.mark.parametrize(
+    ("mode", "new", "is_mapped"),
+    [("EXTEND", [2, 3], True), ("DECODE", [1, 1], False), ("TARGET_VERIFY", [3, 3], True)],
+)
+def test_v32s_picks_are_the_references_and_a_requests_tokens_share_its_row(v32, mode, new, is_mapped):
+    picks, want, requests = v32(indexer_steps.v32_step, mode, [2100, 30], new, is_mapped)
+    assert torch.equal(picks[:-1], want) and (picks[-1] == -1).all() and requests == 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "new", "captured"),
+    [("EXTEND", [2, 3], False), ("EXTEND", [2, 3], True), ("DECODE", [1, 1], False), ("TARGET_VERIFY", [3, 3], False)],
+)
+def test_v4s_picks_are_those_of_sglangs_own_scores(v4, mode, new, captured):
+    picks, want, requests = v4(indexer_steps.v4_step, mode, [2100, 30], new, captured)
+    assert torch.equal(picks, want) and (picks[0] >= 0).all()
+    assert requests > 2 if captured else requests == 2
 
 
 def warnings_at_start(runner):

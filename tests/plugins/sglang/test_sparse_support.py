@@ -41,7 +41,7 @@ def launch(tmp_path, monkeypatch):
 def test_the_launch_that_operators_use_for_v4_keeps_our_name(launch):
     resolved, serving = launch("v4", f"{ATOM} {V4_LAUNCH}", num_attention_heads=64, o_groups=8)
     assert (resolved.attention_backend, resolved.page_size, resolved.tp_size) == ("atom", 256, 8)
-    assert serving.sparse_family is models.DEEPSEEK_V4 and serving.our_topk
+    assert serving.sparse_family is models.DEEPSEEK_V4 and serving.our_indexer
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_launch_that_operators_use_for_v4_keeps_our_name(launch):
 def test_v32_and_glm_keep_our_name(launch, name, flags):
     resolved, serving = launch(name, f"{ATOM} {flags}")
     assert (resolved.attention_backend, resolved.page_size) == ("atom", 64)
-    assert name in serving.sparse_family.random_models and serving.our_topk
+    assert name in serving.sparse_family.random_models and serving.our_indexer
 
 
 @pytest.mark.parametrize("name", ["v32", "glm"])

@@ -9,6 +9,7 @@ from vllm.v1.attention.ops import dcp
 
 from tests.helpers.common import new_builds
 from tests.plugins.vllm import sparse_worker, without_gpu
+from tests.plugins.vllm.indexer_steps import IndexerSteps
 from tests.plugins.vllm.worker import join_ranks
 
 
@@ -28,8 +29,11 @@ def serve(folder, rank):
         torch.manual_seed(0)  # both ranks get the same picks, as from the indexer's merge
         worker = sparse_worker.V32Worker(config, cached={0: 200, 1: 301})
         worker.layer.q_b_proj.weight.data.mul_(-1 if rank else 1)  # so that the ranks' heads differ
+        steps = IndexerSteps(worker, rank=rank, ranks=2)
         with new_builds() as built:
             error = worker.step({0: 1, 2: 2, 1: 3})  # rank 1 has no key for the first token of request 2
+            picks, want = steps.step({0: 1, 3: 2, 1: 2})
+    assert torch.equal(picks.sort().values, want.sort().values)
     assert error < 0.02, error
     assert not built
     print("every row is right")

@@ -13,6 +13,7 @@ from tests.helpers.sparse_models import (
     HYPER_CONNECTION_SPLITS,
     Agreement,
     draw_peaked_weights,
+    keep_the_engines_scores,
     pad_heads,
     with_wrong_scale,
     without_sink,
@@ -34,6 +35,7 @@ class Peaked(Probes):
 class Compared(Peaked):
     def init_worker_extension(self):
         Peaked.init_worker_extension(self)
+        keep_the_engines_scores()
         self.agreement = Agreement(self.device)
         _compare_picks(self.agreement)
         is_v4 = self.model_config.hf_config.model_type == "deepseek_v4"

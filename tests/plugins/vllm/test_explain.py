@@ -34,7 +34,8 @@ def test_a_dense_model_with_the_servers_own_flags_and_no_tokenizer(explain):
 
 def test_a_feature_that_no_gpu_has_checked_is_named(explain):
     data = explain("v4", "--kv-cache-dtype fp8 -tp 2 -pp 2")
-    assert data["runs"][0]["heads_per_gpu"] == 8 and list(data["runs"][0]["tiers"]) == ["top-k", "sparse attention"]
+    assert data["runs"][0]["heads_per_gpu"] == 8
+    assert list(data["runs"][0]["tiers"]) == ["top-k", "sparse attention", "indexer"]
     assert checks(data)["Pipeline parallelism"] is None and not data["checked_on_gpu"]
 
 

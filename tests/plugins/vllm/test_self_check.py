@@ -34,7 +34,7 @@ def _untested_release(monkeypatch):
 
 @pytest.fixture
 def only_the_cache(monkeypatch):
-    for name in "check_prefill", "check_merge", "check_topk":
+    for name in "check_prefill", "check_merge", "check_topk", "check_indexer":
         monkeypatch.setattr(self_check, name, mock.Mock())
 
 
@@ -111,7 +111,7 @@ def test_a_changed_dense_writer_stops_the_start(model, monkeypatch, fault):
 
 def test_v32_checks_each_operation_and_a_sharded_prefills_heads(tmp_path, server_log):
     worker = V32Worker(sparse_config(tmp_path, "v32"), cached={})
-    assert passed(server_log).keys() == {"top-k", "sparse attention", "prefill", "merge"}
+    assert passed(server_log).keys() == {"top-k", "indexer", "sparse attention", "prefill", "merge"}
     worker.layer.impl.use_shardq, worker.config.parallel_config.tensor_parallel_size = True, 4
     check_v32(worker.config, worker.layer.layer_name, worker.cache.spec)
     assert "(8 heads" in passed(server_log)["sparse attention"]
@@ -136,9 +136,22 @@ def test_v32s_fp8_caches_pass_until_the_writer_changes(tmp_path, server_log, mon
         V32Worker(sparse_config(tmp_path, "v32", kv_cache_dtype=flag), cached={})
 
 
+def test_a_changed_writer_of_the_indexers_keys_stops_the_start(tmp_path, monkeypatch):
+    from vllm.models.deepseek_v32.common import kernels
+
+    def write_scales_first(*, indexer_k_cache, **named):
+        stock(indexer_k_cache=indexer_k_cache, **named)
+        indexer_k_cache.copy_(indexer_k_cache.flatten(1).roll(256, 1).view_as(indexer_k_cache))
+
+    stock = kernels.fused_norm_rope
+    monkeypatch.setattr(kernels, "fused_norm_rope", write_scales_first)
+    with pytest.raises(SelfCheckError, match="failed: indexer"):
+        V32Worker(sparse_config(tmp_path, "v32"), cached={})
+
+
 def test_v4_passes_until_the_writer_changes(tmp_path, server_log, monkeypatch):
     V4Worker(sparse_config(tmp_path, "v4"), {}, layer_index=1)
-    assert passed(server_log).keys() == {"top-k", "sparse attention"}
+    assert passed(server_log).keys() == {"top-k", "indexer", "sparse attention"}
 
     def write_other_exponents(q, kv, cache, *rest):
         stock(q, kv, cache, *rest)

@@ -57,3 +57,16 @@ def test_two_servers_that_are_equally_wrong_do_not_pass(error, passed):
 )
 def test_a_profile_must_show_our_attention(kernels, only_ours, passed):
     assert judge_profile(kernels, only_ours=only_ours).passed is passed
+
+
+@pytest.mark.parametrize(
+    ("kernel", "our_indexer", "passed"),
+    [
+        ("void deep_gemm::sm90_fp8_mqa_logits<64u, 128u>", True, False),
+        ("void deep_gemm::sm90_fp8_paged_mqa_logits<1u, 64u>", True, False),
+        ("void deep_gemm::sm90_fp8_paged_mqa_logits<1u, 64u>", False, True),
+        ("void deep_gemm::smxx_paged_mqa_logits_metadata<32u>", True, True),
+    ],
+)
+def test_where_the_log_names_our_indexer_deep_gemm_must_score_nothing(kernel, our_indexer, passed):
+    assert judge_profile({"atom_sparse_hopper", kernel}, only_ours=True, our_indexer=our_indexer).passed is passed
