@@ -38,6 +38,7 @@ class ServingConfig:
     our_topk: bool = True
     engine_scores: bool = False  # a setting needs the engine's own scoring of keys
     on_hopper: bool = True
+    on_ada: bool = False  # and in an engine whose sparse layers atom reaches there
     platform: str = field(default_factory=lambda: "rocm" if torch.version.hip else "cuda")  # later sm_90, gfx942...
     is_draft: bool = False
     speculative_method: str | None = None  # in the engine's spelling
@@ -61,6 +62,11 @@ class ServingConfig:
         """A top-k of the engine's keeps its scoring too."""
         family = self.sparse_family
         return family is not None and family.our_indexer and self.our_topk and not self.engine_scores
+
+    @property
+    def reaches_sparse_layers(self) -> bool:
+        """Whether, on this GPU, the engine's own part of them runs. V4's needs DeepGEMM outside attention too."""
+        return self.on_hopper or (self.on_ada and self.our_indexer and self.sparse_family is not models.DEEPSEEK_V4)
 
     @property
     def has_expanded_form(self) -> bool:

@@ -73,8 +73,9 @@ SHARED_REFUSALS = (
     WIDE_HEADS,
     SINKS_IN_OTHER_PREFILL,
     Refusal(
-        lambda s: s.sparse and not s.on_hopper,
-        "atom serves {model} only on Hopper GPUs; on others, {engine} runs it through code that atom does not reach",
+        lambda s: s.sparse and not s.reaches_sparse_layers,
+        "atom serves {model} only on Hopper GPUs (V3.2 and GLM-5 also on sm_89, in vLLM with atom's indexer); "
+        "on others, {engine} runs it through code that atom does not reach",
     ),
     Refusal(
         lambda s: s.sparse and s.dtype != torch.bfloat16,

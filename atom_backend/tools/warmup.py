@@ -80,6 +80,7 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
         "dtype": _DTYPES[dtype],
         "cache": cache.lower(),
         "on_hopper": processor_of(device).is_hopper,
+        "on_ada": processor_of(device).arch == 89,
     }
     if known["sparse"] and "index_n_heads" in config:
         known["index_heads"] = _size(config, "index_n_heads")

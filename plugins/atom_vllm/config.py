@@ -61,6 +61,7 @@ def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingC
         dtype=model.dtype,
         cache=vllm_config.cache_config.cache_dtype,
         on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
+        on_ada=current_platform.is_cuda() and current_platform.is_device_capability(89),
         our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
         engine_scores=vllm_config.parallel_config.prefill_context_parallel_size > 1,  # which gathers keys to score
         index_heads=getattr(model.hf_text_config, "index_n_heads", serving.index_heads),
