@@ -71,9 +71,10 @@ class ShardingBuilder(DeepseekV32IndexerMetadataBuilder):
             tuple(common_attn_metadata.seq_lens_cpu_upper_bound[prefills].tolist()),
             tuple(common_attn_metadata.query_start_loc_cpu.diff()[prefills].tolist()),
         )
-        if shards:
-            metadata.prefill = ShardedPrefill(metadata.prefill, metadata.num_decode_tokens, shards, group.rank_in_group)
-        return metadata
+        if not shards:
+            return metadata
+        prefill = ShardedPrefill(metadata.prefill, metadata.num_decode_tokens, shards, group.rank_in_group)
+        return dataclasses.replace(metadata, prefill=prefill)
 
 
 class ShardingBackend(DeepseekV4IndexerBackend):
