@@ -3,10 +3,11 @@
 import torch
 
 from atom_backend.ops.indexer.args import HEAD_DIM, KEY_BYTES, MAX_HEADS, MAX_K, MAX_WIDTH, IndexerCall
+from atom_backend.ops.indexer.hopper import launch as hopper
 from atom_backend.ops.indexer.portable import launch as portable
 from atom_backend.ops.indexer.workspace import row_bytes
 from atom_backend.runtime import checks
-from atom_backend.runtime.devices import Processor, Tier, announce_tier, processor_of
+from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
 from atom_backend.runtime.tracing import untraced
 
 _INT32, _FLOAT32 = (torch.int32,), (torch.float32,)
@@ -109,14 +110,15 @@ def index_topk(
         workspace=_check_workspace(workspace, width, k, device),
     )
     processor = processor_of(device)
-    announce_tier("index_topk", tier_for(processor, heads), processor.name)
-    portable.launch(call)
+    tier = tier_for(processor, heads, hopper.follows_layout(call))
+    announce_tier("index_topk", tier, processor.name)
+    (hopper if tier == "Hopper" else portable).launch(call)
     return out
 
 
-def tier_for(processor: Processor, heads: int) -> Tier:
-    """The tier that scores such calls."""
-    return "portable"
+def tier_for(processor: Processor, heads: int, plain_layout: bool = True) -> Tier:
+    """The tier that scores such calls. A `plain_layout` is one that `hopper.follows_layout` accepts."""
+    return "Hopper" if hopper_tier_allowed(processor) and heads in hopper.HEAD_COUNTS and plain_layout else "portable"
 
 
 def _check_cache(value: object, device: torch.device) -> None:

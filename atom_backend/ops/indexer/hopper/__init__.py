@@ -1,0 +1,1 @@
+"""The Hopper tier of the indexer, in CUDA C++."""

@@ -1,0 +1,113 @@
+"""Chooses a variant of the Hopper scoring kernel (`kernel.cu`), and launches it for each slab."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from atom_backend.ops.indexer.args import HEAD_DIM, KEY_BYTES, IndexerCall
+from atom_backend.ops.indexer.slabs import Slab, select_in_slabs
+from atom_backend.runtime.cuda_kernel import CudaKernel
+from atom_backend.runtime.devices import only_building, processor_of
+from atom_backend.runtime.placeholders import address
+from atom_backend.runtime.structs import I64, INT, POINTER, TENSOR_MAP, Packer, Struct
+from atom_backend.runtime.tensor_map import swizzled_tensor_map
+
+HEAD_COUNTS = (16, 32, 64)
+PAGE_KEYS = 64
+_MOST_REQUESTS = 2**20  # slots are counted in 32 bits
+_ADDRESSES = ("k_cache", "q", "weights", "block_table", "lengths", "cu_seqlens_q", "table_rows")
+_OUTPUTS = ("scores", "slab_lengths", "slab_table_rows")
+_STRIDES = ("page_stride", "q_token_stride", "q_head_stride", "weight_stride", "table_stride", "table_step")
+_COUNTS = ("first_token", "rows", "requests", "seqlen_q", "table_height", "pages", "width", "most_unscored")
+PARAMS = Struct(  # in layout.cuh
+    "Params",
+    codes=TENSOR_MAP,
+    **dict.fromkeys((*_ADDRESSES, *_OUTPUTS), POINTER),
+    **dict.fromkeys((*_STRIDES, "score_stride"), I64),
+    **dict.fromkeys(_COUNTS, INT),
+)
+_PACKER = Packer(PARAMS, "codes", *_ADDRESSES, *_OUTPUTS)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    consumers: int = 3
+    columns: int = 256
+    wgmma_columns: int = 128
+    flight: int = 1
+    turns: int = 0
+    rs: int = 0
+    relu: int = 0
+    stages: int = 12
+    evict: int = 1
+    early: int = 1
+
+
+TUNING = Tuning()
+
+
+@dataclass(frozen=True)
+class Variant:
+    heads: int
+    tokens: int  # of each consumer warpgroup
+    shares_pages: bool  # each consumer has other tokens, and reads every page
+
+
+def choose_variant(heads: int, max_seqlen_q: int) -> Variant:
+    most = TUNING.columns // heads
+    if max_seqlen_q > most:
+        return Variant(heads, most, shares_pages=True)
+    return Variant(heads, 1 << max(max_seqlen_q - 1, 0).bit_length(), shares_pages=False)
+
+
+@functools.cache
+def kernel_for(variant: Variant, t: Tuning, device: torch.device, building: bool) -> CudaKernel:
+    """`building` keeps a kernel that was only compiled apart from one that was loaded."""
+    shared_bytes = t.consumers * variant.tokens * variant.heads * HEAD_DIM + t.stages * (PAGE_KEYS * KEY_BYTES + 20) + 128
+    defines = {
+        "HEADS": variant.heads,
+        "TOKENS": variant.tokens,
+        "SHARES_PAGES": variant.shares_pages,
+        "CONSUMERS": t.consumers,
+        "STAGES": t.stages,
+        "SHARED_BYTES": shared_bytes,
+        "WGMMA_COLUMNS": t.wgmma_columns, "FLIGHT": t.flight, "TURNS": t.turns, "RS": t.rs, "RELU": t.relu, "EVICT": t.evict,
+    }
+    return CudaKernel(
+        "ops/indexer/hopper/kernel.cu",
+        "atom_indexer_hopper",
+        defines,
+        parameter=PARAMS,
+        threads=128 * (1 + t.consumers),
+        shared_bytes=shared_bytes,
+        device=device,
+        starts_early=bool(t.early),
+    )
+
+
+def follows_layout(call: IndexerCall) -> bool:
+    """Queries and pages are copied in vectors of 16 bytes."""
+    q, cache = call.q, call.k_cache
+    is_aligned = (q.data_ptr() | q.stride(0) | q.stride(1) | cache.data_ptr() | cache.stride(0)) % 16 == 0
+    is_dense = q.stride(2) == 1 and call.weights.stride(1) == 1 and cache.stride(0) >= PAGE_KEYS * KEY_BYTES
+    has_work = cache.shape[0] > 0 and 0 < call.requests <= _MOST_REQUESTS
+    return is_aligned and is_dense and has_work and call.keys_per_page == PAGE_KEYS and q.dtype == torch.float8_e4m3fn
+
+
+def launch(call: IndexerCall) -> None:
+    select_in_slabs(call, score)
+
+
+def score(call: IndexerCall, slab: Slab) -> None:
+    q, cache, device, first = call.q, call.k_cache, call.q.device, slab.first
+    kernel = kernel_for(choose_variant(call.heads, call.max_seqlen_q), TUNING, device, only_building())
+    strides = (cache.stride(0), q.stride(0), q.stride(1), call.weights.stride(0), *call.block_table.stride())
+    most_unscored = call.k if call.scores_out is None else 0
+    counts = (first, slab.rows, call.requests, call.max_seqlen_q, call.table_height, len(cache), call.width, most_unscored)
+    fields = dict(zip((*_STRIDES, *_COUNTS), (*strides, *counts), strict=True), score_stride=slab.scores.stride(0))
+    page = (HEAD_DIM // 2, PAGE_KEYS)  # in the map's 16-bit elements
+    codes = swizzled_tensor_map(device.index, cache.data_ptr(), (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1))
+    inputs = (cache, q[first:], call.weights[first:], call.block_table, call.lengths[first:], call.cu_seqlens_q, call.table_rows)
+    addresses = map(address, (*inputs, slab.scores, slab.lengths, slab.table_rows))
+    kernel.launch((processor_of(device).sm_count, 1), _PACKER.bind(fields)((codes, *addresses)))
