@@ -25,18 +25,19 @@ class Slab:
         return self.scores.shape[0]
 
 
-def slab_rows(call: IndexerCall) -> int:
-    """From shapes alone. Slabs are about equal, and end with a request if all requests are alike and one fits."""
+def slab_rows(call: IndexerCall, tile_tokens: int = 1) -> int:
+    """From shapes alone. Slabs are about equal, and end with a request if all are alike and one fits, or with a tile."""
     room = MOST_BYTES if call.workspace is None else min(call.workspace.shape[0], MOST_BYTES)
     most = room // row_bytes(call.width, call.k)
     together = call.max_seqlen_q if call.cu_seqlens_q is None and 0 < call.max_seqlen_q <= most else 1
     groups = max(call.tokens // together, 1)
     slabs = -(-groups // (most // together))
-    return -(-groups // slabs) * together
+    rows = -(-groups // slabs) * together
+    return min(rows + -rows % tile_tokens, most) if together == 1 and slabs > 1 else rows
 
 
-def select_in_slabs(call: IndexerCall, score: Callable[[IndexerCall, Slab], None]) -> None:
-    rows, stride, k = slab_rows(call), score_stride(call.width), call.k
+def select_in_slabs(call: IndexerCall, score: Callable[[IndexerCall, Slab], None], tile_tokens: int = 1) -> None:
+    rows, stride, k = slab_rows(call, tile_tokens), score_stride(call.width), call.k
     size, scratch = rows * row_bytes(call.width, k), call.workspace
     if scratch is None:
         scratch = torch.empty(size, dtype=torch.uint8, device=call.out.device)

@@ -2,8 +2,9 @@
 
 import torch
 
-from atom_backend.ops.indexer.api import index_topk
+from atom_backend.ops.indexer.api import index_topk, tier_for
 from atom_backend.ops.indexer.args import HEAD_DIM, KEY_BYTES
+from atom_backend.ops.indexer.hopper.launch import query_lengths_of_variants
 from atom_backend.runtime.devices import processor_of
 from atom_backend.runtime.platforms import fp8_dtype
 
@@ -16,4 +17,9 @@ def warm_up_indexer(device: torch.device, *, heads: int, k: int) -> None:
     block_table = torch.zeros(1, 1, dtype=torch.int32, device=device)
     scores_out = torch.empty(1, k, dtype=torch.float32, device=device)
     for q in spaced[..., :HEAD_DIM], spaced[..., ::2]:  # a strided q selects the general variant
-        index_topk(q, weights, k_cache, block_table, block_table[0], k, scores_out=scores_out)
+        # Only the portable tier takes pages of 32 keys.
+        index_topk(q, weights, k_cache[:, :32], block_table, block_table[0], k, scores_out=scores_out)
+    if tier_for(processor_of(device), heads) == "Hopper":
+        for tokens in query_lengths_of_variants(heads):
+            q, lengths = spaced[..., :HEAD_DIM].expand(tokens, -1, -1), block_table.new_zeros(tokens)
+            index_topk(q, weights.expand(tokens, -1), k_cache, block_table, lengths, k)

@@ -54,6 +54,11 @@ class Variant:
     shares_pages: bool  # each consumer has other tokens, and reads every page
 
 
+def query_lengths_of_variants(heads: int) -> list[int]:
+    """A `max_seqlen_q` that selects each variant."""
+    return [1 << power for power in range((TUNING.columns // heads).bit_length() + 1)]
+
+
 def choose_variant(heads: int, max_seqlen_q: int) -> Variant:
     most = TUNING.columns // heads
     if max_seqlen_q > most:
@@ -96,7 +101,8 @@ def follows_layout(call: IndexerCall) -> bool:
 
 
 def launch(call: IndexerCall) -> None:
-    select_in_slabs(call, score)
+    variant = choose_variant(call.heads, call.max_seqlen_q)
+    select_in_slabs(call, score, variant.tokens * (TUNING.consumers if variant.shares_pages else 1))
 
 
 def score(call: IndexerCall, slab: Slab) -> None:
