@@ -27,6 +27,7 @@ class Family:
     sparse: SparseAttention | None = None
     lookalikes: tuple[str, ...] = ()  # model types that take those architectures' names, and have other attention
     text_model_type: str | None = None  # where its config.json keeps the sizes under `text_config`
+    our_indexer: bool = False  # whether the plugins can score its keys with `index_topk`
     # For the accuracy cases' `random:NAME`: what its config.json adds to the entries that all sparse ones have.
     random_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -49,6 +50,7 @@ DEEPSEEK_V32 = Family(
     "deepseek_v32",
     ("DeepseekV32ForCausalLM", "DeepseekV32MTPModel", "DeepseekV3ForCausalLMNextN"),
     SparseAttention("deepseek_v32", packed_format="deepseek_v32"),
+    our_indexer=True,
     random_models={
         "v32": _RANDOM_V32 | {"rope_scaling": _YARN},
         "v32-moe": _RANDOM_V32 | {"rope_scaling": _YARN, "first_k_dense_replace": 1},
@@ -60,6 +62,7 @@ GLM_5 = Family(
     "glm_moe_dsa",
     ("GlmMoeDsaForCausalLM", "GlmMoeDsaForCausalLMNextN"),
     DEEPSEEK_V32.sparse,
+    our_indexer=True,
     random_models={
         "glm": {
             **_RANDOM_V32,
@@ -121,6 +124,7 @@ DEEPSEEK_V4 = Family(
         unindexed_ratio=128,
     ),
     lookalikes=("deepseek_v41",),
+    our_indexer=True,
     # SGLang pads heads to the 64 that its stock kernels need only under tensor parallelism.
     random_models={
         "v4": _RANDOM_V4,

@@ -73,8 +73,9 @@ SHARED_REFUSALS = (
     WIDE_HEADS,
     SINKS_IN_OTHER_PREFILL,
     Refusal(
-        lambda s: s.sparse and not s.on_hopper,
-        "atom serves {model} only on Hopper GPUs; on others, {engine} runs it through code that atom does not reach",
+        lambda s: s.sparse and not s.reaches_sparse_layers,
+        "atom serves {model} only on Hopper GPUs (V3.2 and GLM-5 also on sm_89, in vLLM with atom's indexer); "
+        "on others, {engine} runs it through code that atom does not reach",
     ),
     Refusal(
         lambda s: s.sparse and s.dtype != torch.bfloat16,
@@ -127,6 +128,7 @@ class Support:
             "decode": serving.our_decode and not serving.sparse,
             "top-k": serving.sparse and serving.our_topk,
             "sparse attention": serving.sparse,
+            "indexer": serving.our_indexer,
             "prefill": serving.our_prefill and serving.has_expanded_form,
             "merge": self.merges and serving.has_expanded_form,
         }
