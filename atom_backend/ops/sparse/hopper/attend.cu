@@ -1,17 +1,29 @@
 // Sparse attention over a 16-bit cache, or for 64 heads over an fp8 one: the QK and PV warpgroups of kernels/mla/,
-// behind a producer that gathers. Each token is one work item.
+// behind a producer that gathers. Each token is one work item, or with SLIDING each team of neighbours (sliding/).
 // Grid: (workers, row tiles).
 
 #include "kernels/mla/qk_warpgroup.cuh"
 #include "kernels/mla/pv_warpgroup.cuh"
 #include "ops/sparse/hopper/producer.cuh"
 
-DEVICE void mask_skipped_keys(float (&logits)[LOGITS], const bool* seen) {
-    if (__all_sync(ALL_LANES, reinterpret_cast<const u32*>(seen)[threadIdx.x % 16] == 0x01010101)) return;
+// Sets the logits to -inf of the keys that were skipped, or that only other tokens of the tile picked.
+struct PickMask {
+    u32 own_bits[2] = {1, 1}, warp_bits = 0x01010101;  // of a WIDE thread's two rows, and of its warp's in each byte
+
+    METHOD explicit PickMask(const SparseCall& call) {
+        if constexpr (!SLIDING) return;
+        for (int i = 0; i < 2; ++i) own_bits[i] <<= min(call.heads.quotient(own_row(i)), call.team_tokens - 1);
+        warp_bits *= __reduce_or_sync(ALL_LANES, own_bits[0] | own_bits[1]);
+    }
+
+    METHOD void apply(float (&logits)[LOGITS], const unsigned char* seen_by) const {
+        const u32 of_four_keys = reinterpret_cast<const u32*>(seen_by)[threadIdx.x % 16];
+        if (__all_sync(ALL_LANES, (SLIDING ? of_four_keys & warp_bits : of_four_keys) == warp_bits)) return;
 #pragma unroll
-    for (int i = 0; i < LOGITS; ++i)
-        if (!seen[own_key(i)]) logits[i] = negative_infinity();
-}
+        for (int i = 0; i < LOGITS; ++i)
+            if (!(seen_by[own_key(i)] & (SLIDING ? own_bits[row_index(i)] : 0xff))) logits[i] = negative_infinity();
+    }
+};
 
 extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     atom_sparse_hopper(const __grid_constant__ SparseCall call) {
@@ -44,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     } else if (role == 1) {
         if constexpr (ACC_NEEDS_REGISTERS) lower_registers<QK_REGISTERS>();
         QkWarpgroup qk{{call, shared.scratch}, shared};
-        qk.run([&](const Tile&, int stage) { mask_skipped_keys(qk.logits, shared.seen[stage]); });
+        const PickMask mask(call);
+        qk.run([&](const Tile&, int stage) { mask.apply(qk.logits, shared.seen_by[stage]); });
     } else {
         if constexpr (ACC_NEEDS_REGISTERS) raise_registers<160>();
         PvWarpgroup{{}, call, shared, role - 2}.run();

@@ -45,6 +45,7 @@ struct SparseCall : Call {
     u64 key_policy;  // for L2
     UnpackedCopy copy;
     int reads_copy;
+    int tokens, team_tokens;  // with more than one in a team (sliding/), the schedule counts teams
 };
 
 DEVICE bool is_spare_launch(const SparseCall& call) {

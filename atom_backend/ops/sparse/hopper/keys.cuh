@@ -1,6 +1,11 @@
 // Finds a tile's keys in their cache.
 
+#include "ops/sparse/hopper/step.cuh"
+#if SLIDING
+#include "ops/sparse/hopper/sliding/team_scheduler.cuh"
+#else
 #include "ops/sparse/hopper/tile_scheduler.cuh"
+#endif
 
 constexpr int V4_ROW_BYTES = 576, V32_SCALES_OFFSET = 512;
 constexpr int KEY_BYTES = FORMAT == DEEPSEEK_V32  ? 656
@@ -43,10 +48,11 @@ struct Placed {
 
 // A step whose slots have become addresses.
 struct Located {
-    int token, flags;
+    int token, flags, seen_by;
     u64 key, v4_scales;  // of this lane's key. The first is 0 if it is skipped.
 
-    METHOD Located(const SparseCall& call, const Step& step) : token(step.token), flags(step.flags) {
+    METHOD Located(const SparseCall& call, const Step& step)
+        : token(step.token), flags(step.flags), seen_by(step.seen_by) {
         const Source& source = call.sources[(flags & IN_EXTRA) != 0];
         const u64 page = u64(source.cache) + source.page_size.quotient(step.slot) * source.page_bytes;
         const int row = source.page_size.remainder(step.slot);
@@ -54,7 +60,8 @@ struct Located {
         v4_scales = page + i64(source.page_size.value) * V4_ROW_BYTES + i64(row) * 8;
     }
 
-    METHOD Located(const SparseCall& call, const Placed& placed) : token(placed.step.token), flags(placed.step.flags) {
+    METHOD Located(const SparseCall& call, const Placed& placed)
+        : token(placed.step.token), flags(placed.step.flags), seen_by(placed.step.seen_by) {
         key = placed.place < 0 ? 0 : u64(unpacked_key(call, placed.place, u32(placed.step.slot) % GROUP_KEYS));
     }
 

@@ -8,7 +8,8 @@ import torch
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.formats import KvFormat
 from atom_backend.ops.sparse.hopper.parameter import NO_COPY, PACKER, SPARSE_CALL, schedule_fields, shape_fields
-from atom_backend.ops.sparse.hopper.schedule import schedule_tokens
+from atom_backend.ops.sparse.hopper.schedule import TokenSchedule, schedule_tokens
+from atom_backend.ops.sparse.hopper.sliding.teams import MOST_TEAM_TOKENS, TEAM_ROWS, team_tokens
 from atom_backend.ops.sparse.hopper.unpacking import copy_for
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 from atom_backend.runtime.cuda_kernel import CudaKernel
@@ -19,6 +20,7 @@ _META_BYTES = 5 * 1024  # what `SparseSharedStorage` holds beside keys and queri
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
 _MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
+COPY = False
 _UNPACKING_BLOCKS = 2  # for each SM
 _MOST_NARROW_TILES = 4  # for each SM, up to which fp8 tiles of 16 heads finish sooner than those of 64
 
@@ -31,6 +33,7 @@ class _Variant(NamedTuple):
     rope: int
     tile_heads: int  # 8 only for fp8, in a tile of 16 rows
     reads_copy: bool = False
+    sliding: bool = False
 
     @property
     def tile_rows(self) -> int:
@@ -57,12 +60,16 @@ def _variant_for(call: SparseCall, sm_count: int) -> _Variant:
     tile_heads = widest_tile(heads)
     if fp8 and (heads <= 32 or is_small):
         tile_heads = 8 if heads <= 8 else 16
-    return _Variant(call.out.dtype, call.kv_format, fp8, latent, call.q_rope.shape[2], tile_heads)
+    variant = _Variant(call.out.dtype, call.kv_format, fp8, latent, call.q_rope.shape[2], tile_heads)
+    return variant._replace(tile_heads=TEAM_ROWS, sliding=True) if team_tokens(call, sm_count) > 1 else variant
 
 
 @functools.cache
 def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[CudaKernel, CudaKernel]:
-    """`building` keeps kernels that were only compiled apart from loaded ones."""
+    """Attention, and its combine or else the kernel that aligns its teams.
+
+    `building` keeps kernels that were only compiled apart from loaded ones.
+    """
     rows = variant.tile_rows
     roles: dict[str, int] = {"WIDE": rows == 64, "BFLOAT16_WEIGHTS": variant.dtype == torch.bfloat16}
     if variant.fp8 and rows == 16:
@@ -73,9 +80,13 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _META_BYTES
         # Holding back gains nothing on V4's short key lists, which are those without a rope.
         roles |= {"READS_COPY": variant.reads_copy, "HOLDS_BACK": rows == 64 and variant.rope > 0 and not variant.fp8}
+        roles["SLIDING"] = variant.sliding
     build = functools.partial(CudaKernel, parameter=SPARSE_CALL, device=device)
     macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
     attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)
+    if variant.sliding:
+        path, threads = "ops/sparse/hopper/sliding/align.cu", 32 * MOST_TEAM_TOKENS
+        return attend, build(path, "atom_sparse_hopper_align", {"THREADS": threads}, threads=threads, shared_bytes=0)
     threads = 512 if rows == 64 else 256
     macros = {name: variant.macros[name] for name in ("BFLOAT16", "LATENT", "TILE_ROWS")} | {"THREADS": threads}
     return attend, build(
@@ -95,22 +106,28 @@ def _unpacking_kernels(device: torch.device, variant: _Variant, building: bool) 
 
 
 class _Attention:
-    """An attention kernel and its combine, for calls of one shape. `fields` are its `shape_fields` and its copy's."""
+    """An attention kernel and its helper, for calls of one shape. `fields` are its `shape_fields` and its copy's."""
 
     def __init__(self, call: SparseCall, variant: _Variant, sm_count: int, fields: dict[str, float]) -> None:
         tokens, heads, latent = call.out.shape
-        self._attend, self._combine = _kernels(call.out.device, variant, only_building())
+        self._attend, self._helper = _kernels(call.out.device, variant, only_building())
         self._row_tiles = row_tiles = -(-heads // variant.tile_rows)
-        self.schedule = schedule = schedule_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
+        self._sliding, team = variant.sliding, team_tokens(call, sm_count)
+        if variant.sliding:
+            schedule = TokenSchedule(min(-(-tokens // team), sm_count), -(-tokens // team))
+        else:
+            schedule = schedule_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
+        self._schedule, self.needs_scratch = schedule, variant.sliding or schedule.split_tokens > 0
         partial_rows = row_tiles * 2 * schedule.workers * variant.tile_rows
         self._stats_offset = 2 * latent * partial_rows  # the statistics follow the outputs
-        reads_keys_once = row_tiles == 1 and tokens <= _MOST_DECODE_ROUNDS * sm_count
+        reads_keys_once = row_tiles == 1 and not variant.sliding and tokens <= _MOST_DECODE_ROUNDS * sm_count
         self._pack = PACKER.bind(
             {
                 **fields,
                 **schedule_fields(schedule),
                 "key_policy": _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
                 "reads_copy": variant.reads_copy,
+                "team_tokens": team,
             }
         )
 
@@ -119,9 +136,11 @@ class _Attention:
         return self._pack((*addresses, addresses[-3] + self._stats_offset))
 
     def launch(self, parameter: bytes) -> None:
-        self._attend.launch((self.schedule.workers, self._row_tiles), parameter)
-        if self.schedule.split_tokens:
-            self._combine.launch((self.schedule.split_workers, self._row_tiles), parameter)
+        if self._sliding:
+            self._helper.launch((self._schedule.whole_tokens, 2), parameter)
+        self._attend.launch((self._schedule.workers, self._row_tiles), parameter)
+        if self._schedule.split_tokens:
+            self._helper.launch((self._schedule.split_workers, self._row_tiles), parameter)
 
 
 class Launch:
@@ -132,7 +151,7 @@ class Launch:
         sm_count = processor_of(self._device).sm_count
         self._attention = _Attention(call, _variant_for(call, sm_count), sm_count, {**shape_fields(call), **NO_COPY})
         self._rope_offset = latent * call.q_latent.element_size()
-        needs_scratch = call.workspace is None and self._attention.schedule.split_tokens
+        needs_scratch = call.workspace is None and self._attention.needs_scratch
         self._scratch_bytes = workspace_bytes(self._device, heads, latent) if needs_scratch else 0
 
     def __call__(self, addresses: list[int]) -> None:
@@ -150,15 +169,16 @@ def launch_with_copy(call: SparseCall) -> bool:
 
     The launch cache holds only addresses, and the copy is cleared as a tensor, so these long prefills bypass it.
     """
-    if not (copy := copy_for(call)):
+    if (call.sliding and not COPY) or not (copy := copy_for(call)):
         return False
     device, call.workspace = call.out.device, copy.workspace
     sm_count = processor_of(device).sm_count
     variant, tile_heads = _variant_for(call, sm_count), widest_tile(call.out.shape[1])
+    tile_heads = 64 if variant.sliding else tile_heads
     unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
     fields, addresses = {**shape_fields(call), **copy.fields}, list(map(address, (*call.inputs, call.out, call.lse)))
     over_copy, over_cache = _Attention(call, unpacked, sm_count, fields), _Attention(call, variant, sm_count, fields)
-    unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())
+    unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16, sliding=False), only_building())
     parameter = over_copy.parameter(addresses)
     unpacking[0].clear(copy.words, copy.words_to_clear)
     for kernel in unpacking:

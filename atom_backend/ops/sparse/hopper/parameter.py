@@ -27,7 +27,7 @@ SPARSE_CALL = Struct(
     schedule=Struct("TokenSchedule", whole_tokens=INT, split_tokens=INT, split_workers=DIVISOR),
     key_policy=U64,
     copy=_COPY,
-    reads_copy=INT,
+    **dict.fromkeys(("reads_copy", "tokens", "team_tokens"), INT),
 )
 PACKER = Packer(
     SPARSE_CALL,
@@ -43,6 +43,7 @@ def shape_fields(call: SparseCall) -> dict[str, float]:
     return {
         **call_shape_fields(call.q_latent, call.q_rope, call.out, call.lse),
         "q_scale": 0,
+        "tokens": call.out.shape[0],
         "logit_scale": call.logit_scale,
         "value_scale": call.value_scale,
         **_source_fields("sources[0]", call.sources[0], call.kv_format, 0),

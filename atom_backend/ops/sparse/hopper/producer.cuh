@@ -4,7 +4,7 @@
 #include "ops/sparse/hopper/fp8_keys.cuh"
 
 struct SparseSharedStorage : SharedStorage {
-    alignas(4) bool seen[STAGES][TILE_KEYS];  // travels with the front
+    alignas(4) unsigned char seen_by[STAGES][TILE_KEYS];  // as in `Step`; travels with the front
 };
 static_assert(sizeof(SparseSharedStorage) <= SHARED_BYTES);
 
@@ -24,23 +24,26 @@ struct GatheringProducer {
     }
 
     METHOD void describe(const Located& tile) {
-        if (threadIdx.x == 0) shared.meta[stage()].tile = description(tile.token, tile.flags);
-        if (threadIdx.x % 32 < WARP_KEYS) shared.seen[stage()][planned_key()] = tile.key;
+        if (threadIdx.x == 0) shared.meta[stage()].tile = description(call, tile.token, tile.flags);
+        if (threadIdx.x % 32 < WARP_KEYS) shared.seen_by[stage()][planned_key()] = tile.key ? tile.seen_by : 0;
     }
 
     METHOD void load_queries(int token) {
         shared.queries_free.wait(splits++ - 1);
-        copy_queries(call, shared.queries, description(token, 0));
+        copy_queries(call, shared.queries, description(call, token, 0));
     }
 
     // The queries' buffer falls free only just before they are needed, so they should be near by then.
     METHOD void prefetch_queries(const Step& step) const {
         if (!(step.flags & STARTS_SPLIT)) return;
-        const int head = first_row_of(0) + threadIdx.x / 32 + threadIdx.x % 32 * PRODUCER_WARPS;
-        if (head >= min(first_row_of(0) + TILE_ROWS, call.heads.value)) return;
-        const Element* latent = call.q_latent + step.token * call.latent_token + head * call.latent_head;
+        const Tile tile = description(call, step.token, 0);
+        const int row = tile.first_row + threadIdx.x / 32 + threadIdx.x % 32 * PRODUCER_WARPS;
+        if (row >= min(tile.first_row + TILE_ROWS, tile.span.tokens * call.heads.value)) return;
+        const int token = step.token + (SLIDING ? call.heads.quotient(row) : 0);
+        const int head = SLIDING ? call.heads.remainder(row) : row;
+        const Element* latent = call.q_latent + token * call.latent_token + head * call.latent_head;
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(latent), "n"(2 * LATENT) : "memory");
-        if (ROPE) prefetch_line(call.q_rope + step.token * call.rope_token + head * call.rope_head);
+        if (ROPE) prefetch_line(call.q_rope + token * call.rope_token + head * call.rope_head);
     }
 
     METHOD Step look_ahead() {

@@ -1,29 +1,7 @@
 // The tiles of a worker, in order. Every producer warp walks them for itself, a few tiles ahead of its copies, and each
 // of its lanes looks up one of the warp's keys.
 
-#include "kernels/mla/tile.cuh"
-#include "ops/sparse/hopper/call.cuh"
-
-constexpr int PRODUCER_WARPS = 4, WARP_KEYS = TILE_KEYS / PRODUCER_WARPS;
-
-DEVICE int planned_key() { return threadIdx.x / 32 * WARP_KEYS + threadIdx.x % WARP_KEYS; }
-
-// Beside the flags of a `Tile`, and clear of those that batch-invariant decode adds.
-enum StepFlag { IS_PARTIAL = 1 << 16, IN_EXTRA = 1 << 17 };
-
-struct Step {
-    int token, flags;
-    int slot;  // of this lane's key, or -1. It may still be on its way.
-};
-
-DEVICE Tile description(int token, int flags) {
-    const int slot = !(flags & IS_PARTIAL) ? -1 : int(flags & TAKES_SINK ? gridDim.x + blockIdx.x : blockIdx.x);
-    return {flags, 0, 0, first_row_of(0), {token, 1}, slot};
-}
-
-DEVICE void prefetch_line(const void* start) { asm volatile("prefetch.global.L2 [%0];" ::"l"(start)); }
-
-DEVICE int tiles_for(int keys) { return u32(keys + TILE_KEYS - 1) / TILE_KEYS; }
+#include "ops/sparse/hopper/step.cuh"
 
 struct TileScheduler {
     const SparseCall& call;

@@ -46,7 +46,7 @@ struct Producer {
         const int stage = steps % STAGES;
         shared.empty[stage].wait(steps / STAGES - 1);
         gather(tile, stage);
-        if (threadIdx.x == 0) shared.meta[stage].tile = description(tile.token, tile.flags);
+        if (threadIdx.x == 0) shared.meta[stage].tile = description(call, tile.token, tile.flags);
         shared.loaded[stage].arrive_after_copies();
         shared.loaded[stage].arrive();
         if (tile.flags & STARTS_SPLIT && steps > 0) load_queries(tile.token);

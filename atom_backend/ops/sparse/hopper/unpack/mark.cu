@@ -37,8 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) atom_sparse_hopper_mark(co
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const int tokens = call.schedule.whole_tokens + call.schedule.split_tokens;
-    for (int token = threadIdx.x / 32 * gridDim.x + blockIdx.x; token < tokens; token += WARPS * gridDim.x)
+    for (int token = threadIdx.x / 32 * gridDim.x + blockIdx.x; token < call.tokens; token += WARPS * gridDim.x)
         for (int i = 0; i < 2; ++i) {
             const int end = __reduce_max_sync(ALL_LANES, mark_picks(call, call.sources[i], token, recent));
             if (threadIdx.x % 32 == 0) atomicMax(slot_ends + i, end);
