@@ -52,7 +52,12 @@ KERNELS = Choice(
     default="auto",
     meaning="portable serves on the Triton kernels even on Hopper",
 )
-FP8_QUERIES = Choice("ATOM_FP8_QUERIES", _SWITCH, default="0", meaning="vLLM rounds queries to e4m3 over an fp8 cache")
+FP8_QUERIES: Choice[bool | None] = Choice(
+    "ATOM_FP8_QUERIES",
+    {"auto": None, **_SWITCH},
+    default="auto",
+    meaning="vLLM rounds queries to e4m3 over an fp8 cache; auto does from 64 query rows",
+)
 SHARE_PREFIXES = Choice(
     "ATOM_SHARE_PREFIXES",
     _SWITCH,

@@ -88,7 +88,8 @@ def test_commands(command, arguments, flags):
     ("setting", "name", "default", "typed", "value"),
     [
         (envs.KERNELS, "ATOM_KERNELS", "auto", "portable", "portable"),
-        (envs.FP8_QUERIES, "ATOM_FP8_QUERIES", False, "1", True),
+        (envs.FP8_QUERIES, "ATOM_FP8_QUERIES", None, "1", True),
+        (envs.FP8_QUERIES, "ATOM_FP8_QUERIES", None, "0", False),
         (envs.TUNING_DIR, "ATOM_TUNING_DIR", "", "~/Tables", "~/Tables"),
     ],
 )

@@ -37,6 +37,14 @@ class DecodeShape:
     prefix_caching: bool = False
 
 
+def rounds_queries(shape: DecodeShape) -> bool:
+    """Whether to take e4m3 queries from an engine whose own kernel for this cache takes them."""
+    is_possible = shape.kv_dtype.itemsize == 1 and shape.dtype == torch.bfloat16  # which fp8 queries give as output
+    pays = shape.heads * shape.usual_query_len >= _ROW_TILES[-1] and not shape.batch_invariant
+    asked = envs.FP8_QUERIES.get()
+    return is_possible and hopper_tier_allowed(processor_of(shape.device)) and (pays if asked is None else asked)
+
+
 def _tiles_give_equal_bits(shape: DecodeShape) -> bool:
     """In batch-invariant mode the Hopper tier's do. Elsewhere a request's tile must not depend on its neighbours."""
     on_hopper = hopper_tier_allowed(processor_of(shape.device))

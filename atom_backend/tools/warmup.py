@@ -13,19 +13,18 @@ import torch
 import triton
 from rich.console import Console
 
-from atom_backend import envs
 from atom_backend.ops.merge.warmup import warm_up_merge
 from atom_backend.ops.prefill.warmup import warm_up_prefill
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.ops.topk.warmup import warm_up_topk
 from atom_backend.runtime import builds
 from atom_backend.runtime.caches import nvrtc_cache_folder
-from atom_backend.runtime.devices import building_for, hopper_tier_allowed, processor_of
+from atom_backend.runtime.devices import building_for, processor_of
 from atom_backend.runtime.platforms import fp8_dtype
 from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.dry_run import ServedModel
 from atom_backend.serving.models import SPARSE_FAMILIES
-from atom_backend.serving.plans import DecodePlans, DecodeShape
+from atom_backend.serving.plans import DecodePlans, DecodeShape, rounds_queries
 from atom_backend.serving.support import Support
 from atom_backend.tools.explain.engine_process import ask_engine
 from atom_backend.tools.gpus import choose_gpu
@@ -100,7 +99,7 @@ def build_kernels(
             2, 1 << 20, 1, heads, latent, rope, dtype, kv_dtype, batch_invariant, device, prefix_caching=True
         )
         DecodePlans(shape).warm_up()
-        if envs.FP8_QUERIES.get() and serving.fp8_cache and hopper_tier_allowed(processor_of(device)):
+        if rounds_queries(replace(shape, usual_query_len=shape.max_query_len)):  # with drafts, any server may
             DecodePlans(replace(shape, fp8_queries=True)).warm_up()
     else:
         warm_up_topk(k=index_topk, dtype=torch.float32, device=device)

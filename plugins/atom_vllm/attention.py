@@ -1,5 +1,6 @@
 """One layer's attention: the absorbed form for short queries, the expanded form for long ones."""
 
+import dataclasses
 import itertools
 from typing import Any, ClassVar
 
@@ -16,9 +17,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import max_decode_query_len
 
 from atom_backend import mla_decode, mla_prefill
-from atom_backend.envs import FP8_QUERIES
 from atom_backend.ops.prefill.args import WholeOrParts
-from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
 from atom_backend.serving import plans
 from atom_vllm import device, layer_patches, lora, memory, names
 from atom_vllm.config import admit_layer
@@ -57,13 +56,7 @@ class AtomAttention(MLACommonImpl):
         self.sinks = sinks
         self._fp8_cache = self.kv_cache_dtype.startswith("fp8")
         dtype, gpu = config.model_config.dtype, device.worker_device(config)
-        self.supports_quant_query_input = (
-            FP8_QUERIES.get()
-            and self._fp8_cache
-            and dtype == torch.bfloat16  # which fp8 queries give as output
-            and hopper_tier_allowed(processor_of(gpu))
-        )
-        self.decode_shape = plans.DecodeShape(
+        shape = plans.DecodeShape(
             max_requests=config.scheduler_config.max_num_seqs,
             max_query_len=self._longest_absorbed_query(config),
             usual_query_len=1 + config.num_speculative_tokens,
@@ -74,9 +67,10 @@ class AtomAttention(MLACommonImpl):
             kv_dtype=current_platform.fp8_dtype() if self._fp8_cache else dtype,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             device=gpu,
-            fp8_queries=self.supports_quant_query_input,
             prefix_caching=bool(config.cache_config.enable_prefix_caching),
         )
+        self.supports_quant_query_input = plans.rounds_queries(shape)
+        self.decode_shape = dataclasses.replace(shape, fp8_queries=self.supports_quant_query_input)
         self._expansion_bytes, self._temporary_bytes = self._peak_bytes(config)
         layer_patches.install()
         plans.reserve_scratch(self.decode_shape, memory.lanes(config))

@@ -34,7 +34,7 @@ def test_a_bad_value_gets_one_line(monkeypatch, setting):
     [
         (envs.KERNELS, " Portable\r\n", "portable"),
         (envs.KERNELS, " ", "auto"),
-        (envs.FP8_QUERIES, "", False),
+        (envs.FP8_QUERIES, "", None),
         (envs.SHARE_PREFIXES, "", False),
         (envs.SHARE_PREFIXES, "1", True),
         (envs.API_KEY, "Sesame\n", "Sesame"),

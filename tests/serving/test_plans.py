@@ -1,5 +1,7 @@
 """The plans that both plugins keep for a layer."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -38,6 +40,27 @@ def test_an_invariant_step_gets_a_narrow_tile_only_from_the_hopper_tier(monkeypa
     shape = plans.DecodeShape(8, 8192, 1, 16, latent, 64, torch.bfloat16, torch.bfloat16, True, torch.device("cpu"))
     with devices.building_for(devices.H100):
         assert plans.DecodePlans(shape).for_query_len(1).state.layout.tile_rows == tile_rows
+
+
+@pytest.mark.parametrize(
+    ("setting", "heads", "query_len", "changes", "rounds"),
+    [
+        ("", 16, 4, {}, True),
+        ("", 128, 1, {}, True),
+        ("", 16, 3, {}, False),
+        ("1", 16, 1, {}, True),
+        ("0", 128, 4, {}, False),
+        ("", 128, 1, {"batch_invariant": True}, False),
+        ("1", 128, 1, {"dtype": torch.float16}, False),
+        ("1", 128, 1, {"kv_dtype": torch.bfloat16}, False),
+    ],
+)
+def test_queries_are_rounded_from_64_rows_over_an_fp8_cache(monkeypatch, setting, heads, query_len, changes, rounds):
+    monkeypatch.setenv("ATOM_FP8_QUERIES", setting)
+    dtypes = torch.bfloat16, torch.float8_e4m3fn
+    shape = plans.DecodeShape(8, 128, query_len, heads, 512, 64, *dtypes, False, torch.device("cpu"))
+    with devices.building_for(devices.H100):
+        assert plans.rounds_queries(dataclasses.replace(shape, **changes)) == rounds
 
 
 def test_a_misspelt_setting_is_named(monkeypatch):
