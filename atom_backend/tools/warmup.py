@@ -105,7 +105,8 @@ def build_kernels(
         warm_up_topk(k=index_topk, dtype=torch.float32, device=device)
         for count in sorted({heads, heads * tp}) if attention.shards_queries else [heads]:
             if serving.fp8_cache or attention.always_packed:
-                warm_up_sparse(device, heads=count, dtype=dtype, kv_format=attention.packed_format)
+                packed, sliding = attention.packed_format, attention.window > 0
+                warm_up_sparse(device, heads=count, dtype=dtype, kv_format=packed, sliding=sliding)
             if not attention.always_packed:  # vLLM may also keep an fp8 cache under one scale
                 warm_up_sparse(device, heads=count, dtype=dtype, kv_dtype=kv_dtype, kv_lora_rank=latent, rope_dim=rope)
     if serving.has_expanded_form:

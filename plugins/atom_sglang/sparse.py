@@ -55,7 +55,8 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
         )
     SUPPORT.admit(serving, processor_of(device))
 
-    warm_up_sparse(device, heads=local_heads(runner), dtype=serving.dtype, kv_format=kv_format)
+    sliding = bool(serving.sparse_attention and serving.sparse_attention.window)
+    warm_up_sparse(device, heads=local_heads(runner), dtype=serving.dtype, kv_format=kv_format, sliding=sliding)
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)

@@ -6,6 +6,7 @@ import torch
 
 from atom_backend.ops.sparse.api import sparse_mla
 from atom_backend.ops.sparse.formats import FORMATS, PACKINGS
+from atom_backend.ops.sparse.hopper.sliding.teams import least_team_tokens
 from atom_backend.ops.sparse.hopper.unpacking import least_tokens
 from atom_backend.runtime.checks import check_choice
 from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
@@ -20,10 +21,11 @@ def warm_up_sparse(
     kv_dtype: torch.dtype | None = None,
     kv_lora_rank: int = 512,
     rope_dim: int = 64,
+    sliding: bool = False,
 ) -> None:
     """`dtype` is the queries'. `kv_dtype` (by default the same) and `rope_dim` describe a plain cache only.
 
-    `extra`, `lengths`, `sink`, `kv_scale`, `batch_invariant` and every page size are covered.
+    `extra`, `lengths`, `sink`, `kv_scale`, `batch_invariant` and every page size are covered, and `sliding` on request.
     """
     if packing := PACKINGS.get(FORMATS[check_choice("kv_format", kv_format, tuple(FORMATS))]):
         rope_dim = packing.rope
@@ -39,6 +41,9 @@ def warm_up_sparse(
     attend(q, batch_invariant=True)  # which takes the tiles of a large batch
     if kv_cache.element_size() == 1 and hopper_tier_allowed(processor_of(device)):  # a prefill may unpack its keys
         attend(q.expand(least_tokens(heads), -1, -1), indices=indices.expand(least_tokens(heads), -1))
+    if sliding and hopper_tier_allowed(processor_of(device)):
+        for tokens in least_team_tokens(heads, processor_of(device).sm_count), least_tokens(heads):
+            attend(q.expand(tokens, -1, -1), indices=indices.expand(tokens, -1), sliding=True)
     # A strided input selects the general variant of the first kernel only; a strided output, that of both.
     attend(q.repeat(1, 1, 2)[..., ::2])
     attend(q, out=out.repeat(1, 1, 2)[..., ::2])

@@ -21,7 +21,7 @@ def slack_for(inputs: SparseInputs, for_v32: float) -> float:
 
 def ours(inputs: SparseInputs) -> Contender:
     def call(copy: int) -> Outputs:
-        out, lse = atom_backend.sparse_mla(**inputs.arguments(copy))
+        out, lse = atom_backend.sparse_mla(**inputs.arguments(copy), sliding=inputs.case.sliding)
         assert lse is not None
         return out, lse
 

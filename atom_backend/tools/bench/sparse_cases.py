@@ -34,6 +34,11 @@ class SparseCase:
         return 512 if self.model == "v4" else 576
 
     @property
+    def sliding(self) -> bool:
+        """What the plugins would tell `sparse_mla` of such picks."""
+        return False
+
+    @property
     def kv_format(self) -> str:
         return "plain" if not self.packed else "deepseek_v4" if self.model == "v4" else "deepseek_v32"
 

@@ -22,6 +22,10 @@ class LayerCase(SparseCase):
     ratio: int  # tokens to a compressed key; 0 in a layer that has only its window
 
     @property
+    def sliding(self) -> bool:
+        return self.ratio != _INDEXED_RATIO
+
+    @property
     def flops(self) -> float:
         picks = sum(int(each.sum()) for each in self._lengths(torch.device("cpu")))
         return 4.0 * picks * self.heads * self.width

@@ -12,6 +12,7 @@ from atom_sglang import self_check, sparse
 from atom_sglang.topk import V4Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
+_UNINDEXED_RATIOS = (0, 128)  # of layers with a window alone, and with every compressed key too
 REPLACED = {
     f"{_ATTENTION}.dsv4.indexer:topk_transform_flashinfer_fused": (
         "scores seq_lens page_tables out_page_indices page_size out_raw_indices"
@@ -21,17 +22,25 @@ USED = {f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_
 
 
 class Backend(DeepseekV4AttnBackend):
-    OWN_NAMES = ("_heads", "_attend")
+    OWN_NAMES = ("_heads", "_attend", "_sliding")
 
     def __init__(self, runner: Any, **step: Any) -> None:
         serving = sparse.prepare(runner, "deepseek_v4")
         super().__init__(runner, **step)
-        self._heads = sparse.local_heads(runner)
+        self._heads, self._sliding = sparse.local_heads(runner), False
         self._flash_mla_with_kvcache = self._attend
         if serving.our_topk:
             self.dsa_topk_backend = V4Topk()
             self.flashinfer_topk_transform = self.dsa_topk_backend.transform
         self_check.check_v4(self, runner)
+
+    def _forward_attention(
+        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, compress_ratio: int, *args: Any, **options: Any
+    ) -> Any:
+        """Notes for `_attend` whether the tokens are prompts' and have no picks of the indexer's."""
+        is_prompt = forward_batch.forward_mode.is_extend_without_speculative()
+        self._sliding = is_prompt and compress_ratio in _UNINDEXED_RATIOS
+        return super()._forward_attention(q, k, v, layer, forward_batch, compress_ratio, *args, **options)
 
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:
         """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""
@@ -66,6 +75,7 @@ class Backend(DeepseekV4AttnBackend):
             lengths=topk_length,
             extra=extra,
             sink=attn_sink[heads],
+            sliding=self._sliding,
             out=out[:, 0, heads],
             workspace=scratch.workspace(q.device),
             return_lse=False,

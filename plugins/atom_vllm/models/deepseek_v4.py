@@ -83,7 +83,8 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
         admit_sparse_layer(vllm_config, cache=self.kv_cache_dtype)
         self._device = gpu = device.worker_device(vllm_config)
         choose_topk(self.indexer, gpu)
-        warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
+        dtype = vllm_config.model_config.dtype
+        warm_up_sparse(gpu, heads=self.n_local_heads, dtype=dtype, kv_format="deepseek_v4", sliding=True)
         self_check.check_v4(self, vllm_config)
         scratch.reserve_sparse(
             gpu,
@@ -116,9 +117,9 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
         tokens = decodes + window.num_prefill_tokens
         compressed = self._compressed_slots(metadata[self.prefix], window, tokens) if self.compress_ratio > 1 else None
         heads = slice(self.n_local_heads)
-        for rows, slots, counts in (
-            (slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens),
-            (slice(decodes, tokens), window.prefill_swa_indices, window.prefill_swa_lens),
+        for rows, slots, counts, sliding in (
+            (slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens, False),
+            (slice(decodes, tokens), window.prefill_swa_indices, window.prefill_swa_lens, self.indexer is None),
         ):
             if rows.stop > rows.start:
                 sparse_mla(
@@ -130,6 +131,7 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
                     lengths=counts,
                     extra=None if compressed is None else (self.kv_cache, compressed[0][rows], compressed[1][rows]),
                     sink=self.attn_sink[heads],
+                    sliding=sliding,
                     workspace=memory.workspace(self._device),
                     out=output[rows, heads],
                     return_lse=False,

@@ -13,6 +13,7 @@ def run_small_cases():
     for name in ("v4", "bf16"):  # several runs for each block
         assert_matches_reference(random_batch(name, "cuda", tokens=270, k=70))
     assert_matches_reference(random_batch("v4", "cuda", tokens=1025, k=9, extra_k=0), workspace=None)  # unpacks
+    assert_matches_reference(random_batch("v4", "cuda", tokens=270, k=9, extra_k=5), sliding=True)
 
 
 def test_sanitizer_is_clean(tier, tool):
