@@ -66,7 +66,7 @@ def _drafts(vllm: str, sglang: str) -> dict[str, _Facts]:
 FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
     "default": ("Default cache", _in_both()),
     "fp8": ("fp8 cache", _in_both(cache="fp8_e4m3")),
-    "fp8 queries": ("`ATOM_FP8_QUERIES=1`", {"vLLM": {"cache": "fp8_e4m3"}}),
+    "fp8 queries": ("Queries rounded to fp8", {"vLLM": {"cache": "fp8_e4m3"}}),
     "other caches": ("FP4, MXFP8, int8 and e5m2 caches", _in_both(cache="fp8_e5m2")),
     "float16": ("float16 model", _in_both(dtype=torch.float16)),
     "float32": ("float32 model", _in_both(dtype=torch.float32)),

@@ -68,8 +68,11 @@ def prepare(runner: Any, kv_format: str) -> ServingConfig:
     counts = _head_counts(runner)
     if exchange := sharding.exchange_for(runner, device):
         counts.append(exchange.layer.heads * exchange.layer.ranks)
+    sliding = bool(serving.sparse_attention and serving.sparse_attention.window)
     for heads in counts:
-        warm_up_sparse(device, heads=heads, dtype=serving.dtype, kv_format=kv_format, rope_dim=serving.rope_dim)
+        warm_up_sparse(
+            device, heads=heads, dtype=serving.dtype, kv_format=kv_format, rope_dim=serving.rope_dim, sliding=sliding
+        )
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)

@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
-from atom_backend import envs
 from atom_backend.serving.dry_run import DryRun, Findings, ServedModel, read_job
 from atom_backend.serving.models import pools_picked
+from atom_backend.serving.plans import DecodeShape, rounds_queries
 from atom_vllm import stand_ins
 from atom_vllm.support import SUPPORT
 
@@ -139,12 +139,28 @@ def _validate(vllm_config: Any, backend: Any, findings: Findings, dtype: torch.d
     return True
 
 
+def _rounds_queries(vllm_config: Any, model: ServedModel) -> bool:
+    serving, tokens = model.serving, 1 + vllm_config.num_speculative_tokens
+    shape = DecodeShape(
+        max_requests=1,
+        max_query_len=tokens,
+        usual_query_len=tokens,
+        heads=model.decode_heads or model.heads // model.ranks,
+        kv_lora_rank=serving.kv_lora_rank,
+        rope_dim=serving.rope_dim,
+        dtype=serving.dtype,
+        kv_dtype=torch.float8_e4m3fn if serving.fp8_cache else serving.dtype,
+        batch_invariant=serving.batch_invariant,
+        device=torch.device("cpu"),
+    )
+    return not serving.sparse and rounds_queries(shape)
+
+
 def _features(vllm_config: Any, findings: Findings) -> list[str]:
     parallel, method = vllm_config.parallel_config, getattr(vllm_config.speculative_config, "method", None)
-    dense_fp8 = any(model.serving.fp8_cache and not model.serving.sparse for model in findings.models)
     used = {
         _DRAFT_FEATURES.get(str(method), f"{method} drafts"): method,
-        "fp8 queries": dense_fp8 and envs.FP8_QUERIES.get(),
+        "fp8 queries": any(_rounds_queries(vllm_config, model) for model in findings.models),
         "tensor": parallel.tensor_parallel_size > 1,
         "lora": vllm_config.lora_config,
         "Data parallelism": parallel.data_parallel_size > 1,

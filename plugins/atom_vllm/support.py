@@ -34,7 +34,7 @@ _REFUSALS = (
     ),
     Refusal(
         lambda s: s.model_type == KIMI_LINEAR.model_type and s.fp8_cache and s.context_parallel and not s.on_amd,
-        "over an fp8 cache, the ranks of Kimi's layer exchange fp8 queries, and atom's are not rounded",
+        "over an fp8 cache, the ranks of Kimi's layer exchange fp8 queries, and atom's are not always rounded",
         f"drop --kv-cache-dtype, or {_NO_CONTEXT_PARALLELISM}",
     ),
     # Context parallelism

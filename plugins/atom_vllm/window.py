@@ -21,12 +21,18 @@ def attend_window(
     output: torch.Tensor,
     window: Any,
     compressed: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+    *,
+    has_picks: bool,
 ) -> None:
-    """`window` is the window's metadata. `compressed` is a cache, [tokens, k] slots, and how many of a row count."""
+    """`window` is the window's metadata. `compressed` is a cache, [tokens, k] slots, and how many of a row count.
+
+    The keys slide from token to token in a prompt, unless an indexer picked some. Draft blocks count as decodes.
+    """
     decodes, heads = window.num_decode_tokens, slice(layer.n_local_heads)
-    for rows, slots, counts in (
-        (slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens),
-        (slice(decodes, decodes + window.num_prefill_tokens), window.prefill_swa_indices, window.prefill_swa_lens),
+    prompts = slice(decodes, decodes + window.num_prefill_tokens)
+    for rows, slots, counts, sliding in (
+        (slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens, False),
+        (prompts, window.prefill_swa_indices, window.prefill_swa_lens, not has_picks),
     ):
         if rows.stop > rows.start:
             sparse_mla(
@@ -38,6 +44,7 @@ def attend_window(
                 lengths=counts,
                 extra=None if compressed is None else (compressed[0], compressed[1][rows], compressed[2][rows]),
                 sink=layer.attn_sink[heads],
+                sliding=sliding,
                 workspace=memory.workspace(q.device),
                 out=output[rows, heads],
                 return_lse=False,

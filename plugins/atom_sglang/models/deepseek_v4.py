@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend, DeepseekV4MultiStepBackend
+from sglang.srt.layers.cp.utils import is_cp_active
 from sglang.srt.runtime_context import get_parallel
 
 from atom_backend import sparse_mla
@@ -13,6 +14,7 @@ from atom_sglang import self_check, sparse, startup, v4_indexer
 from atom_sglang.topk import V4Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
+_UNINDEXED_RATIOS = (0, 128)  # of layers with a window alone, and with every compressed key too
 REPLACED = {
     f"{_ATTENTION}.dsv4.indexer:topk_transform_flashinfer_fused": (
         "scores seq_lens page_tables out_page_indices page_size out_raw_indices"
@@ -26,13 +28,14 @@ USED = {
 
 
 class Backend(DeepseekV4AttnBackend):
-    OWN_NAMES = ("_layers", "_heads", "_attend", "_picker")
+    OWN_NAMES = ("_layers", "_heads", "_attend", "_picker", "_sliding")
 
     def __init__(self, runner: Any, **step: Any) -> None:
         serving = sparse.prepare(runner, "deepseek_v4")
         super().__init__(runner, **step)
         layers = startup.attention_layers(runner)
         self._layers = layers if get_parallel().enable_cp_decode_attn_tp else layers[:1]
+        self._sliding = False
         self._flash_mla_with_kvcache = self._attend
         if serving.our_topk:
             self.dsa_topk_backend = V4Topk()
@@ -81,6 +84,14 @@ class Backend(DeepseekV4AttnBackend):
         cache = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=c4_indexer.layer_id)
         self._picker.pick(self.forward_metadata, forward_batch, cache, q, weights)
 
+    def _forward_attention(
+        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, compress_ratio: int, *args: Any, **options: Any
+    ) -> Any:
+        """Notes for `_attend` whether windows slide. Context parallelism deals a prompt's tokens out in turn."""
+        in_order = forward_batch.forward_mode.is_extend_without_speculative() and not is_cp_active(forward_batch)
+        self._sliding = in_order and compress_ratio in _UNINDEXED_RATIOS
+        return super()._forward_attention(q, k, v, layer, forward_batch, compress_ratio, *args, **options)
+
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:
         """Prefill is given the packed caches as decode is, so SGLang makes no dequantised copy."""
         return False
@@ -114,6 +125,7 @@ class Backend(DeepseekV4AttnBackend):
             lengths=topk_length,
             extra=extra,
             sink=attn_sink[heads],
+            sliding=self._sliding,
             out=out[:, 0, heads],
             workspace=scratch.workspace(q.device),
             return_lse=False,

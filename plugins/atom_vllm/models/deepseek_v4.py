@@ -85,7 +85,8 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
         sharding.shard_indexer(self.indexer, vllm_config)
         if self.indexer is not None and has_our_indexer(vllm_config):
             indexer.score_v4(self.indexer, vllm_config, gpu)
-        warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
+        dtype = vllm_config.model_config.dtype
+        warm_up_sparse(gpu, heads=self.n_local_heads, dtype=dtype, kv_format="deepseek_v4", sliding=True)
         self_check.check_v4(self, vllm_config)
         scratch.reserve_sparse(
             gpu,
@@ -118,7 +119,8 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
         window = metadata[self.swa_cache_layer.prefix]
         tokens = window.num_decode_tokens + window.num_prefill_tokens
         compressed = self._compressed_slots(metadata[self.prefix], window, tokens) if self.compress_ratio > 1 else None
-        attend_window(self, q, output, window, None if compressed is None else (self.kv_cache, *compressed))
+        extra = None if compressed is None else (self.kv_cache, *compressed)
+        attend_window(self, q, output, window, extra, has_picks=self.indexer is not None)
 
     def _compressed_slots(self, metadata: Any, window: Any, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         """[tokens, k] slots of the compressed cache, and how many of each row count."""

@@ -38,7 +38,8 @@ class AtomV41Attention(DeepseekV41HopperAttention):
         # From the candidates' source on, any top-k but vLLM's default would make decode score every key.
         if not 0 <= self.candidate_source_layer <= self.layer_id:
             choose_topk(self.indexer, gpu)
-        warm_up_sparse(gpu, heads=self.n_local_heads, dtype=vllm_config.model_config.dtype, kv_format="deepseek_v4")
+        dtype = vllm_config.model_config.dtype
+        warm_up_sparse(gpu, heads=self.n_local_heads, dtype=dtype, kv_format="deepseek_v4", sliding=True)
         self_check.check_v4(self, vllm_config)
         scratch.reserve_sparse(
             gpu,
@@ -66,7 +67,7 @@ class AtomV41Attention(DeepseekV41HopperAttention):
                 window.is_valid_token,
             )
             compressed = self._compressed_kv_cache(), slots, counts
-        attend_window(self, q, output, window, compressed)
+        attend_window(self, q, output, window, compressed, has_picks=compressed is not None)
 
 
 @functools.cache
