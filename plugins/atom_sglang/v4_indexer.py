@@ -6,6 +6,7 @@ Its metadata has a length and a row of the table for each token. We group them b
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 
 from atom_backend import index_topk
 from atom_backend.ops.indexer.args import KEY_BYTES
@@ -20,7 +21,7 @@ USED = {
     "sglang.srt.model_executor.forward_batch_info:ForwardBatch": "tbo_parent_token_range",
     f"{_V4}.indexer:C4IndexerBackendMixin._forward_prepare_normal": f"{_PREPARED_FROM} skip_compressor q_lora_quant",
     f"{_V4}.indexer:C4IndexerBackendMixin._forward_prepare_multi_stream": f"{_PREPARED_FROM} alt_streams q_lora_ready",
-    f"{_V4}.metadata:PagedIndexerMetadata": "page_table compressed_seq_lens compressed_page_size rows_per_request",
+    f"{_V4}.metadata:PagedIndexerMetadata": "page_table compressed_seq_lens compressed_page_size",
 }
 _RATIO = 4
 
@@ -32,22 +33,26 @@ class Picker:
         table = runner.req_to_token_pool.req_to_token
         self._offsets = torch.zeros(len(table) + 1, dtype=torch.int32, device=table.device)  # a graph keeps its address
         self._requests = 0
+        self._ragged_drafts = envs.SGLANG_RAGGED_VERIFY_MODE.get() == "compact"
         self._sharded_layer = sharding.layer_of(runner, _RATIO) if sharding.is_available() else None
 
     def note_prefill(self, new_tokens: torch.Tensor) -> None:
-        """Requests that the batch lacks get no tokens."""
-        self._requests = requests = len(new_tokens)
-        self._offsets[1 : requests + 1] = new_tokens.cumsum(0)
+        """Requests that the batch lacks get no tokens. DP attention may pad a batch beyond the table's requests."""
+        self._requests = requests = min(len(new_tokens), len(self._offsets) - 1)
+        self._offsets[1 : requests + 1] = new_tokens[:requests].cumsum(0)
         self._offsets[requests + 1 :] = self._offsets[requests]
 
     @untraced
-    def pick(self, step: Any, batch: Any, cache: torch.Tensor, q: torch.Tensor, weights: torch.Tensor) -> None:
-        """Leaves every row's cache slots where attention reads them."""
+    def pick(
+        self, step: Any, batch: Any, cache: torch.Tensor, q: torch.Tensor, weights: torch.Tensor, drafts: int
+    ) -> None:
+        """Leaves every row's cache slots where attention reads them. A request verifies up to `drafts` tokens."""
         metadata, picks = step.indexer_metadata, step.core_metadata.c4_sparse_page_indices
         table, lengths = metadata.page_table, metadata.compressed_seq_lens.reshape(-1)
         rows, shards, requests = slice(0, min(len(q), len(lengths), len(picks))), None, dict[str, Any]()
         if not batch.forward_mode.is_extend_without_speculative():
-            table = table[: rows.stop : 1 if rows.stop % metadata.rows_per_request else metadata.rows_per_request]
+            is_uniform = batch.forward_mode.is_target_verify() and not self._ragged_drafts and rows.stop % drafts == 0
+            table = table[: rows.stop : drafts if is_uniform else 1]
         else:
             offsets = self._offsets[: 1 + (rows.stop if _is_capturing(q) else self._requests)]
             if shards := self._shards_of(batch):

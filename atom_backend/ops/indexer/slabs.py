@@ -26,7 +26,7 @@ class Slab:
 
 
 def slab_rows(call: IndexerCall, tile_tokens: int = 1) -> int:
-    """From shapes alone. Slabs are about equal, and end with a request if all are alike and one fits, or with a tile."""
+    """From shapes alone. Slabs are about equal, and end with a request if all are alike and one fits, or a tile."""
     room = MOST_BYTES if call.workspace is None else min(call.workspace.shape[0], MOST_BYTES)
     most = room // row_bytes(call.width, call.k)
     together = call.max_seqlen_q if call.cu_seqlens_q is None and 0 < call.max_seqlen_q <= most else 1

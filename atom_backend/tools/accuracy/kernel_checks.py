@@ -101,13 +101,15 @@ class KernelWatch:
         ranks = profile(server, prompts, salt)
         if self._folder:
             write_launches(ranks, self._folder)
-        demands = {"only_ours": only_ours, "our_indexer": " indexer" in str(decisions[0])}
+        our_indexer = " indexer" in str(decisions[0])
+        demands = {"only_ours": only_ours, "our_indexer": our_indexer}
         if server.ranks == 1:  # the flags may still start replicas, of which some stay idle
             return [judge_profile({launch.kernel for rank in ranks for launch in rank}, **demands)]
         checks = [judge_ranks(ranks, **demands)]
         if sharded_model:
             tokens = sum(map(len, prompts)) - (server.client.totals() - before)["cached"]
-            checks.append(sharding.judge_sharding(ranks, tokens, sharding.scoring_layers(sharded_model)))
+            layers = sharding.scoring_layers(sharded_model)
+            checks.append(sharding.judge_sharding(ranks, tokens, layers, our_indexer=our_indexer))
         return checks
 
     def _late_builds(self) -> Check:

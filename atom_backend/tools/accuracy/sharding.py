@@ -1,5 +1,6 @@
 """Whether the ranks divide a long prefill's rows among them, by the grids of their top-k launches."""
 
+import re
 from collections.abc import Sequence
 
 from atom_backend.tools.accuracy.cases import SHARDED_PROMPT_TOKENS
@@ -13,6 +14,7 @@ NAME = "the prefill was sharded"
 # Cached before the profile. Where top-k keeps every key, an engine scores no rows, or all of them on every rank.
 HEAD_TOKENS = SHARDED_PROMPT_TOKENS // 2
 _CHUNK_TOKENS = 2048
+_OUR_SCORING = re.compile(r"atom_indexer_(hopper|portable)\b")
 _TOLERANCE = 0.2  # of a rank's share; every rank also scores the few rows of the decodes
 
 
@@ -28,9 +30,20 @@ def scoring_layers(model: str) -> int:
     return int(config.get("index_topk_pattern", "F" * config["num_hidden_layers"]).count("F"))
 
 
-def judge_sharding(ranks: Sequence[Sequence[Launch]], tokens: int, layers: int) -> Check:
+def _scored_rows(launches: Sequence[Launch], our_indexer: bool) -> int:
+    """Our Hopper scorer's grid is always the SM count, so the top-k launch that follows a scorer gives its rows."""
+    rows, has_scores = 0, not our_indexer
+    for kernel, grid in launches:
+        if _OUR_SCORING.match(kernel):
+            has_scores = True
+        elif has_scores and kernel.startswith("atom_topk"):
+            rows, has_scores = rows + sum(grid[:1]), not our_indexer
+    return rows
+
+
+def judge_sharding(ranks: Sequence[Sequence[Launch]], tokens: int, layers: int, *, our_indexer: bool) -> Check:
     """`tokens` were prefilled, and each of `layers` has an indexer."""
-    scored = [sum(sum(grid[:1]) for kernel, grid in rank if kernel.startswith("atom_topk")) for rank in ranks]
+    scored = [_scored_rows(rank, our_indexer) for rank in ranks]
     rows = tokens * layers
     passed = all(abs(count * len(ranks) - rows) <= _TOLERANCE * rows for count in scored)
     counts = ", ".join(f"rank {rank} scored {count} ({count / rows:.0%})" for rank, count in enumerate(scored))

@@ -23,7 +23,9 @@ REPLACED = {
 USED = {
     **v4_indexer.USED,
     f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_step_id topk speculative_num_steps",
-    f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend.init_forward_metadata_prefill": "extend_seq_lens",
+    f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend.init_forward_metadata_prefill": (
+        "extend_seq_lens need_compress"
+    ),
 }
 
 
@@ -50,7 +52,7 @@ class Backend(DeepseekV4AttnBackend):
 
     def init_forward_metadata_prefill(self, *args: Any, **kwargs: Any) -> Any:
         """SGLang calls this before an eager prefill, and before a graph's capture and each of its replays."""
-        if self._picker:
+        if self._picker and kwargs.get("need_compress", True):  # a DSpark block has only its window
             self._picker.note_prefill(kwargs["extend_seq_lens"])
         return super().init_forward_metadata_prefill(*args, **kwargs)
 
@@ -82,7 +84,7 @@ class Backend(DeepseekV4AttnBackend):
             quantised = q_lora_quant if len(q_lora) == tokens else None
             q, weights = self._forward_prepare_normal(**inputs, skip_compressor=skip_compressor, q_lora_quant=quantised)
         cache = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=c4_indexer.layer_id)
-        self._picker.pick(self.forward_metadata, forward_batch, cache, q, weights)
+        self._picker.pick(self.forward_metadata, forward_batch, cache, q, weights, self.speculative_num_draft_tokens)
 
     def _forward_attention(
         self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, compress_ratio: int, *args: Any, **options: Any

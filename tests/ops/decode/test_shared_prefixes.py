@@ -9,7 +9,7 @@ from atom_backend import DecodePlan, mla_decode
 from atom_backend.ops.decode.reference import decode_reference
 from atom_backend.ops.decode.warmup import warm_up_decode
 from tests.helpers.common import assert_attention_close, new_builds
-from tests.ops.decode.batches import decode, ints
+from tests.ops.decode.batches import assert_near_in_fp8, decode, ints
 from tests.ops.decode.forests import (
     assert_shared_matches_reference,
     bundles_of,
@@ -80,6 +80,17 @@ def test_random_forests(device, tier, seed):
         rows = torch.randperm(len(paths), device=device)
         batch |= {"block_table": batch["block_table"][rows.argsort()], "table_rows": rows.int()}
     assert assert_shared_matches_reference(batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "new_tokens"), [(16, 1), (16, 2), (32, 1)])
+def test_fp8_arithmetic(device, heads, new_tokens):
+    """vLLM rounds the queries of all steps alike, and a draft's have few enough rows to share."""
+    paths = group("a", 4096, range(2, 40)) + group("b", 1024, [70, 3])
+    batch = forest(paths, device, heads=heads, new_tokens=new_tokens, latent=512, kv_dtype=FP8)
+    plan = sharing_plan(batch)
+    assert_near_in_fp8(batch, plan=plan)
+    assert bundles_of(plan, len(paths))
 
 
 def test_tables_that_agree_only_in_part(device, tier):

@@ -79,13 +79,12 @@ def v4_step(runner, mode, cached, new, captured=False):
     batch = ForwardBatch(ForwardMode[mode], len(new), positions, None, lengths, None, int(lengths.sum()))
     batch.seq_lens_cpu, batch.extend_seq_lens_cpu = lengths, new
     with mock.patch.object(type(backend).__base__, "init_forward_metadata_prefill"):
-        for planned_tokens in [1] * 4, new:  # the first leaves nothing behind
+        for planned_tokens in [1] * 1000, new:  # the first leaves nothing behind
             backend.init_forward_metadata_prefill(extend_seq_lens=torch.tensor(planned_tokens))
 
     def picks_of(forward):
         picks = torch.full((tokens, indexer.index_topk), -7, dtype=torch.int32)
         pages = stock.PagedIndexerMetadata(256, 64, table, (positions + 1) // 4, use_topk_v2=False)
-        pages.rows_per_request = new[0] if mode == "TARGET_VERIFY" else 1
         core = SimpleNamespace(positions=positions, c4_sparse_page_indices=picks, c4_sparse_raw_indices=None)
         with mock.patch.object(
             backend, "forward_metadata", SimpleNamespace(indexer_metadata=pages, core_metadata=core)
@@ -95,6 +94,8 @@ def v4_step(runner, mode, cached, new, captured=False):
 
     with (
         stock.envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.override(True),
+        mock.patch.object(backend, "speculative_num_draft_tokens", new[0] if mode == "TARGET_VERIFY" else None),
+        mock.patch.object(backend._picker, "_ragged_drafts", mode == "TARGET_VERIFY" and len(set(new)) > 1),
         mock.patch.object(backend, "_forward_prepare_normal", lambda **_: (q, weights)),
         mock.patch.object(v4_indexer, "_is_capturing", lambda q: captured),
         mock.patch.object(v4_indexer, "index_topk", wraps=v4_indexer.index_topk) as select,

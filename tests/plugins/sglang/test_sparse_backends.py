@@ -87,6 +87,11 @@ def test_v4s_picks_are_those_of_sglangs_own_scores(v4, mode, new, captured):
     assert requests > 2 if captured else requests == 2
 
 
+def test_v4s_drafts_of_unequal_lengths_each_keep_their_row(v4):
+    picks, want, requests = v4(indexer_steps.v4_step, "TARGET_VERIFY", [2100, 2200, 30], [3, 1, 2])
+    assert torch.equal(picks, want) and requests == 6
+
+
 def warnings_at_start(runner):
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 

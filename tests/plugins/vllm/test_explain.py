@@ -33,6 +33,15 @@ def test_a_dense_model_with_the_servers_own_flags_and_no_tokenizer(explain):
     assert checks(data) == {"fp8 cache": "GPU", "MTP drafts": "GPU"} and data["checked_on_gpu"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables", "rounds"),
+    [("", "", True), ("-tp 2", "", False), (f"-tp 2 {MTP}", "", True), ("", "ATOM_FP8_QUERIES=0", False)],
+)
+def test_rounded_queries_are_named_from_64_rows(explain, flags, variables, rounds):
+    data = explain("v32", f"--kv-cache-dtype fp8 {flags}", variables, num_attention_heads=64, **DENSE)
+    assert ("Queries rounded to fp8" in checks(data)) == rounds
+
+
 def test_a_feature_that_no_gpu_has_checked_is_named(explain):
     data = explain("v4", "--kv-cache-dtype fp8 -tp 2 -pp 2")
     assert data["runs"][0]["heads_per_gpu"] == 8

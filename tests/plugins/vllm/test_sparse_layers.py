@@ -9,7 +9,7 @@ from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.attention.backends.mla import indexer, sparse_utils
 
-from atom_backend import mla_prefill, sparse_mla
+from atom_backend import mla_prefill, sparse_mla, sparse_mla
 from atom_backend.serving import scratch
 from tests.helpers.common import new_builds
 from tests.plugins.vllm.sparse_worker import TOPK, V4Worker, V32Worker, sparse_config
@@ -43,8 +43,9 @@ def test_v4_attends_to_its_window_compressed_keys_and_sink(tmp_path, layer, rati
     drafts = {"method": "mtp", "num_speculative_tokens": 2}
     worker = V4Worker(sparse_config(tmp_path, "v4", speculative_config=drafts), {0: 636, 1: 126}, layer)
     assert worker.layer.compress_ratio == ratio
-    with new_builds() as built:
+    with new_builds() as built, mock.patch("atom_vllm.window.sparse_mla", wraps=sparse_mla) as attend:
         assert worker.step({1: 3, 2: 1, 0: 5}) < EXACT_CACHE
+    assert [call.kwargs["sliding"] for call in attend.call_args_list] == [False, ratio != 4]
     window = worker.metadata[worker.layer.swa_cache_layer.prefix]
     assert (window.num_decode_tokens, window.num_prefill_tokens) == (4, 5)
     assert not built

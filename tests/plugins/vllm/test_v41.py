@@ -1,7 +1,10 @@
 """DeepSeek V4.1's layers, and what they keep of vLLM's Hopper layer."""
 
+from unittest import mock
+
 import pytest
 
+from atom_backend import sparse_mla
 from tests.helpers.common import new_builds
 from tests.plugins.vllm.sparse_worker import V41Worker, sparse_config
 from tests.plugins.vllm.test_sparse_layers import EXACT_CACHE
@@ -20,8 +23,9 @@ def v41_config(folder, candidate_scoring=False, **arguments):
 def test_a_layer_attends_to_its_window_its_sources_keys_and_its_sink(tmp_path, layer, ratio):
     worker = V41Worker(v41_config(tmp_path), {0: 300, 1: 20}, layer)
     assert worker.layer.compress_ratio == ratio and not worker.layer.is_kv_source
-    with new_builds() as built:
+    with new_builds() as built, mock.patch("atom_vllm.window.sparse_mla", wraps=sparse_mla) as attend:
         assert worker.step({1: 1, 0: 3}) < EXACT_CACHE
+    assert [call.kwargs["sliding"] for call in attend.call_args_list] == [False, ratio == 0]
     window = worker.metadata[worker.layer.swa_cache_layer.prefix]
     assert (window.num_decode_tokens, window.num_prefill_tokens) == (1, 3)
     assert not built

@@ -84,7 +84,7 @@ def write_trace(path, launches):
     path.write_bytes(gzip.compress(json.dumps({"traceEvents": [{"name": "no kernel"}, *events]}).encode()))
 
 
-def watched(tmp_path, traces, late=""):
+def watched(tmp_path, traces, late="", kernels="Hopper top-k"):
     """The checks of two ranks that write these traces, and cache whole prompts."""
     asked, folder, logs = [], tmp_path / "profile", [tmp_path / "0.log", tmp_path / "1.log"]
 
@@ -99,7 +99,7 @@ def watched(tmp_path, traces, late=""):
         stop_profile=stop_profile,
     )
     for log in logs:
-        log.write_text("atom's kernels: hopper\nbuilt kernel atom_topk\n")
+        log.write_text(f"atom's kernels: {kernels}\nbuilt kernel atom_topk\n")
     watch = KernelWatch(Server(client, logs[0], True, folder, ranks=2, followers=[Server(client, logs[1])]), tmp_path)
     logs[1].write_text(logs[1].read_text() + late)
     return watch.checks([[3], [3] * 12000], only_ours=True, sharded_model="v32")
@@ -127,6 +127,26 @@ def test_every_rank_is_checked(tmp_path, traces, late, passed, said):
     assert [check.passed for check in checks] == passed and said in " ".join(check.detail for check in checks)
     last = (tmp_path / "kernels-rank1.jsonl").read_text().splitlines()
     assert len(last) == len(traces[1]) and json.loads(last[-1]) == {"kernel": "atom_topk", "grid": [2, 1, 1]}
+
+
+def scored_by(scorer, launches):
+    """Another stream's kernel runs between the scorer and its top-k."""
+    before = [(scorer, 132), ("compress", 7)]
+    return [each for launch in launches for each in (*before * (launch[0] == "atom_topk"), launch)]
+
+
+@pytest.mark.parametrize(
+    ("trace", "passed"),
+    [
+        ([*scored_by("atom_indexer_hopper", HALF), ("atom_topk", 9000)], [True] * 3),
+        (scored_by("atom_indexer_portable", HALF), [True] * 3),
+        (scored_by("atom_indexer_hopper", WHOLE), [True, True, False]),
+        (scored_by("void deep_gemm::sm90_fp8_mqa_logits<64u, 128u>", HALF), [False, True, False]),
+    ],
+)
+def test_with_our_indexer_the_rows_are_those_of_the_top_k_after_its_scorer(tmp_path, trace, passed):
+    checks = watched(tmp_path, (trace, trace), kernels="Hopper top-k, Hopper indexer")
+    assert [check.passed for check in checks] == passed
 
 
 def test_a_missing_trace_is_an_error(tmp_path):
