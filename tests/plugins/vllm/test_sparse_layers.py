@@ -9,7 +9,7 @@ from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.attention.backends.mla import indexer, sparse_utils
 
-from atom_backend import mla_prefill, sparse_mla, sparse_mla
+from atom_backend import mla_prefill, sparse_mla
 from atom_backend.serving import scratch
 from tests.helpers.common import new_builds
 from tests.plugins.vllm.sparse_worker import TOPK, V4Worker, V32Worker, sparse_config
