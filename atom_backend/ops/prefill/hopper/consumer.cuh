@@ -79,7 +79,8 @@ class Consumer {
         shared.k_ring.release(kv_uses);
         if (Q_IN_REGISTERS) shared.q_ring.release(q_uses++);
         if (TILE_KEYS > unmasked) mask(scores, work, warp, 0);
-        softmax.update(scores, args.scale_log2, decay);
+        softmax.update<true>(scores, args, decay);
+        softmax.exponentiate(scores, args.scale_log2);
         round_weights(weights, scores);
 
 #pragma unroll 1
@@ -97,17 +98,14 @@ class Consumer {
             pin(scores);
             shared.k_ring.release(kv_uses + 1);
             if (first_key + TILE_KEYS > unmasked) mask(scores, work, warp, first_key);
-            softmax.update(scores, args.scale_log2, decay);
-            pin(scores);
-            // This wait has already passed, for row sums are never negative. Since it needs them, it keeps the
-            // assembler from moving the wait for the values above the softmax.
-            shared.v_ring.wait_until_full(kv_uses + (softmax.row_sum[0] + softmax.row_sum[1] < 0));
+            softmax.update(scores, args, decay);
 
             wgmma_wait();
             pin(softmax.acc);
             shared.v_ring.release(kv_uses);
-            round_weights(weights, scores);
             softmax.rescale(decay);
+            softmax.exponentiate(scores, args.scale_log2);
+            round_weights(weights, scores);
             carried.take_if_due(softmax, first_key);
         }
         carried.add_to(softmax, keys);

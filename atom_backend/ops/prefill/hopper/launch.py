@@ -22,6 +22,8 @@ _TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
 # Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
 _SPLIT_WAVES = 3
 _FEWEST_KEYS_TO_SPLIT = 1024
+# Weights may grow by this many powers of two before a row's max rises. Those in float16 are lifted by 14 already.
+_HEADROOM_BITS = {torch.bfloat16: 8, torch.float16: 1}
 ARGUMENTS = Struct(  # in layout.cuh
     "Arguments",
     **dict.fromkeys(("q", "q_rope", "k", "k_rope", "v"), TENSOR_MAP),
@@ -29,6 +31,7 @@ ARGUMENTS = Struct(  # in layout.cuh
     **dict.fromkeys(("out_lse", "state_lse"), STRIDED_LSE),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "sink", "counters", "partials"), POINTER),
     scale_log2=FLOAT,
+    headroom=FLOAT,
     **dict.fromkeys(("causal", "requests", "q_tokens", "k_tokens", "state_tokens"), INT),
     **dict.fromkeys(("heads", "heads_per_kv_head", "sm_count"), INT),
     **dict.fromkeys(("q_rope_column", "k_rope_column", "last_k_rope_head"), INT),
@@ -107,6 +110,7 @@ class Launch:
             {
                 **strided_fields(out=call.out, state=call.state_out, out_lse=call.out_lse, state_lse=call.state_lse),
                 "scale_log2": call.scale * math.log2(math.e),
+                "headroom": min(_HEADROOM_BITS[call.q.dtype] * math.log(2) / call.scale, 1e30),
                 "causal": call.causal,
                 "requests": call.requests,
                 "q_tokens": tokens,

@@ -30,6 +30,7 @@ struct Arguments {  // `ARGUMENTS` in launch.py
     int* counters;
     float4* partials;  // null if no tile may be split
     float scale_log2;
+    float headroom;  // how far a score may pass its row's max before that rises
     int causal, requests, q_tokens, k_tokens, state_tokens, heads, heads_per_kv_head, sm_count;
     int q_rope_column, k_rope_column, last_k_rope_head;  // in those maps
 };

@@ -15,19 +15,48 @@ DEVICE int tile_row(int warp, int row) { return warp * WARP_ROWS + threadIdx.x %
 
 struct OnlineSoftmax {
     float acc[V_DIM / 2];
-    float row_max[2];  // the largest logit so far, in base 2, `lifted`
+    float row_max[2];  // in base 2, `lifted`; it lags the largest logit until a score passes `limit`
     float row_sum[2];
+    float limit[2];  // the largest score that `row_max` can serve
 
     METHOD void clear() {
 #pragma unroll
         for (int i = 0; i < V_DIM / 2; ++i) acc[i] = 0;
         row_max[0] = row_max[1] = negative_infinity();
         row_sum[0] = row_sum[1] = 0;
+        limit[0] = limit[1] = negative_infinity();
     }
 
-    // Turns scores into weights, in place. The accumulator is still to be multiplied by `decay`.
-    METHOD void update(Scores& scores, float scale_log2, float (&decay)[2]) {
-        float base[2];
+    // Positive floats have the order of their bits, and integers have a maximum of three.
+    METHOD bool may_pass_limit(const Scores& scores, int row) const {
+        int even = __float_as_int(scores[2 * row]), odd = __float_as_int(scores[2 * row + 1]);
+#pragma unroll
+        for (int i = 4 + 2 * row; i < TILE_KEYS / 2; i += 4) {
+            int& largest = i / 4 % 2 ? even : odd;
+            largest = __vimax3_s32(largest, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+        }
+        return __vimax3_s32(even, odd, 0) > __float_as_int(limit[row]);
+    }
+
+    // Turns scores into weights, in place.
+    METHOD void exponentiate(Scores& scores, float scale_log2) {
+        const float base[2] = {base_of(row_max[0]), base_of(row_max[1])};
+#pragma unroll
+        for (int i = 0; i < TILE_KEYS / 2; ++i) {
+            scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -base[i / 2 % 2]));
+            row_sum[i / 2 % 2] += scores[i];
+        }
+    }
+
+    // Readies the rows for these scores. The accumulator is still to be multiplied by `decay`.
+    template <bool IS_FIRST = false>
+    METHOD void update(const Scores& scores, const Arguments& args, float (&decay)[2]) {
+        decay[0] = decay[1] = 1;
+        const bool needed = IS_FIRST || __any_sync(ALL_LANES, may_pass_limit(scores, 0) | may_pass_limit(scores, 1));
+        if (needed) raise_max(scores, args.scale_log2, args.headroom, decay);
+    }
+
+    METHOD void raise_max(const Scores& scores, float scale_log2, float headroom, float (&decay)[2]) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             float even = scores[2 * row], odd = scores[2 * row + 1];
@@ -38,16 +67,13 @@ struct OnlineSoftmax {
             float largest = fmaxf(even, odd);
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+            const bool rises = largest > limit[row];
+            limit[row] = rises ? __fadd_rd(largest, headroom) : limit[row];
+            largest = rises ? largest : negative_infinity();
             largest = fmaxf(lifted(largest * scale_log2), row_max[row]);
-            base[row] = base_of(largest);
-            decay[row] = fast_exp2(row_max[row] - base[row]);
+            decay[row] = fast_exp2(row_max[row] - base_of(largest));
             row_max[row] = largest;
             row_sum[row] *= decay[row];
-        }
-#pragma unroll
-        for (int i = 0; i < TILE_KEYS / 2; ++i) {
-            scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -base[i / 2 % 2]));
-            row_sum[i / 2 % 2] += scores[i];
         }
     }
 
