@@ -9,13 +9,12 @@
 
 constexpr int SLOTS = COLUMNS / 4, CHAIN = HEADS / 4;
 constexpr int LANE_TOKENS = (TOKENS + 3) / 4;                     // whose scores a lane has in the end
+constexpr int WGMMA_COLUMNS = 128;
 constexpr int CHUNK = COLUMNS < WGMMA_COLUMNS ? COLUMNS : WGMMA_COLUMNS, CHUNKS = COLUMNS / CHUNK;
-constexpr int QUERIES_BARRIER = 1, TURN_BARRIER = QUERIES_BARRIER + CONSUMERS;  // each consumer has one of both
-constexpr bool TAKES_TURNS = SHARES_PAGES && TURNS;
+constexpr int QUERIES_BARRIER = 1;  // the first of one for each consumer
 
 // Unlike fmaxf, this keeps NaN.
 DEVICE float relu(float x) {
-    if (RELU == 1) return x + fabsf(x);
     asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
     return x;
 }
@@ -53,22 +52,14 @@ struct Consumer {
         named_wait(QUERIES_BARRIER + index, WARPGROUP);
     }
 
-    METHOD void start_products(float (&logits)[CHUNK / 2], int stage, int chunk, u32 (&fragments)[16]) {
+    METHOD void start_products(float (&logits)[CHUNK / 2], int stage, int chunk) {
         const u64 keys = operand(shared_address(shared.codes[stage]), BLOCK_BYTES);
         const u64 queries = operand(shared_address(shared.queries[index]), BLOCK_BYTES) + chunk * CHUNK * HEAD_DIM / 16;
-        if (TAKES_TURNS) named_wait(TURN_BARRIER + index, 2 * WARPGROUP);
         wgmma_fence();
-#if RS
-        wgmma_rs_wide<false>(logits, fragments, queries);
-#pragma unroll
-        for (int step = 1; step < 4; ++step) wgmma_rs_wide<true>(logits, fragments + 4 * step, queries + 2 * step);
-#else
         wgmma_ss_fp8<false>(logits, keys, queries);
 #pragma unroll
         for (int step = 1; step < 4; ++step) wgmma_ss_fp8<true>(logits, keys + 2 * step, queries + 2 * step);
-#endif
         wgmma_commit();
-        if (TAKES_TURNS) named_arrive(TURN_BARRIER + (index + 1) % CONSUMERS, 2 * WARPGROUP);
     }
 
     METHOD void add_heads(float (&chains)[2][TOKENS], const float (&logits)[CHUNK / 2], int chunk) const {
@@ -89,22 +80,14 @@ struct Consumer {
 
     // `to` is the place of this lane's first score. It stores those of `tokens` tokens, if `keys` reaches their key.
     METHOD void score_page(Stage stage, float* to, int tokens, int keys) {
-        float chains[2][TOKENS], logits[FLIGHT][CHUNK / 2], scales[2];
-        u32 fragments[16];
+        float chains[2][TOKENS], logits[CHUNK / 2], scales[2];
         bool is_stored;
         shared.full[stage.index].wait(stage.phase);
-#if RS
-#pragma unroll
-        for (int k = 0; k < 4; ++k) load_16x16(fragments + 4 * k, shared_address(shared.codes[stage.index]) + offset_of_16x16(k, BLOCK_BYTES));
-        pin(fragments);
-#endif
-        if (FLIGHT > 1) start_products(logits[0], stage.index, 0, fragments);
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            const int ahead = chunk + FLIGHT - 1;
-            if (ahead < CHUNKS) start_products(logits[ahead % FLIGHT], stage.index, ahead, fragments);
+            start_products(logits, stage.index, chunk);
             if (chunk + 1 < CHUNKS) {
-                wgmma_wait<FLIGHT - 1>();
+                wgmma_wait();
             } else {
                 scales[0] = shared.scales[stage.index][first_key()], scales[1] = shared.scales[stage.index][first_key() + 8];
                 is_stored = shared.is_stored[stage.index];
@@ -112,8 +95,8 @@ struct Consumer {
                 __syncwarp();
                 shared.empty[stage.index].arrive_if(threadIdx.x % 32 == 0);
             }
-            pin(logits[chunk % FLIGHT]);
-            add_heads(chains, logits[chunk % FLIGHT], chunk);
+            pin(logits);
+            add_heads(chains, logits, chunk);
             if (chunk + 1 < CHUNKS) {  // or the compiler would keep these logits, and find other registers for the next
                 constexpr int BEGUN = (CHUNK / 4 + CHAIN - 1) / CHAIN;
 #pragma unroll
@@ -125,7 +108,7 @@ struct Consumer {
         for (int token = 0; token < LANE_TOKENS; ++token)
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const float score = total(chains[half], token) * (RELU == 1 ? 0.5f * scales[half] : scales[half]);
+                const float score = total(chains[half], token) * scales[half];
                 if (token < tokens && 8 * half < keys)
                     to[token * params.score_stride + 8 * half] = is_stored ? score : negative_infinity();
             }
@@ -136,7 +119,6 @@ struct Consumer {
         const int tile_token = SHARES_PAGES ? index * TOKENS : 0;
         int passed = SHARES_PAGES ? 0 : index;  // of the coming pages, which are other consumers'
         Stage stage = {passed, 0};
-        if (TAKES_TURNS && index == CONSUMERS - 1) named_arrive(TURN_BARRIER, 2 * WARPGROUP);
         for (Work work; share.next(params, work);) {
             const int row = work.tile.first_row + tile_token, tokens = work.tile.tokens - tile_token;
             load_tokens(row, tokens);
@@ -149,6 +131,5 @@ struct Consumer {
                 score_page(stage, scores + page * PAGE_KEYS, own_tokens, keys - page * PAGE_KEYS);
             passed = page - work.end_page;
         }
-        if (TAKES_TURNS && index == 0) named_wait(TURN_BARRIER, 2 * WARPGROUP);
     }
 };

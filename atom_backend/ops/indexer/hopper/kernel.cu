@@ -7,7 +7,8 @@
 #include "ops/indexer/hopper/consumer.cuh"
 #include "ops/indexer/hopper/producer.cuh"
 
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112;
+constexpr int PRODUCER_REGISTERS = 32, CONSUMER_REGISTERS = 160;
+static_assert((PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS) * WARPGROUP <= 65536);
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_indexer_hopper(const __grid_constant__ Params params) {
     extern __shared__ __align__(BLOCK_BYTES) char memory[];

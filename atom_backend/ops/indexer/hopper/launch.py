@@ -15,6 +15,9 @@ from atom_backend.runtime.tensor_map import swizzled_tensor_map
 
 HEAD_COUNTS = (16, 32, 64)
 PAGE_KEYS = 64
+_CONSUMERS = 3  # warpgroups
+_MOST_COLUMNS = 256  # (token, head) pairs of a consumer
+_STAGES = 12  # pages in shared memory
 _MOST_REQUESTS = 2**20  # slots are counted in 32 bits
 _ADDRESSES = ("k_cache", "q", "weights", "block_table", "lengths", "cu_seqlens_q", "table_rows")
 _OUTPUTS = ("scores", "slab_lengths", "slab_table_rows")
@@ -31,23 +34,6 @@ _PACKER = Packer(PARAMS, "codes", *_ADDRESSES, *_OUTPUTS)
 
 
 @dataclass(frozen=True)
-class Tuning:
-    consumers: int = 3
-    columns: int = 256
-    wgmma_columns: int = 128
-    flight: int = 1
-    turns: int = 0
-    rs: int = 0
-    relu: int = 0
-    stages: int = 12
-    evict: int = 1
-    early: int = 1
-
-
-TUNING = Tuning()
-
-
-@dataclass(frozen=True)
 class Variant:
     heads: int
     tokens: int  # of each consumer warpgroup
@@ -56,38 +42,37 @@ class Variant:
 
 def query_lengths_of_variants(heads: int) -> list[int]:
     """A `max_seqlen_q` that selects each variant."""
-    return [1 << power for power in range((TUNING.columns // heads).bit_length() + 1)]
+    return [1 << power for power in range((_MOST_COLUMNS // heads).bit_length() + 1)]
 
 
 def choose_variant(heads: int, max_seqlen_q: int) -> Variant:
-    most = TUNING.columns // heads
+    most = _MOST_COLUMNS // heads
     if max_seqlen_q > most:
         return Variant(heads, most, shares_pages=True)
     return Variant(heads, 1 << max(max_seqlen_q - 1, 0).bit_length(), shares_pages=False)
 
 
 @functools.cache
-def kernel_for(variant: Variant, t: Tuning, device: torch.device, building: bool) -> CudaKernel:
+def kernel_for(variant: Variant, device: torch.device, building: bool) -> CudaKernel:
     """`building` keeps a kernel that was only compiled apart from one that was loaded."""
-    shared_bytes = t.consumers * variant.tokens * variant.heads * HEAD_DIM + t.stages * (PAGE_KEYS * KEY_BYTES + 20) + 128
+    shared_bytes = _CONSUMERS * variant.tokens * variant.heads * HEAD_DIM + _STAGES * (PAGE_KEYS * KEY_BYTES + 20) + 128
     defines = {
         "HEADS": variant.heads,
         "TOKENS": variant.tokens,
         "SHARES_PAGES": variant.shares_pages,
-        "CONSUMERS": t.consumers,
-        "STAGES": t.stages,
+        "CONSUMERS": _CONSUMERS,
+        "STAGES": _STAGES,
         "SHARED_BYTES": shared_bytes,
-        "WGMMA_COLUMNS": t.wgmma_columns, "FLIGHT": t.flight, "TURNS": t.turns, "RS": t.rs, "RELU": t.relu, "EVICT": t.evict,
     }
     return CudaKernel(
         "ops/indexer/hopper/kernel.cu",
         "atom_indexer_hopper",
         defines,
         parameter=PARAMS,
-        threads=128 * (1 + t.consumers),
+        threads=128 * (1 + _CONSUMERS),
         shared_bytes=shared_bytes,
         device=device,
-        starts_early=bool(t.early),
+        starts_early=True,
     )
 
 
@@ -102,18 +87,37 @@ def follows_layout(call: IndexerCall) -> bool:
 
 def launch(call: IndexerCall) -> None:
     variant = choose_variant(call.heads, call.max_seqlen_q)
-    select_in_slabs(call, score, variant.tokens * (TUNING.consumers if variant.shares_pages else 1))
+    select_in_slabs(call, score, variant.tokens * (_CONSUMERS if variant.shares_pages else 1))
 
 
 def score(call: IndexerCall, slab: Slab) -> None:
     q, cache, device, first = call.q, call.k_cache, call.q.device, slab.first
-    kernel = kernel_for(choose_variant(call.heads, call.max_seqlen_q), TUNING, device, only_building())
+    kernel = kernel_for(choose_variant(call.heads, call.max_seqlen_q), device, only_building())
     strides = (cache.stride(0), q.stride(0), q.stride(1), call.weights.stride(0), *call.block_table.stride())
     most_unscored = call.k if call.scores_out is None else 0
-    counts = (first, slab.rows, call.requests, call.max_seqlen_q, call.table_height, len(cache), call.width, most_unscored)
+    counts = (
+        first,
+        slab.rows,
+        call.requests,
+        call.max_seqlen_q,
+        call.table_height,
+        len(cache),
+        call.width,
+        most_unscored,
+    )
     fields = dict(zip((*_STRIDES, *_COUNTS), (*strides, *counts), strict=True), score_stride=slab.scores.stride(0))
     page = (HEAD_DIM // 2, PAGE_KEYS)  # in the map's 16-bit elements
-    codes = swizzled_tensor_map(device.index, cache.data_ptr(), (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1))
-    inputs = (cache, q[first:], call.weights[first:], call.block_table, call.lengths[first:], call.cu_seqlens_q, call.table_rows)
+    codes = swizzled_tensor_map(
+        device.index, cache.data_ptr(), (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1)
+    )
+    inputs = (
+        cache,
+        q[first:],
+        call.weights[first:],
+        call.block_table,
+        call.lengths[first:],
+        call.cu_seqlens_q,
+        call.table_rows,
+    )
     addresses = map(address, (*inputs, slab.scores, slab.lengths, slab.table_rows))
     kernel.launch((processor_of(device).sm_count, 1), _PACKER.bind(fields)((codes, *addresses)))

@@ -8,7 +8,7 @@ DEVICE void copy_page(const Params& params, SharedStorage& shared, int stage, in
     shared.full[stage].arrive_expecting(is_stored ? CODE_BYTES + SCALE_BYTES : 0);
     if (!is_stored) return;
     const u32 landed = shared_address(&shared.full[stage]);
-    const u64 policy = SHARES_PAGES || !EVICT ? evict_normal_policy() : evict_first_policy();  // a prompt's tiles read them again
+    const u64 policy = SHARES_PAGES ? evict_normal_policy() : evict_first_policy();  // a prompt's tiles read them again
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {0, 0, %2}], [%3], %4;"
                  ::"r"(shared_address(shared.codes[stage])), "l"(&params.codes), "r"(page), "r"(landed), "l"(policy)
