@@ -9,7 +9,7 @@ from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.formats import KvFormat
 from atom_backend.ops.sparse.hopper.parameter import NO_COPY, PACKER, SPARSE_CALL, schedule_fields, shape_fields
 from atom_backend.ops.sparse.hopper.schedule import TokenSchedule, schedule_tokens
-from atom_backend.ops.sparse.hopper.sliding.teams import MOST_TEAM_TOKENS, TEAM_ROWS, team_tokens
+from atom_backend.ops.sparse.hopper.sliding.teams import MOST_TEAM_TOKENS, TEAM_ROWS, slides, team_tokens
 from atom_backend.ops.sparse.hopper.unpacking import copy_for
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 from atom_backend.runtime.cuda_kernel import CudaKernel
@@ -20,7 +20,6 @@ _META_BYTES = 5 * 1024  # what `SparseSharedStorage` holds beside keys and queri
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
 _MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
-COPY = False
 _UNPACKING_BLOCKS = 2  # for each SM
 _MOST_NARROW_TILES = 4  # for each SM, up to which fp8 tiles of 16 heads finish sooner than those of 64
 
@@ -169,16 +168,15 @@ def launch_with_copy(call: SparseCall) -> bool:
 
     The launch cache holds only addresses, and the copy is cleared as a tensor, so these long prefills bypass it.
     """
-    if (call.sliding and not COPY) or not (copy := copy_for(call)):
+    if slides(call) or not (copy := copy_for(call)):
         return False
     device, call.workspace = call.out.device, copy.workspace
     sm_count = processor_of(device).sm_count
     variant, tile_heads = _variant_for(call, sm_count), widest_tile(call.out.shape[1])
-    tile_heads = 64 if variant.sliding else tile_heads
     unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
     fields, addresses = {**shape_fields(call), **copy.fields}, list(map(address, (*call.inputs, call.out, call.lse)))
     over_copy, over_cache = _Attention(call, unpacked, sm_count, fields), _Attention(call, variant, sm_count, fields)
-    unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16, sliding=False), only_building())
+    unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())
     parameter = over_copy.parameter(addresses)
     unpacking[0].clear(copy.words, copy.words_to_clear)
     for kernel in unpacking:

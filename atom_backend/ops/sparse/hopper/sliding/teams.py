@@ -18,10 +18,15 @@ def _team_size(heads: int) -> int:
     return min(max(TEAM_ROWS // heads, 1), MOST_TEAM_TOKENS)
 
 
+def slides(call: SparseCall) -> bool:
+    """`sliding` counts only if a tile has room for two tokens. With more heads, the plain path is faster."""
+    return call.sliding and _team_size(call.out.shape[1]) > 1
+
+
 def team_tokens(call: SparseCall, sm_count: int) -> int:
     """1 if each token works alone."""
     tokens, heads, latent = call.out.shape
-    if not call.sliding or call.batch_invariant or tokens < least_team_tokens(heads, sm_count):
+    if not slides(call) or call.batch_invariant or tokens < least_team_tokens(heads, sm_count):
         return 1
     size = _team_size(heads)
     has_room = -(-tokens // size) * _RANGE_BYTES <= workspace_bytes(call.out.device, heads, latent)
