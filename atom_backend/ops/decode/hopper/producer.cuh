@@ -47,6 +47,12 @@ struct Producer {
         copy_queries(call, shared.queries, tile);
     }
 
+    // An ordinary arrival follows this thread's `expect` in program order, which an asynchronous one need not.
+    static METHOD void arrive_for_keys(const Tile& tile, Barrier& loaded) {
+        if (tile.flags & BY_TMA) loaded.arrive();
+        else loaded.arrive_after_copies();
+    }
+
     // Calls start_copy(part) as each part falls empty. A split's queries come last, since their buffer frees last.
     template <class StartCopy>
     METHOD void load_tile(const Tile& tile, StartCopy start_copy) {
@@ -54,10 +60,10 @@ struct Producer {
         wait_until_empty(FRONT);
         start_copy(FRONT);
         describe(tile);
-        if (!(tile.flags & STARTS_SPLIT)) loaded[FRONT].arrive_after_copies();
+        if (!(tile.flags & STARTS_SPLIT)) arrive_for_keys(tile, loaded[FRONT]);
         wait_until_empty(BACK);
         start_copy(BACK);
-        loaded[BACK].arrive_after_copies();
+        arrive_for_keys(tile, loaded[BACK]);
     }
 
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
@@ -86,5 +92,6 @@ struct Producer {
         wait_until_empty(BACK);
         describe({NO_MORE_TILES});
         shared.loaded[stage()][FRONT].arrive();
+        wait_for_copies();  // no thread leaves with copies in flight
     }
 };
