@@ -63,5 +63,6 @@ struct Producer {
     METHOD void run() {
         for_each_split(call, *this);
         take_stage({NO_MORE_TILES});
+        wait_for_copies();  // no thread leaves with copies in flight
     }
 };
