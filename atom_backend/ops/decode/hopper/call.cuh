@@ -1,4 +1,4 @@
-// What the Hopper decode kernels are told. Nothing here depends on the variant.
+// What the Hopper decode kernels are told. Only `is_plain` depends on the variant.
 
 #include "kernels/mla/call.cuh"
 
@@ -43,6 +43,9 @@ DEVICE int bundled_requests(const DecodeCall& call) {
     const Boundary* own = call.boundaries + blockIdx.x;
     return __shfl_sync(ALL_LANES, load_now(&own[threadIdx.x % 2].bundled_requests), 0);
 }
+
+// The compiler lays out the branch for `true` first, so the plain body stays next to the kernel's entry.
+DEVICE bool is_plain(const DecodeCall& call) { return !SHARES_PREFIXES || bundled_requests(call) <= 0; }
 
 DEVICE QuerySpan query_span(const DecodeCall& call, int request) {
     if (call.seqlen_q >= 0) return {request * call.seqlen_q, call.seqlen_q};

@@ -17,11 +17,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     atom_decode_hopper_combine(const __grid_constant__ DecodeCall call) {
     // Only the partial results come from the kernel before this one, and it has waited for all earlier ones.
     let_next_kernel_start();
+    if (is_plain(call)) plain::combine_and_pad(call);
 #if SHARES_PREFIXES
-    if (bundled_requests(call)) bundled::combine_and_pad(call);
-    else
+    else bundled::combine_and_pad(call);
 #endif
-        plain::combine_and_pad(call);
     // What follows in the stream waits only for this kernel, so one block must stay. The others make room.
     if (blockIdx.x == 0) wait_for_previous_kernel();
 }

@@ -5,12 +5,10 @@ DEVICE void run_block(const DecodeCall& call) {
     plain::set_up_block(call);
     wait_for_previous_kernel();
     let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own wait
+    if (is_plain(call)) return plain::run_roles(call);
 #if SHARES_PREFIXES
-    if (bundled_requests(call)) {
-        plain::retire_block();
-        bundled::set_up_block(call);
-        return bundled::run_roles(call);
-    }
+    plain::retire_block();
+    bundled::set_up_block(call);
+    bundled::run_roles(call);
 #endif
-    plain::run_roles(call);
 }
