@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tp_group
@@ -22,7 +23,7 @@ USED = {
     f"{_INDEXER}:DeepseekV32IndexerPrefillChunkMetadata": (
         "token_start token_end cu_seqlen_ks cu_seqlen_ke skip_kv_gather"
     ),
-    "vllm.distributed.parallel_state:GroupCoordinator.all_gatherv": "input_ dim sizes",
+    "vllm.distributed.parallel_state:GroupCoordinator.all_gather": "input_ dim",
 }
 
 
@@ -104,5 +105,12 @@ def gather_picks(indexer: Any, metadata_by_layer: dict[str, Any]) -> None:
             indexer.topk_indices_buffer[metadata.num_decode_tokens :],
             metadata.prefill.shards,
             group.rank_in_group,
-            lambda rows, sizes: group.all_gatherv(rows, dim=0, sizes=sizes),
+            _all_gather,
         )
+
+
+def _all_gather(rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+    """In equal parts: vLLM's `all_gatherv` fails wherever its own NCCL communicator is off."""
+    padded = torch.nn.functional.pad(rows, (0, 0, 0, max(sizes) - len(rows)))
+    parts = get_tp_group().all_gather(padded, dim=0).split(max(sizes))
+    return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
