@@ -67,7 +67,10 @@ def dequantisation(inputs: SparseInputs, keys: torch.Tensor) -> Callable[[], obj
     table = torch.arange(len(cache), dtype=torch.int32, device=cache.device)[None]
     if inputs.case.model == "v4":
         from vllm.models.deepseek_v4.common.ops.cache_utils import dequantize_and_gather_k_cache
+        from vllm.utils.import_utils import has_cutedsl
 
+        if not has_cutedsl():
+            raise ImportError("without the CuTe DSL, which vLLM installs, it would dequantise with a far slower kernel")
         length = table.new_full((1,), len(keys))
         return functools.partial(dequantize_and_gather_k_cache, keys[None], cache, length, None, table, PAGE_SIZE, 0)
     from vllm._custom_ops import cp_gather_and_upconvert_fp8_kv_cache
