@@ -184,7 +184,7 @@ def _v41_layer(c: SimpleNamespace, number: int, ratio: int) -> Shapes:
 def _v41(c: SimpleNamespace) -> Shapes:
     table = c.vocab_size, c.hidden_size
     shapes = _weights(embed=table, norm=(c.hidden_size,), head=table)
-    shapes |= dict.fromkeys(("image_start", "image_newline", "image_end"), (c.hidden_size,))  # vLLM wants them for text too
+    shapes |= dict.fromkeys(("image_start", "image_newline", "image_end"), (c.hidden_size,))  # vLLM loads these
     for number, ratio in enumerate(c.compress_ratios):
         shapes |= _under(f"layers.{number}", _v41_layer(c, number, ratio))
     return shapes
