@@ -31,13 +31,13 @@ USED = {
 
 class Backend(DeepseekV4AttnBackend):
     OWN_NAMES = ("_layers", "_heads", "_attend", "_picker", "_sliding")
+    _sliding = False
 
     def __init__(self, runner: Any, **step: Any) -> None:
         serving = sparse.prepare(runner, "deepseek_v4")
         super().__init__(runner, **step)
         layers = startup.attention_layers(runner)
         self._layers = layers if get_parallel().enable_cp_decode_attn_tp else layers[:1]
-        self._sliding = False
         self._flash_mla_with_kvcache = self._attend
         if serving.our_topk:
             self.dsa_topk_backend = V4Topk()

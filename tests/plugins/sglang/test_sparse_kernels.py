@@ -84,7 +84,7 @@ def test_v4_reads_both_packed_caches_and_only_the_real_heads(device, called, ext
     keys, slots = exact_keys(7, 512, 64, device), ints([255, 256, 300, 5, 63, 64, 129], device)
     q, sink = torch.randn(1, HEADS, 512).to(device, torch.bfloat16), torch.tensor([1.0, 2.0], device=device)
     (out,) = called(deepseek_v4.Backend._attend)(
-        SimpleNamespace(_heads=HEADS),
+        SimpleNamespace(_heads=HEADS, _sliding=False),
         q=pad_heads(q, torch.nan)[:, None],
         k_cache=v4_cache(keys[:3], slots[:3], 256),
         indices=slots[None, None],
