@@ -52,10 +52,13 @@ struct Producer {
             if (tile.first_key + TILE_KEYS >= end_key) mark_last(tile);
             take_stage(tile);
             if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
-            if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length)
+            if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length) {
                 copy_by_tma(tma_pass(call, pages, tile));
-            else gather(key_rows(call, pages, tile.first_key, tile.length));
-            shared.loaded[stage()].arrive_after_copies();
+                shared.loaded[stage()].arrive();  // an asynchronous arrival need not follow this thread's `expect`
+            } else {
+                gather(key_rows(call, pages, tile.first_key, tile.length));
+                shared.loaded[stage()].arrive_after_copies();
+            }
             pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
         }
     }
