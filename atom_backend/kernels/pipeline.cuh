@@ -96,6 +96,7 @@ DEVICE void copy_vector(u32 to, const void* from, bool real) {
                  ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
 
+// A thread that has started copies calls this before it exits, even if a barrier tells their readers.
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Made by `runtime/tensor_map.py`. It must lie in a __grid_constant__ kernel parameter.

@@ -81,7 +81,7 @@ struct Producer {
             }
             pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
             if (tile.flags & STARTS_SPLIT) {
-                load_queries(tile);
+                load_queries(tile);  // its wait, and that for the BACK, keep this arrival behind the FRONT's `expect`
                 shared.loaded[stage()][FRONT].arrive_after_copies();
             }
         }
