@@ -28,13 +28,16 @@ USED = {
 
 
 def can_shard(config: Any) -> bool:
-    """The gather's sizes change with the step, so no graph may hold it. It needs vLLM's plain PyNCCL communicator."""
+    """The gather's size changes with the step, so no graph may hold it.
+
+    With symmetric memory, vLLM would keep a buffer for it that grows after the memory profile.
+    """
     parallel, graphs = config.parallel_config, config.compilation_config.cudagraph_mode
     return (
         parallel.tensor_parallel_size > 1
         and parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1
         and graphs.mixed_mode() != CUDAGraphMode.FULL
-        and not (envs.VLLM_DISABLE_PYNCCL or envs.VLLM_USE_NCCL_SYMM_MEM)
+        and not envs.VLLM_USE_NCCL_SYMM_MEM
     )
 
 
@@ -91,9 +94,10 @@ def shard_indexer(indexer: Any, config: Any) -> None:
 
 
 def reserve_gather(indexer: Any) -> None:
-    """In vLLM's memory profile, which has no metadata and so no shards."""
+    """In vLLM's memory profile, which has no metadata and so no shards. One rank may have nearly all of the rows."""
     if indexer is not None and can_shard(indexer.vllm_config):
-        memory.take_briefly(indexer.topk_indices_buffer.nbytes, indexer.topk_indices_buffer.device)
+        picks, copies = indexer.topk_indices_buffer, get_tp_group().world_size + 2  # padded, gathered and joined
+        memory.take_briefly(copies * picks.nbytes, picks.device)
 
 
 def gather_picks(indexer: Any, metadata_by_layer: dict[str, Any]) -> None:

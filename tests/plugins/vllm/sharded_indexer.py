@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
+from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer as stock
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -18,11 +19,12 @@ from tests.plugins.vllm.sparse_worker import MAX_LENGTH, TOPK, PagedCache, V4Wor
 CHUNKS = [(slice(1, 3), slice(0, 6)), *((slice(3, 4), slice(first, first + 3)) for first in (0, 3, 6))]
 
 
-def gather_over_gloo(rows, dim, sizes):
-    parts = [None] * len(sizes)
-    torch.distributed.all_gather_object(parts, rows, get_tp_group().cpu_group)
-    assert list(map(len, parts)) == sizes
-    return torch.cat(parts, dim)
+def communicator_without_pynccl():
+    """vLLM's communicator for GPUs, as it is when it cannot load NCCL, over this group's Gloo."""
+    communicator = object.__new__(CudaCommunicator)
+    vars(communicator).update(vars(get_tp_group().device_communicator))
+    communicator.pynccl_comm, communicator.use_aiter_ag_rs = mock.Mock(disabled=True), False
+    return communicator
 
 
 class Rank(V4Worker):
@@ -88,7 +90,8 @@ def scored_rows(config):
     with (
         set_current_vllm_config(config),
         mock.patch.object(sharding, "_SCORE", sharding.US),
-        mock.patch.object(get_tp_group(), "all_gatherv", gather_over_gloo),
+        mock.patch.object(get_tp_group(), "device_communicator", communicator_without_pynccl()),
+        mock.patch.object(plugin.envs, "VLLM_DISABLE_PYNCCL", True),
         mock.patch.object(builder, "_split_indexer_prefill_chunks", lambda *_, **__: CHUNKS),
         new_builds() as built,
     ):
@@ -99,5 +102,5 @@ def scored_rows(config):
     assert not isinstance(worker.index_cache.describe(worker.spans).prefill, plugin.ShardedPrefill)
     with mock.patch.object(plugin.memory, "take_briefly") as take, set_forward_context(None, config):
         worker.layer.forward_mqa(None, None, None, torch.empty(1))
-    assert take.call_args.args[0] == worker.picks.nbytes
+    assert take.call_args.args[0] == 4 * worker.picks.nbytes
     return worker.scored
