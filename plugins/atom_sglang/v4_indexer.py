@@ -54,7 +54,7 @@ class Picker:
             is_uniform = batch.forward_mode.is_target_verify() and not self._ragged_drafts and rows.stop % drafts == 0
             table = table[: rows.stop : drafts if is_uniform else 1]
         else:
-            offsets = self._offsets[: 1 + (rows.stop if _is_capturing(q) else self._requests)]
+            offsets = self._offsets[: 1 + (rows.stop if is_capturing(q) else self._requests)]
             if shards := self._shards_of(batch):
                 rows = shards.rows(sharding.group().rank_in_group)
             requests = {"cu_seqlens_q": offsets - rows.start if rows.start else offsets, "table_rows": offsets[:-1]}
@@ -82,7 +82,7 @@ class Picker:
         return sharding.shards_of(self._sharded_layer, batch) if is_whole else None
 
 
-def _is_capturing(q: torch.Tensor) -> bool:
+def is_capturing(q: torch.Tensor) -> bool:
     """A graph is replayed for any number of requests, up to one a token."""
     return q.is_cuda and torch.cuda.is_current_stream_capturing()
 

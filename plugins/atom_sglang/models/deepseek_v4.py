@@ -14,6 +14,7 @@ from atom_sglang import self_check, sparse, startup, v4_indexer
 from atom_sglang.topk import V4Topk
 
 _ATTENTION = "sglang.srt.layers.attention"
+_BATCH = "sglang.srt.model_executor.forward_batch_info:ForwardBatch"
 _UNINDEXED_RATIOS = (0, 128)  # of layers with a window alone, and with every compressed key too
 REPLACED = {
     f"{_ATTENTION}.dsv4.indexer:topk_transform_flashinfer_fused": (
@@ -22,6 +23,7 @@ REPLACED = {
 }
 USED = {
     **v4_indexer.USED,
+    _BATCH: f"{v4_indexer.USED[_BATCH]} global_num_token_non_padded_cpu",
     f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend": "speculative_step_id topk speculative_num_steps",
     f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend.init_forward_metadata_prefill": (
         "extend_seq_lens need_compress"
@@ -89,9 +91,14 @@ class Backend(DeepseekV4AttnBackend):
     def _forward_attention(
         self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, compress_ratio: int, *args: Any, **options: Any
     ) -> Any:
-        """Notes for `_attend` whether windows slide. Context parallelism deals a prompt's tokens out in turn."""
+        """Notes for `_attend` whether windows slide. Context parallelism deals a prompt's tokens out in turn.
+
+        A row of padding may pick the dummy slot, whose NaN would reach its team. A graph is replayed with such rows.
+        """
         in_order = forward_batch.forward_mode.is_extend_without_speculative() and not is_cp_active(forward_batch)
-        self._sliding = in_order and compress_ratio in _UNINDEXED_RATIOS
+        real_rows = forward_batch.global_num_token_non_padded_cpu
+        is_padded = (real_rows is not None and len(q) > real_rows) or v4_indexer.is_capturing(q)
+        self._sliding = in_order and not is_padded and compress_ratio in _UNINDEXED_RATIOS
         return super()._forward_attention(q, k, v, layer, forward_batch, compress_ratio, *args, **options)
 
     def _use_sparse_prefill(self, forward_batch: Any, *, num_qo_tokens: int) -> bool:

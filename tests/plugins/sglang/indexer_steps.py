@@ -97,7 +97,7 @@ def v4_step(runner, mode, cached, new, captured=False):
         mock.patch.object(backend, "speculative_num_draft_tokens", new[0] if mode == "TARGET_VERIFY" else None),
         mock.patch.object(backend._picker, "_ragged_drafts", mode == "TARGET_VERIFY" and len(set(new)) > 1),
         mock.patch.object(backend, "_forward_prepare_normal", lambda **_: (q, weights)),
-        mock.patch.object(v4_indexer, "_is_capturing", lambda q: captured),
+        mock.patch.object(v4_indexer, "is_capturing", lambda q: captured),
         mock.patch.object(v4_indexer, "index_topk", wraps=v4_indexer.index_topk) as select,
     ):
         ours, theirs = (picks_of(cls.forward_c4_indexer) for cls in (type(backend), type(backend).__base__))

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from sglang.kernels.ops.quantization.dsa_quant_k_cache import quantize_k_cache
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from atom_backend.serving.engine import ContractError
 from tests.helpers.common import assert_attention_close
@@ -90,6 +91,23 @@ def test_v4s_picks_are_those_of_sglangs_own_scores(v4, mode, new, captured):
 def test_v4s_drafts_of_unequal_lengths_each_keep_their_row(v4):
     picks, want, requests = v4(indexer_steps.v4_step, "TARGET_VERIFY", [2100, 2200, 30], [3, 1, 2])
     assert torch.equal(picks, want) and requests == 6
+
+
+def slides(runner, rows, real_rows, captured):
+    backend = runner.attn_backend
+    batch = mock.Mock(forward_mode=ForwardMode.EXTEND, attn_cp_metadata=None, global_num_token_non_padded_cpu=real_rows)
+    with (
+        mock.patch.object(type(backend).__base__, "_forward_attention"),
+        mock.patch("atom_sglang.v4_indexer.is_capturing", return_value=captured),
+    ):
+        backend._forward_attention(torch.empty(rows, 2, 512), None, None, None, batch, 0)
+    return backend._sliding
+
+
+def test_v4s_rows_of_padding_share_no_tile_with_a_prompt(v4):
+    assert v4(slides, 600, 600, False)
+    assert not v4(slides, 600, 599, False)
+    assert not v4(slides, 600, 600, True)
 
 
 def warnings_at_start(runner):
