@@ -20,17 +20,22 @@ FAULTS = {
 }
 
 
+def with_pinned_splits(case):
+    """One split count for the hyper-connections spares both servers many minutes of compiling vLLM's own kernels."""
+    extension = "--worker-extension-cls", "tests.plugins.vllm.sparse_probes.Peaked"
+    stock_args = case.parity.stock_args and (*case.parity.stock_args, *extension)  # None stands for the case's own
+    parity = case.parity.model_copy(update={"stock_args": stock_args})
+    return case.model_copy(update={"args": (*case.args, *extension), "parity": parity})
+
+
 @pytest.mark.parametrize("model", FAULTS)
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_case_passes_until_a_fault_is_planted(engine, model, tmp_path):
     if not find_spec(engine):
         pytest.skip(f"needs {engine}; the engines cannot share an environment")
     (case,) = select([f"{engine}-{model}"])
-    if case.name.startswith(
-        "vllm-v4"
-    ):  # pins a split count, which spares vLLM many minutes of compiling its own kernels
-        extension = "--worker-extension-cls", "tests.plugins.vllm.sparse_probes.Peaked"
-        case = case.model_copy(update={"args": (*case.args, *extension)})
+    if case.name.startswith("vllm-v4"):
+        case = with_pinned_splits(case)
     records = run_with_faults(case, tmp_path, Faults(tmp_path / "plugin"), FAULTS[model])
     assert records[None]["exit"] == Status.PASSED
     assert "a profile shows atom_" in records[None]["by name"]["our kernels ran"]["detail"]
