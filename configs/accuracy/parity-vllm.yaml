@@ -205,7 +205,9 @@ cases:
     name: vllm-glm53
     model: random:glm53
     threshold: 2
-    args: [*sparse, *uncompiled, --language-model-only]
+    # Without its JIT warm-up, vLLM reserves no workspace for the linear attention, on any backend. At this length the
+    # indexer's is large enough for both.
+    args: [*sparse, *uncompiled, --language-model-only --max-model-len 32768]
     parity: {<<: *long_prompts, prefix_reuse: false}  # its linear attention keeps few states
 
   - <<: *vllm
