@@ -1,7 +1,9 @@
-"""The benchmark of `index_topk`. Each peer is DeepGEMM's scores and then a top-k of vLLM's."""
+"""The benchmark of `index_topk`. Each peer is an engine's build of DeepGEMM, and then a top-k of that engine's."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator
+from types import ModuleType
 
 import torch
 
@@ -12,11 +14,12 @@ from atom_backend.ops.topk.api import topk_transform
 from atom_backend.runtime.devices import processor_of
 from atom_backend.tools.bench.indexer_cases import DISTRIBUTIONS, IndexerCase, IndexerInputs, parse_indexer
 from atom_backend.tools.bench.inputs import offsets
-from atom_backend.tools.bench.op import OURS, Contender, Op, Outputs
-from atom_backend.tools.bench.topk import ANY_TIES, PAGE_SIZE
+from atom_backend.tools.bench.op import LEAST_CALLS, OURS, Contender, Op, Outputs
+from atom_backend.tools.bench.topk import ANY_TIES, PAGE_SIZE, SGLANG_TOPK
 
 VLLM_SCORE_BYTES = 512 << 20  # its limit for one call in prefill
 MOST_COOPERATIVE_ROWS = 64
+LEAST_PREFILL_CALLS = 2  # each takes milliseconds
 
 # Takes a copy's index, and yields the tokens and the scores of each call of DeepGEMM.
 Scorer = Callable[[int], Iterator[tuple[slice, torch.Tensor]]]
@@ -103,6 +106,49 @@ def row_each(inputs: IndexerInputs) -> Contender | None:
     return _peer(kernel, inputs, row_each=True)
 
 
+def sglang_v2(inputs: IndexerInputs) -> Contender | None:
+    topk, deep_gemm = importlib.import_module(SGLANG_TOPK), importlib.import_module("deep_gemm")
+    if not _suits_peers(inputs.case):
+        return None
+    call = (_sglang_prefill if inputs.case.phase == "prefill" else _sglang_decode)(inputs, deep_gemm, topk)
+    return Contender(call, slack=ANY_TIES)
+
+
+def _sglang_prefill(inputs: IndexerInputs, deep_gemm: ModuleType, topk: ModuleType) -> Callable[[int], Outputs]:
+    """From gathered keys, and in as many calls as vLLM's."""
+    assert inputs.gathered is not None
+    (codes, scales), lengths, step = inputs.gathered, inputs.lengths, _rows_a_call(inputs.case)
+    starts = torch.zeros_like(lengths)
+
+    def call(copy: int) -> Outputs:
+        for first in range(0, inputs.case.tokens, step):
+            rows = slice(first, first + step)
+            q, keys, weights = inputs.q[copy, rows], (codes[copy], scales[copy]), inputs.weights[rows]
+            scores = deep_gemm.fp8_mqa_logits(q, keys, weights, starts[rows], lengths[rows], clean_logits=False)
+            topk.topk_transform_ragged_v2(scores, lengths[rows], out_offsets=starts[rows], out_indices=inputs.out[rows])
+        return (inputs.out,)
+
+    return call
+
+
+def _sglang_decode(inputs: IndexerInputs, deep_gemm: ModuleType, topk: ModuleType) -> Callable[[int], Outputs]:
+    """Each draft token is a request."""
+    lengths, tables = inputs.lengths, inputs.tables.repeat_interleave(inputs.case.seqlen_q, 1)
+    cache, grouped, width = inputs.cache[:, :, None], lengths.view(-1, 1), tables.shape[2] * PAGE_SIZE
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(grouped, PAGE_SIZE, deep_gemm.get_num_sms())
+    plan = topk.plan_topk_v2(lengths)
+    torch.cuda.synchronize()  # its kernel reads the plan before waiting for earlier kernels
+
+    def call(copy: int) -> Outputs:
+        scores = deep_gemm.fp8_paged_mqa_logits(
+            inputs.q[copy, :, None], cache, inputs.weights, grouped, tables[copy], schedule, width, clean_logits=False
+        )
+        topk.topk_transform_paged_v2(scores, lengths, None, inputs.out, PAGE_SIZE, plan)
+        return (inputs.out,)
+
+    return call
+
+
 def scoring_alone(inputs: IndexerInputs) -> Contender | None:
     if not _suits_peers(inputs.case):
         return None
@@ -138,8 +184,10 @@ INDEXER = Op(
         "vllm_per_row": functools.partial(_peer, "per_row"),
         "vllm_persistent": functools.partial(_peer, "persistent_topk"),
         "vllm_cooperative": functools.partial(_peer, "cooperative_topk"),
+        "sglang_v2": sglang_v2,
         "row_each": row_each,
         "scoring_alone": scoring_alone,
     },
     yardsticks=("scoring_alone",),
+    least_calls=lambda case: LEAST_PREFILL_CALLS if case.phase == "prefill" else LEAST_CALLS,
 )

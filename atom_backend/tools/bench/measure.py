@@ -64,7 +64,7 @@ def _planning_us(plan: Callable[[], object]) -> float:
 
 
 def _fill(row: Row, pool: RandomPool) -> None:
-    copies = timing.copies_for(row.case.nbytes)
+    copies, least_calls = timing.copies_for(row.case.nbytes), row.op.least_calls_for(row.case)
     pool.rewind()
     inputs = row.case.build(pool, copies)
     contenders: dict[str, Contender] = {}  # they own tensors that the graphs use
@@ -73,7 +73,7 @@ def _fill(row: Row, pool: RandomPool) -> None:
         try:
             if (contender := set_up(inputs)) is None:
                 continue
-            outcome = _checked_graph(contender, inputs, copies, row.op.least_calls)
+            outcome = _checked_graph(contender, inputs, copies, least_calls)
         except Exception as error:
             _require_working_device(pool.device, name)
             is_missing = isinstance(error, ImportError) and name != OURS
@@ -86,7 +86,7 @@ def _fill(row: Row, pool: RandomPool) -> None:
     if row.on_host:
         row.times_us = timing.host_microseconds({name: each.call for name, each in contenders.items()}, copies)
         return
-    row.times_us = timing.microseconds(graphs, copies, row.op.least_calls)
+    row.times_us = timing.microseconds(graphs, copies, least_calls)
     row.modelled_us = {name: round(each.modelled_us, 2) for name, each in contenders.items() if each.modelled_us}
     for name, modelled in row.modelled_us.items():
         row.times_us[name] = round(row.times_us[name] + modelled, 2)

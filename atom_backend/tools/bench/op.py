@@ -69,8 +69,11 @@ class Op:
     contenders: Mapping[str, Callable[[Any], Contender | None]]
     # Contenders that do an easier job. They are timed, but stay out of the ratio.
     yardsticks: tuple[str, ...] = ()
-    # In a timed graph. Calls that take milliseconds need fewer.
-    least_calls: int = LEAST_CALLS
+    # In a timed graph, for all cases or as a function of the case. Calls that take milliseconds need fewer.
+    least_calls: int | Callable[[Any], int] = LEAST_CALLS
+
+    def least_calls_for(self, case: Case) -> int:
+        return self.least_calls(case) if callable(self.least_calls) else self.least_calls
 
 
 def match_case(pattern: str, name: str, form: str) -> re.Match[str]:

@@ -16,8 +16,14 @@ from atom_backend.tools.bench.op import COUNT, OURS, Contender, Op, Outputs, mat
 from atom_backend.tools.bench.topk_scores import DISTRIBUTIONS
 
 PAGE_SIZE, CONTEXT_TOKENS = 64, 163_840
+ALIGNMENT = 4  # in scores. The peers read aligned vectors, so the engines pad their rows
 JUDGED_ROWS = 128  # spread over the batch
+SGLANG_TOPK = "sglang.kernels.ops.attention.dsv4.topk"
 ANY_TIES = math.inf  # as a contender's slack: it may pick any of the scores that tie for k-th place
+
+
+def _padded(length: int) -> int:
+    return length + -length % ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -42,11 +48,10 @@ class TopkCase:
         normal = pool.normal(copies, self.rows, self.length, dtype=self.dtype)
         scores = DISTRIBUTIONS[self.distribution](normal, self.k)
         if self.width > self.length:  # the copies lie in each other's unused columns, as far as those reach
-            side_by_side = self.width // self.length
+            step = _padded(self.length)
+            side_by_side = max(self.width // step, 1)
             buffers = scores.new_zeros(math.ceil(copies / side_by_side), self.rows + 1, self.width)
-            shifted = (
-                buffers[copy // side_by_side].flatten()[copy % side_by_side * self.length :] for copy in range(copies)
-            )
+            shifted = (buffers[copy // side_by_side].flatten()[copy % side_by_side * step :] for copy in range(copies))
             matrices = [each[: self.rows * self.width].view(self.rows, self.width) for each in shifted]
             for matrix, values in zip(matrices, scores, strict=True):
                 matrix[:, : self.length] = values
@@ -102,7 +107,8 @@ def parse_topk(name: str) -> TopkCase:
     choices = "|".join(DISTRIBUTIONS)
     pattern = rf"({COUNT})x({COUNT}) k({COUNT})( bf16)?(?: ({choices}))?(?: width({COUNT}))?"
     match = match_case(pattern, name, f"'ROWSxLENGTH kK [bf16] [{choices}] [widthCOLUMNS]'")
-    rows, length, k, width = int(match[1]), int(match[2]), int(match[3]), int(match[6] or match[2])
+    rows, length, k = int(match[1]), int(match[2]), int(match[3])
+    width = int(match[6] or _padded(length))
     if k > MAX_K:
         raise ValueError(f"k is {k}; supported: up to {MAX_K}")
     if width < length:
@@ -121,8 +127,7 @@ def ours(inputs: TopkInputs) -> Contender:
 
 
 def _suits_peers(case: TopkCase) -> bool:
-    """They read aligned float32 vectors."""
-    return case.dtype == torch.float32 and case.length % 4 == case.width % 4 == 0 and case.k <= 2048
+    return case.dtype == torch.float32 and case.width % ALIGNMENT == 0 and case.k <= 2048
 
 
 def vllm_per_row(inputs: TopkInputs) -> Contender | None:
@@ -151,7 +156,7 @@ def _vllm_decode(kernel: str, most_rows: float, inputs: TopkInputs) -> Contender
 
 
 def sglang_v2(inputs: TopkInputs) -> Contender | None:
-    sglang = importlib.import_module("sglang.kernels.ops.attention.dsv4.topk")
+    sglang = importlib.import_module(SGLANG_TOPK)
     if not _suits_peers(inputs.case):
         return None
     plan = sglang.plan_topk_v2(inputs.lengths)

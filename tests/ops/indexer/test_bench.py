@@ -19,6 +19,11 @@ def test_standard_cases_keep_their_names_and_sizes():
     assert cases["decode h64 q4 16x70k k2048"].nbytes == 16 * 70_000 * 132 + 64 * (64 * 132 + 8192)
 
 
+def test_only_prefill_cases_have_short_graphs():
+    calls = {(name.split()[0], INDEXER.least_calls_for(INDEXER.parse(name))) for name in INDEXER.standard_cases}
+    assert calls == {("prefill", 2), ("decode", 16)}
+
+
 @pytest.mark.parametrize("name", ["prefill h8 q2 2x9 k4", "decode h8 q2 kv9 k4", "prefill h8 q10 kv9 k4"])
 def test_bad_names_are_refused(name):
     with pytest.raises(ValueError, match=r"expected|cannot hold"):

@@ -24,3 +24,11 @@ def test_verdicts(device, picks, ours_passes, peer_passes):
     inputs.scores = [torch.tensor([[1.0, 1, 1, 2, 0]], device=device)]
     outputs = [torch.tensor([picks], dtype=torch.int32, device=device)]
     assert (inputs.judge(outputs, 1.0).passed, inputs.judge(outputs, ANY_TIES).passed) == (ours_passes, peer_passes)
+
+
+@pytest.mark.parametrize("name", ["3x1 k1", "3x4127 k512", "3x10 k4 width64"])
+def test_rows_of_any_length_are_aligned_for_the_peers(device, name):
+    case = parse_topk(name)
+    copies = case.build(RandomPool(device), 3).scores
+    assert {row.data_ptr() % 16 for scores in copies for row in scores} == {0}
+    assert not copies[0][:, : case.length].equal(copies[1][:, : case.length])
