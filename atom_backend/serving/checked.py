@@ -14,6 +14,7 @@ from atom_backend.serving.models import (
     GLM_5,
     GLM_53_FLASH,
     HY_V4,
+    HY_V4_FLASH,
     KIMI_LINEAR,
     Family,
 )
@@ -30,6 +31,7 @@ ON_GPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V41): {"default", "fp8"},
     ("vLLM", GLM_53_FLASH): {"default"},
     ("vLLM", HY_V4): {"default"},
+    ("vLLM", HY_V4_FLASH): {"default", "fp8"},
     ("SGLang", DEEPSEEK_V3): {"default", "fp8", "mtp", "draft", "invariant"},
     ("SGLang", DEEPSEEK_V32): {"default", "mtp", "invariant", "tensor", "dp"},
     ("SGLang", GLM_5): {"fp8"},
@@ -51,8 +53,9 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("SGLang", GLM_5): {"prefill context"},
     ("SGLang", DEEPSEEK_V4): {"kernel flags", "dspark", "prefill context"},
     ("SGLang", DEEPSEEK_V41): {"default", "fp8"},
-    ("SGLang", GLM_53_FLASH): {"default"},
+    ("SGLang", GLM_53_FLASH): {"default", "fp8"},
     ("SGLang", HY_V4): {"default"},
+    ("SGLang", HY_V4_FLASH): {"default"},
 }
 
 _Facts = dict[str, Any]
@@ -69,7 +72,7 @@ def _drafts(vllm: str, sglang: str) -> dict[str, _Facts]:
 # A feature's title, and what the support check is told of it in each engine that has it.
 FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
     "default": ("Default cache", _in_both()),
-    "fp8": ("fp8 cache", _in_both(cache="fp8_e4m3")),
+    "fp8": ("fp8 cache", _in_both(cache="fp8_e4m3", flags={"TileLang": True})),  # GLM-5.3-Flash needs it in SGLang
     "fp8 queries": ("Queries rounded to fp8", {"vLLM": {"cache": "fp8_e4m3"}}),
     "other caches": ("FP4, MXFP8, int8 and e5m2 caches", _in_both(cache="fp8_e5m2")),
     "float16": ("float16 model", _in_both(dtype=torch.float16)),

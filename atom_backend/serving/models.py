@@ -11,7 +11,7 @@ from typing import Any
 @dataclass(frozen=True)
 class SparseAttention:
     module: str  # its name in each plugin's `models` package
-    packed_format: str | None  # the `kv_format` of its packed fp8 cache, if atom reads one
+    packed_format: str  # the `kv_format` of its packed fp8 cache
     always_packed: bool = False  # it has no 16-bit cache
     expands_short_prompts: bool = True  # a prompt so short that top-k keeps every key takes the expanded form
     shards_queries: bool = True  # a rank may attend its share of a prefill with every rank's heads
@@ -23,7 +23,7 @@ class SparseAttention:
 class Family:
     name: str
     model_type: str
-    architectures: tuple[str, ...]  # the model's own, then those that the engines give its drafts
+    architectures: tuple[str, ...]  # the model's own, then those of its drafts and of its form with vision
     sparse: SparseAttention | None = None
     lookalikes: tuple[str, ...] = ()  # model types that take those architectures' names, and have other attention
     text_model_type: str | None = None  # where its config.json keeps the sizes under `text_config`
@@ -112,7 +112,7 @@ DEEPSEEK_V4 = Family(
     "deepseek_v4",
     (
         *("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DeepseekV4ForCausalLMNextN"),
-        *("DSparkDraftModel", "DeepseekV4ForCausalLMDSpark"),
+        *("DSparkDraftModel", "DeepseekV4ForCausalLMDSpark", "DeepseekV4ForConditionalGeneration"),
     ),
     SparseAttention(
         "deepseek_v4",
@@ -189,7 +189,7 @@ GLM_53_FLASH = Family(
         "Glm5NextMTPModel",
         "Glm5NextForConditionalGenerationNextN",
     ),
-    SparseAttention("glm5_next", packed_format=None),
+    SparseAttention("glm5_next", packed_format="deepseek_v32"),
     text_model_type="glm5_next_text",
     random_models={
         "glm53": {
@@ -227,7 +227,7 @@ GLM_53_FLASH = Family(
 HY_V4 = Family(
     "HY V4",
     "hy_v4",
-    ("HYV4ForCausalLM", "HYV4MTPModel", "HYV4ForCausalLMNextN"),
+    ("HYV4ForCausalLM", "HYV4MTPModel", "HYV4ForCausalLMNextN", "HYV4VLForConditionalGeneration"),
     SparseAttention("hy_v4", packed_format="deepseek_v32", expands_short_prompts=False),
     random_models={
         "hy4": {
@@ -248,8 +248,15 @@ HY_V4 = Family(
     },
 )
 
-FAMILIES = (DEEPSEEK_V3, KIMI_LINEAR, DEEPSEEK_V32, GLM_5, DEEPSEEK_V4, DEEPSEEK_V41, GLM_53_FLASH, HY_V4)
-SPARSE_FAMILIES = tuple(family for family in FAMILIES if family.sparse)
+HY_V4_FLASH = Family(
+    "HY V4 Flash",
+    "hy_v4_flash",
+    ("HYV4FlashForCausalLM", "HYV4FlashVLForConditionalGeneration", "HYV4FlashForConditionalGeneration"),
+    SparseAttention("hy_v4_flash", packed_format="deepseek_v32", expands_short_prompts=False),
+)
+
+SPARSE_FAMILIES = (DEEPSEEK_V32, GLM_5, DEEPSEEK_V4, DEEPSEEK_V41, GLM_53_FLASH, HY_V4, HY_V4_FLASH)
+FAMILIES = (DEEPSEEK_V3, KIMI_LINEAR, *SPARSE_FAMILIES)
 
 
 def pools_picked(text_config: Any) -> int:

@@ -59,7 +59,7 @@ SHARED_REFUSALS = (
     Refusal(
         lambda s: s.sparse and not s.sparse_family,
         "{model} ({model_type}) has sparse attention layers, and of such models atom serves only "
-        f"{', '.join(family.name for family in SPARSE_FAMILIES)}; not V4 with vision",
+        f"{', '.join(family.name for family in SPARSE_FAMILIES)}",
     ),
     Refusal(
         lambda s: not s.has_mla and not s.is_draft, "atom serves MLA layers, and {engine} runs {model} without any"

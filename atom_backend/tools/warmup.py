@@ -111,7 +111,7 @@ def build_kernels(
         if serving.our_indexer:
             warm_up_indexer(device, heads=serving.index_heads, k=index_topk)
         for count in sorted({heads, heads * tp}) if attention.shards_queries else [heads]:
-            if attention.packed_format and (serving.fp8_cache or attention.always_packed):
+            if serving.fp8_cache or attention.always_packed:
                 packed, sliding = attention.packed_format, attention.window > 0
                 warm_up_sparse(device, heads=count, dtype=dtype, kv_format=packed, sliding=sliding)
             if not attention.always_packed:  # vLLM may also keep an fp8 cache under one scale

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from atom_backend.serving.config import ServingConfig
+from atom_backend.serving.models import GLM_53_FLASH
 from atom_sglang import context_parallel
 from atom_sglang.contract import SGLANG
 from atom_sglang.names import NAME
-from atom_sglang.support import KEEP_THEIR_TOPK, SUPPORT
+from atom_sglang.support import KEEP_THEIR_TOPK, SUPPORT, has_unscaled_rows
 
 _OVERRIDES = "sglang.srt.arg_groups.model_override_base"
 _MODEL_CONFIG = "sglang.srt.configs.model_config"
@@ -69,6 +70,11 @@ def is_named(server_args: Any) -> bool:
 
 def _method(args: Any) -> str | None:
     return str(args.speculative_algorithm).upper() if args.speculative_algorithm else None
+
+
+def has_draft_model(args: Any) -> bool:
+    """DFLY's layers are part of the target."""
+    return _method(args) not in (None, "NGRAM", "DFLY")
 
 
 def _is_sparse(model: Any) -> bool:
@@ -149,13 +155,20 @@ def _needs_own_scoring(serving: ServingConfig, model: Any) -> bool:
     return bool(is_named or forces_picks or others or serving.context_parallel)
 
 
+def _names_tilelang(serving: ServingConfig, server_args: Any) -> bool:
+    """Or, without a rope, the other prefill kernel that reads its format of fp8 cache."""
+    prefills = ("tilelang", "flashmla_sparse_q8") if serving.sparse_family is GLM_53_FLASH else ("tilelang",)
+    is_named = server_args.dsa_prefill_backend in prefills and server_args.dsa_decode_backend == "tilelang"
+    return is_named and not (serving.sparse_attention and serving.sparse_attention.always_packed)
+
+
 def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
     typed, target_is_ours = tuple(map(_flag_of, _typed_kernel_fields(server_args))), NAME in _chosen(server_args)
     topk = "--speculative-dsa-topk-backend" if serving.is_draft else "--dsa-topk-backend"
     is_default_topk = serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or "")
     derived = {
         "sparse kernel flag": typed[0] if typed and not target_is_ours else None,
-        "TileLang": server_args.dsa_prefill_backend == server_args.dsa_decode_backend == "tilelang",
+        "TileLang": _names_tilelang(serving, server_args),
         "DP attention": serving.flags.get("--enable-dp-attention") or (serving.flags.get("--attn-dp-size") or 1) > 1,
     }
     return dataclasses.replace(
@@ -164,7 +177,7 @@ def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
         sliding_window=False,
         on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
         our_topk=is_default_topk and serving.sparse_family not in KEEP_THEIR_TOPK,
-        ignored_flags=typed if target_is_ours else (),
+        ignored_flags=typed if target_is_ours and not (derived["TileLang"] and serving.fp8_cache) else (),
         flags={**serving.flags, **derived},
     )
 
@@ -179,7 +192,9 @@ def check_before(server_args: Any, adjust: Callable[[Any], None]) -> None:
     if NAME in _chosen(server_args):
         SUPPORT.check(serving := describe(server_args, target_model(server_args)))
         context_parallel.keep_prefill_graphs(serving)
-        if serving.ignored_flags:  # SGLang also reads them for the cache's layout, the rope and the draft's prefill
+        if has_unscaled_rows(serving):
+            _declare(server_args, dsa_prefill_backend="tilelang")
+        elif serving.ignored_flags:  # SGLang also reads them for the cache's layout, the rope and the draft's prefill
             _declare(server_args, **_typed_kernel_fields(server_args))
     if server_args.speculative_draft_attention_backend == NAME:  # its model is checked later
         target = describe(server_args, target_model(server_args))
@@ -240,7 +255,7 @@ def _place_block_draft(server_args: Any) -> None:
 def _place_draft(server_args: Any) -> None:
     """Checks a draft on atom before the target loads. One without MLA that would inherit atom gets SGLang's default."""
     args, target = _resolved(server_args), target_model(server_args)
-    if _method(args) in (None, "NGRAM"):
+    if not has_draft_model(args):
         return
     named, model = server_args.speculative_draft_attention_backend == NAME, draft_model(server_args)
     draft = describe(server_args, model)

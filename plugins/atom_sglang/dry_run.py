@@ -43,7 +43,7 @@ def _examine(server_args: Any, findings: Findings) -> None:
 
     args, target, draft = resolved_view(server_args), config.target_model(server_args), None
     _examine_model(server_args, target, findings)
-    if args.speculative_algorithm and args.speculative_algorithm.upper() != "NGRAM":
+    if config.has_draft_model(args):
         draft = config.draft_model(server_args)
         _examine_model(server_args, draft, findings)
     flags = config.describe(server_args, target).flags

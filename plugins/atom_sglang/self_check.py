@@ -21,7 +21,7 @@ def check_dense(backend: Any, runner: Any, plans: DecodePlans) -> None:
     heads = _heads(runner)
     if not heads:  # a pipeline stage without an MLA layer
         return
-    shape = _mla_shape(runner, heads, "fp8" if runner.kv_cache_dtype.itemsize == 1 else "16-bit")
+    shape = _mla_shape(runner, heads, _plain_cache(runner))
 
     def attend(sample: Sample) -> torch.Tensor:
         pool, layer = _temporary_pool(runner, sample)
@@ -48,8 +48,8 @@ def check_dense(backend: Any, runner: Any, plans: DecodePlans) -> None:
     self_check.check_decode(SGLANG, shape, attend, max_query_len=runner.model_config.context_len)
 
 
-def check_v32(backend: Any, runner: Any) -> None:
-    shape = _mla_shape(runner, _heads(runner), "deepseek_v32" if runner.kv_cache_dtype.itemsize == 1 else "16-bit")
+def check_v32(backend: Any, runner: Any, kv_format: str) -> None:
+    shape = _mla_shape(runner, _heads(runner), _plain_cache(runner) if kv_format == "plain" else kv_format)
 
     def attend(sample: Sample) -> torch.Tensor:
         pool, layer = _temporary_pool(runner, sample)
@@ -70,7 +70,7 @@ def check_v32(backend: Any, runner: Any) -> None:
 
 
 def check_sinks(backend: Any, runner: Any) -> None:
-    shape = replace(_mla_shape(runner, _heads(runner), "16-bit"), sinks=True)
+    shape = replace(_mla_shape(runner, _heads(runner), _plain_cache(runner)), sinks=True)
 
     def attend(sample: Sample) -> torch.Tensor:
         pool, layer = _temporary_pool(runner, sample)
@@ -148,6 +148,10 @@ def _heads(runner: Any) -> int:
     """Those of the layers with one head of keys: the absorbed MLA layers, and V4's."""
     layers = (module for module in runner.model.modules() if isinstance(module, RadixAttention))
     return max((int(layer.tp_q_head_num) for layer in layers if layer.tp_k_head_num == 1), default=0)
+
+
+def _plain_cache(runner: Any) -> str:
+    return "fp8" if runner.kv_cache_dtype.itemsize == 1 else "16-bit"
 
 
 def _mla_shape(runner: Any, heads: int, cache: str) -> LayerShape:

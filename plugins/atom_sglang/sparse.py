@@ -17,7 +17,7 @@ from atom_backend.serving.models import tokens_picked
 from atom_sglang import config, sharding, startup
 from atom_sglang.contract import SGLANG
 from atom_sglang.self_check import check_indexer
-from atom_sglang.support import SUPPORT
+from atom_sglang.support import SUPPORT, has_unscaled_rows
 
 _SPARE_ENTRIES = 4  # the table of slots is wider than the context, and counts whole pages
 _SPARE_KEYS = 512  # likewise
@@ -28,9 +28,11 @@ def local_heads(runner: Any) -> int:
 
 
 def _head_counts(runner: Any) -> list[int]:
-    """With prefill context parallelism a rank has all heads, and may attend only a share of them in decode."""
-    heads, parallel = local_heads(runner), get_parallel()
-    return [heads, heads // parallel.attn_cp_size] if parallel.enable_cp_decode_attn_tp else [heads]
+    """Of each kind of layer. With prefill context parallelism a rank has all heads, and may decode only a share."""
+    counts, parallel = {int(layer.tp_q_head_num) for layer in startup.attention_layers(runner)} or {1}, get_parallel()
+    if parallel.enable_cp_decode_attn_tp:
+        counts |= {heads // parallel.attn_cp_size for heads in counts}
+    return sorted(counts)
 
 
 def reserve_scratch(runner: Any) -> None:
@@ -38,8 +40,8 @@ def reserve_scratch(runner: Any) -> None:
     model, serving = runner.model_config, config.describe(runner.server_args, runner.model_config)
     attention, picks = serving.sparse_attention, tokens_picked(model.hf_text_config)
     assert attention is not None
-    is_packed = attention.always_packed or runner.kv_cache_dtype.itemsize == 1
-    kv_format = attention.packed_format if is_packed and attention.packed_format else "plain"
+    is_packed = attention.always_packed or (runner.kv_cache_dtype.itemsize == 1 and not has_unscaled_rows(serving))
+    cache = {"kv_format": attention.packed_format if is_packed else "plain", "kv_dtype": runner.kv_cache_dtype}
     if attention.unindexed_ratio:  # a layer takes either the indexer's picks or every entry of that cache
         picks = max(picks, model.context_len // attention.unindexed_ratio + _SPARE_ENTRIES)
     if attention.window:  # SGLang pads each list to 64
@@ -53,26 +55,26 @@ def reserve_scratch(runner: Any) -> None:
         tokens = 1
     device = startup.device_of(runner)
     for heads in _head_counts(runner):
-        scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=picks, kv_format=kv_format)
+        scratch.reserve_sparse(device, heads=heads, max_tokens=tokens, picks=picks, **cache)
     if rows := sharding.reserve_exchange(runner, serving, local_heads(runner), tokens, device):
         heads = local_heads(runner) * sharding.group().world_size
-        scratch.reserve_sparse(device, heads=heads, max_tokens=rows, picks=picks, kv_format=kv_format)
+        scratch.reserve_sparse(device, heads=heads, max_tokens=rows, picks=picks, **cache)
 
 
 def prepare(runner: Any, kv_format: str) -> ServingConfig:
     model, device = runner.model_config, runner.req_to_token_pool.req_to_token.device
     serving = config.describe(runner.server_args, model)
-    serving = dataclasses.replace(serving, cache="auto" if kv_format == "plain" else "fp8_e4m3")
+    is_fp8 = kv_format != "plain" or runner.kv_cache_dtype.itemsize == 1
+    serving = dataclasses.replace(serving, cache="fp8_e4m3" if is_fp8 else "auto")
     SUPPORT.admit(serving, processor_of(device))
 
     counts = _head_counts(runner)
     if exchange := sharding.exchange_for(runner, device):
         counts.append(exchange.layer.heads * exchange.layer.ranks)
     sliding = bool(serving.sparse_attention and serving.sparse_attention.window)
+    cache = {"kv_format": kv_format, "kv_dtype": runner.kv_cache_dtype, "rope_dim": serving.rope_dim}
     for heads in counts:
-        warm_up_sparse(
-            device, heads=heads, dtype=serving.dtype, kv_format=kv_format, rope_dim=serving.rope_dim, sliding=sliding
-        )
+        warm_up_sparse(device, heads=heads, dtype=serving.dtype, sliding=sliding, **cache)
     if serving.our_topk:
         warm_up_topk(k=model.hf_text_config.index_topk, dtype=torch.float32, device=device)
         self_check.check_topk(SGLANG, k=model.hf_text_config.index_topk, device=device)

@@ -10,15 +10,20 @@ from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 from atom_sglang.names import NAME
 
 # Their indexers select with fused kernels of their own, which no top-k backend reaches.
-KEEP_THEIR_TOPK = (models.DEEPSEEK_V41, models.GLM_53_FLASH)
+KEEP_THEIR_TOPK = (models.DEEPSEEK_V41, models.GLM_53_FLASH, models.HY_V4_FLASH)
 
 _WITHOUT_DRAFTS = f"drop the --speculative-* flags, or {DROP_ATOM}"
-_DRAFT_METHODS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "DFLASH", "DSPARK")
+_DRAFT_METHODS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "DFLASH", "DSPARK", "DFLY")
 _ATOM_FOR_BOTH = "drop --prefill-attention-backend and --decode-attention-backend"
 
 
 def _flag(flag: str, feature: str) -> Refusal:
     return Refusal(lambda s: s.flags.get(flag), f"atom does not serve {feature}", f"drop {flag}, or {DROP_ATOM}")
+
+
+def has_unscaled_rows(serving: ServingConfig) -> bool:
+    """Whether a sparse model's cache is plain fp8, as SGLang keeps it for its tilelang kernels."""
+    return bool(serving.fp8_cache and serving.flags.get("TileLang"))
 
 
 def _division(serving: ServingConfig) -> Iterator[str]:
@@ -34,6 +39,8 @@ def _division(serving: ServingConfig) -> Iterator[str]:
             steps["the draft model"] = draft
     if set(steps.values()) != {NAME}:
         yield "attention backends: " + ", ".join(f"{backend} for {step}" for step, backend in steps.items())
+    if has_unscaled_rows(serving):
+        yield "tilelang chooses only the cache's format, fp8 without scales; atom's kernels read it"
     if serving.our_prefill and not serving.our_decode:
         yield "the steps that atom runs use its decode kernel where they take the absorbed form"
 
@@ -76,14 +83,9 @@ _REFUSALS = (
         "drop it, or drop --speculative-draft-attention-backend atom",
     ),
     Refusal(
-        lambda s: s.sparse_attention == models.DEEPSEEK_V32.sparse and s.fp8_cache and s.flags.get("TileLang"),
-        "with tilelang, SGLang stores an fp8 cache without scales, a format that atom does not serve there",
-        f"drop --dsa-prefill-backend and --dsa-decode-backend, or {DROP_ATOM}",
-    ),
-    Refusal(
-        lambda s: s.sparse_family is models.GLM_53_FLASH and s.fp8_cache,
-        "SGLang keeps an fp8 cache of {model} only for tilelang, in a format that atom does not serve there",
-        f"use --kv-cache-dtype bfloat16, or {DROP_ATOM}",
+        lambda s: s.sparse_family is models.GLM_53_FLASH and s.fp8_cache and not s.flags.get("TileLang"),
+        "SGLang serves an fp8 cache of {model} only in the format of its tilelang kernels",
+        "add --dsa-prefill-backend tilelang --dsa-decode-backend tilelang, or use --kv-cache-dtype bfloat16",
     ),
     Refusal(
         lambda s: s.on_amd and s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),
@@ -118,9 +120,19 @@ _REFUSALS = (
     ),
     # Speculative decoding
     Refusal(
-        lambda s: s.speculative_method not in (None, "NGRAM", *_DRAFT_METHODS),
+        lambda s: s.speculative_method not in (None, "NGRAM", "UNO", *_DRAFT_METHODS),
         "atom does not serve --speculative-algorithm {speculative_method}",
         f"{_WITHOUT_DRAFTS}; with a draft for them, {', '.join(_DRAFT_METHODS)} are served",
+    ),
+    Refusal(
+        lambda s: s.speculative_method == "UNO",
+        "SGLang runs --speculative-algorithm UNO only on its fa3 backend",
+        _WITHOUT_DRAFTS,
+    ),
+    Refusal(
+        lambda s: s.speculative_method == "DFLY" and s.sparse_family is not models.HY_V4_FLASH,
+        "SGLang has DFLY drafts only for HY V4 Flash",
+        "drop the --speculative-* flags",
     ),
     Refusal(
         lambda s: s.speculative_method == "NGRAM",
@@ -155,7 +167,8 @@ _REFUSALS = (
     ),
     Refusal(
         lambda s: (
-            s.prefill_context_parallel and s.sparse_family in (models.DEEPSEEK_V41, models.GLM_53_FLASH, models.HY_V4)
+            s.prefill_context_parallel
+            and s.sparse_attention not in (None, models.DEEPSEEK_V32.sparse, models.DEEPSEEK_V4.sparse)
         ),
         "atom does not serve {model} with prefill context parallelism",
         f"drop --enable-prefill-cp and --cp-strategy, or {DROP_ATOM}",

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 
 from atom_backend.runtime.devices import processor_of
 from atom_backend.serving.config import ServingConfig
-from atom_backend.serving.models import SparseAttention
+from atom_backend.serving.models import HY_V4_FLASH, SparseAttention, sparse_family
 from atom_vllm.device import worker_device
 from atom_vllm.names import is_atom, is_chosen
 from atom_vllm.support import SUPPORT
@@ -98,6 +98,7 @@ def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
 
 
 def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingConfig:
+    keeps_its_topk = sparse_family(serving.model, serving.model_type) is HY_V4_FLASH
     return replace(
         serving,
         sparse=True,
@@ -105,7 +106,7 @@ def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingC
         cache=vllm_config.cache_config.cache_dtype,
         on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
         on_ada=current_platform.is_cuda() and current_platform.is_device_capability(89),
-        our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto",
+        our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto" and not keeps_its_topk,
         engine_scores=vllm_config.parallel_config.prefill_context_parallel_size > 1,  # which gathers keys to score
         index_heads=getattr(model.hf_text_config, "index_n_heads", serving.index_heads),
         speculative_method=getattr(vllm_config.speculative_config, "method", None),

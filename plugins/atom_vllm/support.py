@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from atom_backend.serving import support
 from atom_backend.serving.config import ServingConfig
-from atom_backend.serving.models import DEEPSEEK_V4, DEEPSEEK_V41, GLM_53_FLASH, HY_V4, KIMI_LINEAR
+from atom_backend.serving.models import DEEPSEEK_V32, DEEPSEEK_V41, KIMI_LINEAR
 from atom_backend.serving.support import DROP_ATOM, Refusal, Support
 
 _NO_CONTEXT_PARALLELISM = "drop --decode-context-parallel-size and --prefill-context-parallel-size"
@@ -15,11 +15,6 @@ _REFUSALS = (
         lambda s: s.sparse and s.batch_invariant,
         "atom does not serve sparse attention in batch-invariant mode, which vLLM's indexer refuses",
         "unset VLLM_BATCH_INVARIANT",
-    ),
-    Refusal(
-        lambda s: s.sparse_family is GLM_53_FLASH and s.cache == "fp8_ds_mla",
-        "atom does not read the fp8_ds_mla cache of {model}, which has no rope",
-        "use --kv-cache-dtype fp8 or auto",
     ),
     # Kimi's own layer. AMD's other dense layers call the backend as NVIDIA's do.
     Refusal(
@@ -39,7 +34,7 @@ _REFUSALS = (
     ),
     # Context parallelism
     Refusal(
-        lambda s: s.context_parallel and s.sparse_family in (DEEPSEEK_V4, DEEPSEEK_V41, GLM_53_FLASH, HY_V4),
+        lambda s: s.context_parallel and s.sparse_attention not in (None, DEEPSEEK_V32.sparse),
         "atom does not serve {model} with context parallelism",
         _NO_CONTEXT_PARALLELISM,
     ),

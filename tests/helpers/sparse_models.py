@@ -13,6 +13,20 @@ from atom_backend.tools.accuracy.models.sparse_configs import CONFIGS, as_publis
 # Each engine compiles V4's hyper-connections anew for every split count, for minutes in all. The tests pin it.
 HYPER_CONNECTION_SPLITS = 16
 
+# What turns the random HY V4 into a Flash. Its second layer has a window, and twice the heads.
+HY_V4_FLASH = {
+    "model_type": "hy_v4_flash",
+    "layer_types": ["deepseek_sparse_attention", "sliding_attention", "deepseek_sparse_attention"],
+    "indexer_types": ["full"] * 3,
+    "num_key_value_heads": 2,
+    "swa_num_attention_heads": 4,
+    "sliding_window": 64,
+    "o_lora_rank": None,
+    "index_topk": 128,
+    "compressed_indexer_group_topk": 32,
+    "compressed_indexer_candidate_topk": 128,
+}
+
 
 def write_config(folder, name, **changes):
     folder.mkdir(parents=True, exist_ok=True)

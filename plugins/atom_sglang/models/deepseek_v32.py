@@ -56,7 +56,7 @@ class Backend(DeepseekSparseAttnBackend):
         self._shards: Shards | None = None
         if sharding.may_shard(serving):
             sharding.shard_indexers(runner.model, self._exchange.layer if self._exchange else sharding.layer_of(runner))
-        self_check.check_v32(self, runner)
+        self_check.check_v32(self, runner, self._kv_format)
 
     def set_dsa_prefill_impl(self, forward_batch: Any = None) -> None:
         super().set_dsa_prefill_impl(forward_batch)

@@ -20,6 +20,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, fl
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
 from atom_backend import sparse_mla
+from atom_backend.ops.sparse.formats import PACKINGS, KvFormat
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
 from atom_backend.serving.models import tokens_picked
@@ -46,12 +47,13 @@ USED = {
 
 # A longer query, in a context that top-k keeps whole, takes the expanded form. See `attention._LONGEST_ABSORBED`.
 _LONGEST_ABSORBED = 128
+_PACKED_ROPE = PACKINGS[KvFormat.DEEPSEEK_V32].rope
 
 
 class AtomSparseAttention(SparseMLACommonImpl):
     OWN_NAMES: tuple[str, ...] = (
         *("_kv_format", "_scaled_cache", "_device", "_temporary_bytes", "_our_prefill"),
-        *("reserve_all_temporaries", "sink_for", "_attend"),
+        *("reserve_all_temporaries", "replaces_topk", "sink_for", "_attend"),
     )
 
     can_return_lse_for_decode = True  # for every token; one with no pick on this rank gives (0, -inf)
@@ -59,6 +61,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
     supports_mtp_with_cp_non_trivial_interleave_size = True
     supports_shardq = True  # a rank then attends its share of a long prefill's tokens, with every rank's heads
     group_conversion_decode_only = True  # map picks on a second stream only where several layers share the result
+    replaces_topk = True
 
     def __init__(self, **layer: Any) -> None:
         super().__init__(**layer)
@@ -78,10 +81,15 @@ class AtomSparseAttention(SparseMLACommonImpl):
             _PREPARE_UNIFORM_DECODE_KERNEL.register_warmup()
             _BUILD_PREFILL_CHUNK_METADATA_KERNEL.register_warmup()
         gpu, dtype = device.worker_device(config), config.model_config.dtype
-        choose_topk(layer["indexer"], gpu)
+        if self.replaces_topk:
+            choose_topk(layer["indexer"], gpu)
         if layer["indexer"] is not None and has_our_indexer(config):
             indexer.score_v32(layer["indexer"], config, gpu)
         packed = self.kv_cache_dtype == "fp8_ds_mla"
+        if packed and not self.qk_rope_head_dim:  # vLLM would unpack such a prompt's context into rows with a rope
+            CONTRACT.assign(
+                config.attention_config, "sparse_mla_force_mqa", True, read_by=SparseMLACommonImpl.__module__
+            )
         self._kv_format = "deepseek_v32" if packed else "plain"
         self._scaled_cache = self.kv_cache_dtype.startswith("fp8") and not packed
         cache: dict[str, Any] = {"kv_format": self._kv_format}
@@ -165,6 +173,9 @@ class AtomSparseAttention(SparseMLACommonImpl):
     def _attend(
         self, q: Any, pages: torch.Tensor, slots: torch.Tensor, counts: torch.Tensor, layer: Any, **outputs: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self._kv_format != "plain" and not self.qk_rope_head_dim:  # a packed row has one all the same, of zeros
+            latent = q[0] if isinstance(q, tuple) else q
+            q = latent, latent.new_zeros(*latent.shape[:2], _PACKED_ROPE)
         return sparse_mla(
             q,
             pages,

@@ -92,7 +92,7 @@ class AtomV4Attention(DeepseekV4FlashMLAAttention):
             gpu,
             heads=self.n_local_heads,
             max_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
-            picks=self.window_size + self._most_compressed_picks(),
+            picks=self.window_size + self.max_image_tokens + self._most_compressed_picks(),
             kv_format="deepseek_v4",
             lanes=memory.lanes(vllm_config),
         )

@@ -6,7 +6,7 @@ They need no more of it than the common interface and its formats of cache, so o
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import vllm
 from vllm.v1.attention.backends.mla.flashinfer_mla_sparse_sm90 import FlashInferMLASparseSM90Impl
@@ -27,8 +27,6 @@ class AtomPooledAttention(AtomSparseAttention):
 
 
 class Backend(AtomPerTensorSparseBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "fp8", "fp8_e4m3"]
-
     @staticmethod
     def get_impl_cls() -> type[Any]:
         return AtomPooledAttention
@@ -45,7 +43,8 @@ def install() -> None:
         def takes_fused_stages(vllm_config: Any) -> bool:
             attention = vllm_config.attention_config
             backend = attention.backend_per_kind.get("mla_attention", attention.backend)
-            return names.is_atom(backend) or bool(stock(vllm_config))
+            is_packed = vllm_config.cache_config.cache_dtype == "fp8_ds_mla"  # which the stages do not write
+            return (names.is_atom(backend) and not is_packed) or bool(stock(vllm_config))
 
         return takes_fused_stages
 

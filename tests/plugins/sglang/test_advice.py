@@ -37,6 +37,7 @@ FLASHMLA, EMBEDDING = (
     "--dsa-decode-backend flashmla_sparse",
     "--is-embedding --chunked-prefill-size -1 --disable-radix-cache",
 )
+TILELANG = "--dsa-prefill-backend tilelang --dsa-decode-backend tilelang"
 TWO_RANKS, INTERLEAVE = f"{ATOM} --tp 2", "--enable-prefill-cp --cp-strategy interleave"
 
 
@@ -71,11 +72,11 @@ ON_HOPPER = [
     using("v32", "--kv-cache-dtype", "fp8_e5m2", "fp8_e4m3"),
     dropping("v32", "--enable-hisparse"),
     Advice("v32", "--decode-attention-backend atom", BOTH_PHASES, ATOM),
-    dropping("v32", "--dsa-prefill-backend tilelang --dsa-decode-backend tilelang", FP8),
     dropping("v32", "--dsa-topk-backend torch", INVARIANT),
     dropping("v4", "--enable-deterministic-inference"),
     dropping("glm53", "--enable-deterministic-inference"),
     using("glm53", "--kv-cache-dtype", "fp8_e4m3", "bfloat16"),
+    Advice("glm53", FP8, f"add {TILELANG}", f"{FP8} {TILELANG}"),
     # Context parallelism
     dropping("v32", "--dcp-size 2", TWO_RANKS),
     dropping("v3", "--dcp-size 2", f"{TWO_RANKS} {CHAIN}"),
@@ -86,6 +87,7 @@ ON_HOPPER = [
     # Drafts
     Advice("v3", f"{ATOM} --speculative-algorithm NGRAM", "drop the --speculative-* flags", ATOM),
     Advice("v3", f"{ATOM} --speculative-algorithm UNO", "drop the --speculative-* flags", ATOM),
+    Advice("v32", f"{ATOM} --speculative-algorithm DFLY", "drop the --speculative-* flags", ATOM),
     using("v3", "--speculative-eagle-topk", "2", "1", f"{ATOM} {EAGLE}"),
     dropping("v3", "--enable-multi-layer-eagle", f"{ATOM} {CHAIN}"),
     using("v3", "--speculative-draft-attention-backend", "atom", "triton", LLAMA_DRAFT),

@@ -1,6 +1,7 @@
 """`explain` on launch commands, through SGLang's own parser and resolution of arguments."""
 
 import pytest
+import sglang
 from typer.testing import CliRunner
 
 from atom_backend.ops.indexer.api import tier_for
@@ -10,7 +11,7 @@ from atom_backend.tools.cli import app
 from atom_sglang import stand_ins
 from atom_sglang.dry_run import dry_run
 from tests.helpers.dry_runs import DENSE, LLAMA, SECRET, checks, explain_here, has_reasons
-from tests.helpers.sparse_models import write_config
+from tests.helpers.sparse_models import HY_V4_FLASH, write_config
 
 pytestmark = pytest.mark.sglang_on_cpu
 
@@ -49,6 +50,13 @@ def test_another_backends_decode_is_not_called_ours(explain):
 def test_a_flag_without_effect_is_named(explain):
     data = explain("v32", "--dsa-decode-backend flashmla_sparse")
     assert data["served"] and data["notes"][0].startswith("--dsa-decode-backend has no effect")
+
+
+@pytest.mark.skipif(sglang.__version__.startswith("0."), reason="it lacks the model")
+def test_hy4_flash_is_served_with_the_drafts_in_its_checkpoint(explain):
+    flash = HY_V4_FLASH | {"architectures": ["HYV4FlashForConditionalGeneration"]}
+    (run,) = explain("hy4", "--speculative-algorithm DFLY", **flash)["runs"]
+    assert (run["family"], run["tiers"]) == ("HY V4 Flash", {"sparse attention": "Hopper"})
 
 
 def test_every_refusal_is_listed(explain):

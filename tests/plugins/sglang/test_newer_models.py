@@ -3,11 +3,14 @@
 from unittest import mock
 
 import pytest
+import sglang
 import torch
 
 from atom_backend.ops.sparse.formats import KvFormat, pack
 from atom_backend.ops.sparse.reference import sparse_reference
 from tests.helpers.common import assert_attention_close, new_builds
+from tests.helpers.selection import in_full
+from tests.helpers.sparse_models import HY_V4_FLASH
 from tests.plugins.sglang.test_self_check import checks_at_start
 from tests.plugins.sglang.worker import new_batch, scratch_is_as_at_sizing, sparse_worker
 
@@ -55,23 +58,24 @@ def test_v41_attends_to_its_window_its_sources_keys_and_its_sink(tmp_path):
         assert run(scratch_is_as_at_sizing) and run(checks_at_start) == {"sparse attention"}
 
 
-def decode_over_picks(runner):
+def decode_over_picks(runner, index=0, width=None):
     """Two requests, of which the first has more tokens than can be picked. The rest of the cache is NaN."""
     from sglang.srt.layers.attention import dsa_backend
     from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
     backend = getattr(runner.attn_backend, "full_attn_backend", runner.attn_backend)
-    attention = next(module for module in runner.model.modules() if hasattr(module, "attn_mqa"))
+    attention = [module for module in runner.model.modules() if hasattr(module, "attn_mqa")][index]
     batch, layer = new_batch(runner, "DECODE", [302, 5], [1, 1]), attention.attn_mqa
     batch.seq_lens_cpu, cache = batch.seq_lens, runner.token_to_kv_pool.get_key_buffer(0)
-    cache[batch.out_cache_loc] = torch.randn(2, 1, cache.shape[2]).bfloat16()
+    cache[batch.out_cache_loc] = torch.randn(2, 1, cache.shape[2]).to(cache.dtype)
+    runner.token_to_kv_pool.get_key_buffer(layer.layer_id).copy_(cache)
     with mock.patch.object(dsa_backend.DeepseekSparseAttnBackend, "_build_topk_v2_plan"):  # a CUDA kernel of SGLang's
         backend.init_forward_metadata(batch)
     counts = backend.forward_metadata.dsa_cache_seqlens_int32.tolist()
     picks = torch.full((2, max(counts)), -1, dtype=torch.int32)
     for row, request, length, count in zip(picks, batch.req_pool_indices, batch.seq_lens, counts, strict=True):
         row[:count] = backend.req_to_token[request, torch.randperm(length)[:count]]
-    q, sinks = torch.randn(2, 2, cache.shape[2]).bfloat16(), {}
+    q, sinks, picks = torch.randn(2, layer.tp_q_head_num, cache.shape[2]).bfloat16(), {}, picks[:, :width]
     if hasattr(attention, "learnable_sink_param"):
         sinks = {"attn_sink": attention.learnable_sink_param.normal_(5, 1)}
     parts = {"q": q[..., :512], "q_rope": q[..., 512:], "k": None, "v": None}
@@ -86,13 +90,34 @@ def decode_over_picks(runner):
     return counts, out, sparse_reference(q, cache, picks, scale=layer.scaling, sink=sinks.get("attn_sink"))[0]
 
 
+UNSCALED = "--kv-cache-dtype fp8_e4m3 --dsa-decode-backend tilelang --dsa-prefill-backend"
+
+
 @pytest.mark.parametrize(
-    ("name", "counts", "checks"), [("glm53", [128 + 3, 6], {"prefill"}), ("hy4", [128, 6], {"top-k"})]
+    ("name", "flags", "counts", "checks"),
+    [
+        ("glm53", "", [128 + 3, 6], {"prefill"}),
+        ("hy4", "", [128, 6], {"top-k"}),
+        in_full("glm53", f"{UNSCALED} flashmla_sparse_q8", [128 + 3, 6], {"prefill"}),
+        in_full("v32", f"{UNSCALED} tilelang", [128, 6], {"prefill", "top-k", "indexer"}),
+    ],
 )
-def test_a_decode_step_attends_to_the_picks(tmp_path, name, counts, checks):
+def test_a_decode_step_attends_to_the_picks(tmp_path, name, flags, counts, checks):
     sizes = {"index_topk": 128, "num_key_value_heads": 2, "linear_num_heads": 2}
-    with sparse_worker(tmp_path, name, "--disable-radix-cache", **sizes) as run:
+    with sparse_worker(tmp_path, name, "--disable-radix-cache", *flags.split(), **sizes) as run:
         found, out, want = run(decode_over_picks)
         assert found == counts
         assert_attention_close(out, None, want, None)
         assert run(scratch_is_as_at_sizing) and run(checks_at_start) == {"sparse attention", *checks}
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sglang.__version__.startswith("0."), reason="it lacks the model")
+def test_hy4_flash_attends_to_its_picks_or_its_window(tmp_path):
+    flash = HY_V4_FLASH | {"architectures": ["HYV4FlashForConditionalGeneration"]}
+    with sparse_worker(tmp_path, "hy4", **flash) as run:
+        for index, width, heads in (0, 128, 2), (1, 64, 4):  # a window is narrower than the count that comes with it
+            _, out, want = run(decode_over_picks, index, width)
+            assert out.shape[1] == heads
+            assert_attention_close(out, None, want, None)
+        assert run(scratch_is_as_at_sizing) and run(checks_at_start) == {"sparse attention"}

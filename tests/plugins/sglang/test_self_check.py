@@ -99,7 +99,7 @@ def test_v32(device, caplog, kv_dtype, kv_format):
     pool = memory_pool.MLATokenToKVPool(64, 64, kv_dtype, 512, 64, 1, str(device), False, **sizes)
     backend = bare(deepseek_v32.Backend, _kv_format=kv_format, _batch_invariant=False, _exchange=None)
     scratch.reserve_sparse(device, heads=HEADS, max_tokens=1, picks=1, kv_format=kv_format)
-    passes_and_then_stops(lambda: check_v32(backend, runner_of(pool, device)), swapped_rope(pool), caplog)
+    passes_and_then_stops(lambda: check_v32(backend, runner_of(pool, device), kv_format), swapped_rope(pool), caplog)
     assert not pool.kv_buffer[0].any()
 
 

@@ -114,6 +114,11 @@ def test_flags_for_sglangs_kernels_change_no_resolved_argument(launch, name, oth
     assert flagged.our_topk == ("topk" not in others)
 
 
+def test_tilelang_still_chooses_the_format_of_an_fp8_cache(launch):
+    resolved, serving = launch("v32", f"{ATOM} {TILELANG} --kv-cache-dtype fp8_e4m3")
+    assert resolved.dsa_prefill_backend == resolved.dsa_decode_backend == "tilelang" and not serving.ignored_flags
+
+
 def test_a_stock_target_keeps_its_kernel_flags(launch):
     resolved, serving = launch("v32", f"{TILELANG} --speculative-draft-attention-backend atom")
     assert resolved.dsa_decode_backend == "tilelang" and not serving.ignored_flags
@@ -130,7 +135,6 @@ def test_a_top_k_that_the_user_names_is_kept(launch, choice):
     [
         ("v4", "--decode-attention-backend atom", "the prefill and the decode of DeepseekV4ForCausalLM together"),
         ("v4", f"{ATOM} --enable-hisparse", "does not serve HiSparse"),
-        ("v32", f"{ATOM} {TILELANG} --kv-cache-dtype fp8_e4m3", "stores an fp8 cache without scales"),
         ("v32", f"{ATOM} --dtype float16", "atom serves sparse models in bfloat16"),
         ("v4", f"{ATOM} --enable-deterministic-inference", "in batch-invariant mode"),
         ("v32", f"{ATOM} --enable-deterministic-inference --dsa-topk-backend torch", "needs atom's top-k"),

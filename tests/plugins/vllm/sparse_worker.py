@@ -232,18 +232,21 @@ class V4Worker(_SparseWorker):
         return self.pick(visible) if self.layer.indexer else list(map(torch.arange, visible.tolist()))
 
     @torch.no_grad()
-    def step(self, batch, causal=True):
+    def step(self, batch, causal=True, image=None):
+        """`image` is a range of the first request's new positions, which all see each other."""
         layer, spans = self.layer, self.write(batch)
         positions, heads = torch.cat(list(spans.values())), layer.n_local_heads
         picks = self.compressed_picks(positions)
         q = torch.randn(len(positions), layer.padded_heads, 512).to(DEVICE, torch.bfloat16)
         out = torch.full_like(q, torch.nan)
-        self.metadata = {owner.prefix: cache.describe(spans, causal=causal) for owner, cache in self.caches.items()}
+        facts = {"causal": causal, "mm_req_doc_ranges": image and {0: [(image[0], image[-1])]}}
+        self.metadata = {owner.prefix: cache.describe(spans, **facts) for owner, cache in self.caches.items()}
         with set_forward_context(self.metadata | self.other_metadata(), self.config):
             layer.forward_mqa(q, None, positions.to(DEVICE), out)
         want = []
         for row, (request, position), picked in zip(q[:, :heads].cpu(), tokens_of(spans), picks, strict=True):
             start, stop = (position - 127, position + 1) if causal else (spans[request][0] - 128, self.lengths[request])
+            stop = image.stop if image and position in image else stop
             keys = torch.cat([self.keys[0, request, max(start, 0) : stop], self.keys[1, request, picked]])
             logits = torch.cat([row.float() @ keys.T * 512**-0.5, layer.attn_sink[:heads, None].cpu()], -1)
             want.append(logits.softmax(-1)[:, :-1] @ keys)
@@ -305,6 +308,9 @@ class MlaWorker(_SparseWorker):
 
                 self.layer = HYV4MLAAttention(self.config, text, topk_indices_buffer=self.picks, **named)
                 self.attention = self.layer.mla_attn
+        self.finish_building()
+
+    def finish_building(self):
         draw_peaked_weights(self.layer, spread=1)
         self.sinks = getattr(self.layer, "learnable_sink_param", torch.tensor([-torch.inf]))
         if self.pool == 1:
@@ -314,7 +320,9 @@ class MlaWorker(_SparseWorker):
 
     def preload(self, cached):
         self.keys = torch.randn(REQUESTS, MAX_LENGTH, self.attention.head_size)
-        self.cache.preload(self.keys, cached, {"auto": "bf16", "fp8": "fp8"}[self.attention.kv_cache_dtype])
+        stored_as = self.attention.kv_cache_dtype
+        rows = pad(self.keys, (0, 576 - self.attention.head_size)) if stored_as == "fp8_ds_mla" else self.keys
+        self.cache.preload(rows, cached, {"auto": "bf16", "fp8": "fp8", "fp8_ds_mla": "v32"}[stored_as])
 
     def pick_tokens(self, positions):
         """The selector's pools as tokens, and then the unfinished pool."""
@@ -349,3 +357,30 @@ class MlaWorker(_SparseWorker):
             want.append(logits.softmax(-1)[:, :-1] @ keys[:, :512])
         want = torch.einsum("thl,hlv->thv", torch.stack(want), layer.W_UV.cpu().float())
         return worst_error(out.view_as(want), want)
+
+
+class FlashWorker(MlaWorker):
+    """A layer of HY V4 Flash. One with a window lists that with its own indexer."""
+
+    def __init__(self, config, cached, layer_index):
+        self._index, self.pool = layer_index, 1
+        super().__init__(config, cached)
+
+    def build(self):
+        from vllm.models.hy_v4_flash.nvidia.attention import HYV4FlashAttention
+
+        text, prefix = self.config.model_config.hf_text_config, f"model.layers.{self._index}.self_attn"
+        with DEVICE, mock.patch("vllm.models.hy_v4_flash.nvidia.compressed_indexer.has_deep_gemm", lambda: True):
+            self.layer = HYV4FlashAttention(self.config, text, self._index, self.picks, prefix)
+        self.attention = self.layer.mla_attn
+        self.finish_building()
+
+    def pick_tokens(self, positions):
+        if self.layer.is_window_layer:
+            with set_forward_context({self.attention.layer_name: self.metadata}, self.config):
+                self.indexer(positions, None, positions)
+            return [torch.arange(last + 1)[-self.indexer.window :] for last in positions.tolist()]
+        picks = [torch.randperm(last + 1)[:TOPK] for last in positions.tolist()]
+        for row, picked in zip(self.picks.fill_(-1), picks, strict=False):
+            row[: len(picked)] = picked
+        return picks

@@ -30,7 +30,7 @@ DENSE = {
     "kimi": KIMI | {"linear_attn_config": KIMI["linear_attn_config"] | {"short_conv_kernel_size": 4}},
 }
 SPARSE = {name: (name, {}) for name in ("v32", "v4", "v41", "glm53", "hy4")}
-SPARSE["v4-vision"] = "v4", {"architectures": ["DeepseekV4ForConditionalGeneration"]}
+SPARSE["sparse-v3"] = "v32", {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
 
 
 def setting(flag, **fields):
@@ -58,7 +58,7 @@ DROP_ATOM, TEXT_ONLY = f"drop {ATOM}", f"{ATOM} --language-model-only"
 DCP, NO_CP = "--decode-context-parallel-size 2", "drop --decode-context-parallel-size and --prefill-context-parallel"
 
 OF_THE_TARGET = [
-    Advice("v4-vision", ATOM, DROP_ATOM, ""),
+    Advice("sparse-v3", ATOM, DROP_ATOM, ""),
     Advice("llama", ATOM, DROP_ATOM, ""),
     Advice("latent-384", ATOM, DROP_ATOM, ""),
     Advice("windows", ATOM, OTHER_WINDOWS, f"{ATOM} {OTHER_WINDOWS}"),
@@ -71,7 +71,6 @@ OF_THE_TARGET = [
     Advice("v3", f"{ATOM} --dtype float32", "bfloat16 or float16", f"{ATOM} --dtype float16"),
     Advice("v3", f"{ATOM} --kv-cache-dtype fp8_e5m2", "auto or fp8_e4m3", f"{ATOM} --kv-cache-dtype fp8_e4m3"),
     Advice("v3", f"{ATOM} {setting('kernel', monokernel=True)}", "drop it", ATOM),
-    Advice("glm53", f"{TEXT_ONLY} --kv-cache-dtype fp8_ds_mla", "fp8 or auto", f"{TEXT_ONLY} --kv-cache-dtype fp8"),
     Advice("kimi", f"{FP8} {TWO_RANKS} {DCP}", NO_CP, f"{FP8} {TWO_RANKS}"),
     Advice("v3", f"VLLM_BATCH_INVARIANT=1 {ATOM} {TWO_RANKS} {DCP}", NO_CP, f"{ATOM} {TWO_RANKS} {DCP}"),
     *(

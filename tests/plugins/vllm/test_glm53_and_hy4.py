@@ -6,13 +6,15 @@ from unittest import mock
 import pytest
 import torch
 import vllm
-from vllm.config import set_current_vllm_config
+from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import mla_attention
 
 from atom_backend.serving import self_check
 from tests.helpers.common import new_builds
+from tests.helpers.selection import in_full
+from tests.helpers.sparse_models import HY_V4_FLASH
 from tests.plugins.vllm import without_gpu
-from tests.plugins.vllm.sparse_worker import MlaWorker, sparse_config
+from tests.plugins.vllm.sparse_worker import FlashWorker, MlaWorker, sparse_config
 from tests.plugins.vllm.test_self_check import passed
 from tests.plugins.vllm.test_sparse_layers import EXACT_CACHE, FP8_CACHE
 from tests.plugins.vllm.worker import ON_GPU
@@ -31,7 +33,10 @@ def config_of(folder, name, **arguments):
 def worker_of(folder, name, cached, **arguments):
     config = config_of(folder, name, **arguments)
     with mock.patch("vllm.models.glm5next.nvidia.sparse_indexer.has_deep_gemm", lambda: True):
-        worker = MlaWorker(config, cached)
+        return stepping(MlaWorker(config, cached))
+
+
+def stepping(worker):
     if not ON_GPU:  # the group maps picks on a second stream
         streams = dict.fromkeys(["side_stream", "physical_topk_ready", "_current_stream"], mock.MagicMock())
         vars(worker.attention.impl.index_group).update(streams)
@@ -44,6 +49,7 @@ def worker_of(folder, name, cached, **arguments):
     [
         ("glm53", "auto", EXACT_CACHE, "DENSE_MHA"),
         ("glm53", "fp8", FP8_CACHE, "DENSE_MHA"),
+        ("glm53", "fp8_ds_mla", FP8_CACHE, "SPARSE_MQA"),
         ("hy4", "auto", EXACT_CACHE, "SPARSE_MQA"),
     ],
 )
@@ -76,9 +82,31 @@ def test_an_fp8_cache_has_the_format_of_the_backend_that_stock_ends_up_on(tmp_pa
     assert mla_attention._canonicalize_sparse_mla_kv_cache_dtype(backend, "fp8_e4m3") == stored_as
 
 
-def test_glm53s_packed_cache_is_refused_with_a_way_out(tmp_path):
-    with pytest.raises(ValueError, match="has no rope; use --kv-cache-dtype fp8 or auto"):
-        config_of(tmp_path, "glm53", kv_cache_dtype="fp8_ds_mla")
+def flash_config(folder, **arguments):
+    return sparse_config(folder, "hy4", HY_V4_FLASH | {"architectures": ["HYV4FlashForCausalLM"]}, **arguments)
+
+
+@pytest.mark.parametrize(("layer", "cache"), [(1, "auto"), in_full(0, "auto"), in_full(1, "fp8"), in_full(0, "fp8")])
+def test_hy4_flash_attends_to_its_picks_or_its_window(tmp_path, monkeypatch, layer, cache):
+    monkeypatch.setenv("ATOM_SELF_CHECK", "1")
+    worker = stepping(FlashWorker(flash_config(tmp_path, kv_cache_dtype=cache), {0: 300, 1: 20}, layer))
+    assert worker.attention.attn_backend.get_name() == "ATOM"
+    with new_builds() as built:
+        assert worker.step({1: 1, 0: 3}) < (FP8_CACHE if cache == "fp8" else EXACT_CACHE)
+    assert not built
+
+
+def test_hy4_flash_pairs_with_the_backend_that_its_layer_names(tmp_path):
+    connector = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
+    worker = FlashWorker(flash_config(tmp_path, kv_transfer_config=connector), {}, 1)
+    assert worker.attention.attn_backend.stock_peer.__name__ == "FlashSWABackend"
+
+
+@pytest.mark.full
+def test_hy4_with_vision_has_the_same_layers(tmp_path):
+    vision = {"architectures": ["HYV4VLForConditionalGeneration"], "model_type": "hy_v4_vl", "num_key_value_heads": 2}
+    without_gpu.allow_vision_imports()
+    assert stepping(MlaWorker(sparse_config(tmp_path, "hy4", vision), {0: 300})).step({0: 3}) < EXACT_CACHE
 
 
 @pytest.mark.parametrize(("name", "checked"), [("glm53", "heads of 512+0,"), ("hy4", "heads of 512+64 with sinks")])
@@ -109,3 +137,6 @@ def test_glm53_keeps_every_stage_of_the_specialised_decode(tmp_path, monkeypatch
 
         assert DsaAttentionStage(worker.layer, set()).split_query
         assert KpoolStage([worker.layer], 8, worker.picks.device).fuse
+
+    packed = config_of(tmp_path, "glm53", kv_cache_dtype="fp8_ds_mla")
+    assert not platform_policy(packed, {}, strict=False)["dsa_attn"]

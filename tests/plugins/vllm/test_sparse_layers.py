@@ -12,6 +12,7 @@ from vllm.v1.attention.backends.mla import indexer, sparse_utils
 from atom_backend import mla_prefill, sparse_mla
 from atom_backend.serving import scratch
 from tests.helpers.common import new_builds
+from tests.plugins.vllm import without_gpu
 from tests.plugins.vllm.sparse_worker import TOPK, V4Worker, V32Worker, sparse_config
 from tests.plugins.vllm.worker import DEVICE
 
@@ -49,6 +50,13 @@ def test_v4_attends_to_its_window_compressed_keys_and_sink(tmp_path, layer, rati
     window = worker.metadata[worker.layer.swa_cache_layer.prefix]
     assert (window.num_decode_tokens, window.num_prefill_tokens) == (4, 5)
     assert not built
+
+
+def test_the_tokens_of_an_image_see_each_other_in_v4(tmp_path):
+    without_gpu.allow_vision_imports()
+    config = sparse_config(tmp_path, "v4", {"vision_n_layers": 1, "vision_max_n_token": 64})
+    assert config.model_config.architecture == "DeepseekV4ForConditionalGeneration"
+    assert V4Worker(config, {0: 2}, 0).step({0: 5}, image=range(3, 6)) < EXACT_CACHE
 
 
 @pytest.mark.parametrize(("name", "cache"), [("v32", "auto"), ("glm", "fp8"), ("v4", "fp8")])

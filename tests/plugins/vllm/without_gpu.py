@@ -61,7 +61,11 @@ def _rows(cache):
 
 def _write(latent, rope, cache, slots, kv_cache_dtype="auto", scale=None, skip_scale=False):
     rows = torch.cat([latent, rope], -1)[: len(slots)][slots >= 0]
-    if kv_cache_dtype.startswith("fp8"):
+    if kv_cache_dtype == "fp8_ds_mla":
+        from atom_backend.ops.sparse.formats import KvFormat, pack
+
+        rows = pack(torch.nn.functional.pad(rows, (0, 576 - rows.shape[1]))[None], KvFormat.DEEPSEEK_V32)[0]
+    elif kv_cache_dtype.startswith("fp8"):
         rows = (rows.float() / scale).to(torch.float8_e4m3fn).view(cache.dtype)
     slots = slots[slots >= 0]
     cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
