@@ -22,7 +22,6 @@ class ServingConfig:
     sparse: bool = False
     sliding_window: bool = False
     sinks: bool = False
-    scaled_cache: bool = False  # the checkpoint has KV scales other than 1
     dtype: torch.dtype = torch.bfloat16
     kv_lora_rank: int = 512
     rope_dim: int = 64

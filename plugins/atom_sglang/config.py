@@ -101,13 +101,14 @@ def describe(server_args: Any, model: Any) -> ServingConfig:
     prefill, decode = _chosen(args)
     if model.is_draft_model and (own := _draft_backend(args, model)):
         prefill = decode = own
+    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
     serving = ServingConfig(
         "SGLang",
         model=model.hf_config.architectures[0],
         model_type=model.hf_text_config.model_type,
         has_mla=model.attention_arch.name == "MLA",
         sparse=_is_sparse(model),
-        sliding_window=model.is_hybrid_swa,
+        sliding_window=model.is_hybrid_swa or "sliding_attention" in layer_types,
         dtype=model.dtype,
         cache=args.kv_cache_dtype,
         our_prefill=prefill == NAME,

@@ -39,7 +39,10 @@ def _reserve(runner: Any) -> None:
     if models.module_for(runner):
         sparse.reserve_scratch(runner)
     else:
-        for shape in startup.decode_shapes(runner, startup.describe_loaded(runner)):
+        serving = startup.describe_loaded(runner)
+        if serving.other_backend:
+            startup.drop_kv_scales(runner)
+        for shape in startup.decode_shapes(runner, serving):
             plans.reserve_scratch(shape)
     _devices_with_scratch.add(startup.device_of(runner))
 

@@ -1,6 +1,7 @@
 """Admits a loaded model, and builds every kernel that it can need."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from atom_backend.serving import self_check
 from atom_backend.serving.config import ServingConfig
 from atom_backend.serving.plans import DecodePlans, DecodeShape
 from atom_sglang import config
-from atom_sglang.contract import SGLANG
+from atom_sglang.contract import CONTRACT, SGLANG
 from atom_sglang.support import SUPPORT
+
+logger = logging.getLogger("atom_backend")
 
 # SGLang pads batches beyond its own limit on requests, and a plan's size does not depend on this one.
 _MOST_REQUESTS = 1 << 20
@@ -54,13 +57,23 @@ def describe_loaded(runner: Any) -> ServingConfig:
         serving,
         sliding_window=any(layer.sliding_window_size > 0 for layer in layers),
         sinks=any(map(config.has_sinks, runner.model.modules())),
-        scaled_cache=any(layer.k_scale_float not in (None, 1.0) for layer in layers),
         cache=_cache_name(runner),
     )
     if (expanded := _expanded_layer(runner)) is not None:
         serving = dataclasses.replace(serving, qk_dim=expanded.qk_head_dim, v_dim=expanded.v_head_dim)
     SUPPORT.admit(serving, processor_of(device_of(runner)))
     return serving
+
+
+def drop_kv_scales(runner: Any) -> None:
+    """atom keeps the cache unscaled, so a backend that shares it must not apply the checkpoint's scales."""
+    scaled = [layer for layer in attention_layers(runner) if {layer.k_scale_float, layer.v_scale_float} - {None, 1.0}]
+    for layer in scaled:
+        for name in "k_scale", "v_scale":
+            getattr(layer, name).data.fill_(1.0)
+            CONTRACT.assign(layer, f"{name}_float", 1.0, read_by="sglang.srt.layers.attention.triton_backend")
+    if scaled:
+        logger.warning("the checkpoint's KV scales are not used: atom keeps the cache unscaled")
 
 
 def decode_shapes(runner: Any, serving: ServingConfig) -> list[DecodeShape]:

@@ -62,11 +62,6 @@ _REFUSALS = (
         "drop --decode-attention-backend",
     ),
     Refusal(
-        lambda s: s.scaled_cache and not (s.our_prefill and s.our_decode),
-        "this checkpoint has KV scales, which another backend would apply to a cache that atom keeps unscaled",
-        _ATOM_FOR_BOTH,
-    ),
-    Refusal(
         lambda s: s.batch_invariant and s.other_backend == "flashinfer",
         "flashinfer chooses its form of attention by the batch, so its results are not batch-invariant",
         f"{_ATOM_FOR_BOTH}, and use --attention-backend atom",

@@ -25,6 +25,8 @@ DENSE = {
     "llama": LLAMA,
     "latent-384": {"kv_lora_rank": 384},
     "wide": {"qk_nope_head_dim": 256},
+    "windows": {"layer_types": ["sliding_attention"] * 2, "num_hidden_layers": 2, "sliding_window": 64},
+    "sparse-v3": {"index_topk": 128, "index_head_dim": 128, "index_n_heads": 2},
     "sinks": {"learnable_sink": True},
     "scaled": {"llama_4_scaling": {"original_max_position_embeddings": 64, "beta": 0.1}},
 }
@@ -32,6 +34,7 @@ DROP_ATOM, DRAFT_ON_ATOM = f"drop {ATOM}", "--speculative-draft-attention-backen
 FP8, INVARIANT = f"{ATOM} --kv-cache-dtype fp8_e4m3", f"{ATOM} --enable-deterministic-inference"
 BOTH_PHASES = f"drop --prefill-attention-backend and --decode-attention-backend, and use {ATOM}"
 LLAMA_DRAFT = f"{ATOM} {CHAIN} --speculative-draft-model-path @llama"
+WINDOW_DRAFT = f"{CHAIN} --speculative-draft-model-path @windows"
 DSPARK = f"{ATOM} --speculative-algorithm DSPARK --speculative-draft-model-path @draft"
 FLASHMLA, EMBEDDING = (
     "--dsa-decode-backend flashmla_sparse",
@@ -52,6 +55,8 @@ def using(model, flag, refused, followed, kept=ATOM):
 ON_HOPPER = [
     Advice("llama", ATOM, DROP_ATOM, ""),
     Advice("latent-384", ATOM, DROP_ATOM, ""),
+    Advice("windows", ATOM, DROP_ATOM, ""),
+    Advice("sparse-v3", ATOM, DROP_ATOM, ""),
     Advice("wide", ATOM, "another --prefill-attention-backend", f"{ATOM} --prefill-attention-backend fa3"),
     dropping("sinks", "--prefill-attention-backend fa3"),
     dropping("sinks", "--decode-attention-backend fa3"),
@@ -93,6 +98,8 @@ ON_HOPPER = [
     using("v3", "--speculative-draft-attention-backend", "atom", "triton", LLAMA_DRAFT),
     using("v3", "--speculative-draft-kv-cache-dtype", "fp8_e5m2", "fp8_e4m3", f"{ATOM} {CHAIN}"),
     dropping("v3", DRAFT_ON_ATOM, DSPARK),
+    Advice("v3", f"{ATOM} {WINDOW_DRAFT}", DROP_ATOM, WINDOW_DRAFT),
+    Advice("v3", f"{ATOM} --speculative-algorithm FROZEN_KV_MTP", "drop the --speculative-* flags", ATOM),
     Advice(
         "v3", f"SGLANG_RAGGED_VERIFY_MODE=compact {DSPARK}", "=static", f"SGLANG_RAGGED_VERIFY_MODE=static {DSPARK}"
     ),

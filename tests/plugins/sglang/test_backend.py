@@ -263,16 +263,18 @@ def test_the_layer_hands_over_the_rope_unjoined(run):
 
 
 def start_with_a_kv_scale(runner):
-    from atom_sglang import startup
+    from atom_sglang import memory
 
-    mla_layer(runner).attn_mqa.k_scale_float = 0.25
-    startup.prepare(runner)
+    layer = mla_layer(runner).attn_mqa
+    layer.k_scale, layer.v_scale = torch.nn.Parameter(torch.tensor(0.25)), torch.nn.Parameter(torch.tensor(0.5))
+    layer.k_scale_float, layer.v_scale_float = 0.25, 0.5
+    memory._reserve(runner)
+    return {layer.k_scale.item(), layer.v_scale.item(), layer.k_scale_float, layer.v_scale_float}
 
 
-def test_kv_scales_are_refused_beside_a_backend_that_applies_them(small_model):
-    mixed = worker(small_model.folder, "--decode-attention-backend", "triton", *FP8)
-    with mixed as run, pytest.raises(ValueError, match="KV scales"):
-        run(start_with_a_kv_scale)
+def test_kv_scales_are_dropped_beside_a_backend_that_applies_them(small_model):
+    with worker(small_model.folder, "--decode-attention-backend", "triton", *FP8) as run:
+        assert run(start_with_a_kv_scale) == {1}
 
 
 def test_mistrals_query_scaling_gets_the_one_path_that_applies_it(small_model):
