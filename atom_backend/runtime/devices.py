@@ -26,6 +26,11 @@ class Processor:
     warp_size: int = 32
 
     @property
+    def older_sm(self) -> int | None:
+        """The architecture of an NVIDIA GPU before Hopper."""
+        return int(self.arch) if self.backend == "cuda" and int(self.arch) < 90 else None
+
+    @property
     def is_hopper(self) -> bool:
         return self.backend == "cuda" and self.arch == 90
 

@@ -42,7 +42,7 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V3): {"float16", "pipeline", "context", "context drafts", "lora", "sinks"},
     ("vLLM", KIMI_LINEAR): {"default"},
     ("vLLM", DEEPSEEK_V32): {"context drafts", "prefill context", "both contexts"},
-    ("vLLM", GLM_5): {"dspark", "ngram"},
+    ("vLLM", GLM_5): {"dspark", "ngram", "ada", "ampere"},
     ("vLLM", DEEPSEEK_V4): {"tensor"},
     ("vLLM", GLM_53_FLASH): {"fp8"},
     ("SGLang", DEEPSEEK_V3): {
@@ -50,7 +50,7 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
         *("tensor", "dp", "pipeline", "context", "prefill context"),
     },
     ("SGLang", DEEPSEEK_V32): {"kernel flags", "dspark"},
-    ("SGLang", GLM_5): {"prefill context"},
+    ("SGLang", GLM_5): {"prefill context", "ada"},
     ("SGLang", DEEPSEEK_V4): {"kernel flags", "dspark", "prefill context"},
     ("SGLang", DEEPSEEK_V41): {"default", "fp8"},
     ("SGLang", GLM_53_FLASH): {"default", "fp8"},
@@ -89,7 +89,7 @@ FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
         {"SGLang": {"ignored_flags": ("--dsa-decode-backend",)}},
     ),
     "tensor": ("Tensor parallelism", _in_both()),
-    "dp": ("DP attention", {"SGLang": {"flags": {"DP attention": True}}}),
+    "dp": ("DP attention", {"SGLang": {}}),
     "pipeline": ("Pipeline parallelism", _in_both()),
     "context": ("Decode context parallelism", _in_both(decode_context_parallel=True)),
     "context drafts": (
@@ -104,7 +104,9 @@ FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
     "hisparse": ("HiSparse", _in_both(host_cache=True)),
     "lora": ("LoRA", _in_both()),
     "sinks": ("Attention sinks in dense layers", _in_both(sinks=True)),
-    "other gpus": ("GPUs other than Hopper", _in_both(on_hopper=False)),
+    "ada": ("`sm_89` GPUs", _in_both(on_hopper=False, older_sm=89)),
+    "ampere": ("`sm_80` GPUs", _in_both(on_hopper=False, older_sm=80)),
+    "other gpus": ("Blackwell and AMD GPUs", _in_both(on_hopper=False)),
 }
 
 
@@ -131,6 +133,8 @@ def features_of(serving: ServingConfig) -> list[str]:
         "prefill context": serving.prefill_context_parallel,
         "both contexts": serving.decode_context_parallel and serving.prefill_context_parallel,
         "sinks": serving.sinks and not serving.sparse,
-        "other gpus": not serving.on_hopper,
+        "ada": serving.older_sm == 89,
+        "ampere": serving.lacks_fp8,
+        "other gpus": not (serving.on_hopper or serving.older_sm),
     }
     return [feature for feature, is_used in used.items() if is_used]

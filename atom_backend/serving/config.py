@@ -37,7 +37,7 @@ class ServingConfig:
     our_topk: bool = True
     engine_scores: bool = False  # a setting needs the engine's own scoring of keys
     on_hopper: bool = True
-    on_ada: bool = False  # and in an engine whose sparse layers atom reaches there
+    older_sm: int | None = None  # of an NVIDIA GPU before Hopper: 80, 89...
     platform: str = field(default_factory=lambda: "rocm" if torch.version.hip else "cuda")  # later sm_90, gfx942...
     is_draft: bool = False
     speculative_method: str | None = None  # in the engine's spelling
@@ -64,9 +64,9 @@ class ServingConfig:
         return family is not None and family.our_indexer and self.our_topk and not self.engine_scores
 
     @property
-    def reaches_sparse_layers(self) -> bool:
-        """Whether, on this GPU, the engine's own part of them runs. V4's needs DeepGEMM outside attention too."""
-        return self.on_hopper or (self.on_ada and self.our_indexer and self.sparse_family is not models.DEEPSEEK_V4)
+    def lacks_fp8(self) -> bool:
+        """Triton then has no e4m3 type."""
+        return self.older_sm is not None and self.older_sm < 89
 
     @property
     def has_expanded_form(self) -> bool:

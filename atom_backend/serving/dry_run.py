@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 from unittest import mock
 
 import pydantic
@@ -122,7 +122,8 @@ def _noting_questions(asked: list[ServingConfig], processor: Processor) -> Itera
     """A server stops at the first refusal. Here it goes on, to meet the others."""
 
     def note(_support: Support, serving: ServingConfig, *_: object) -> None:
-        asked.append(replace(serving, platform=platform_name(processor), on_hopper=processor.is_hopper))
+        gpu: dict[str, Any] = {"on_hopper": processor.is_hopper, "older_sm": processor.older_sm}
+        asked.append(replace(serving, platform=platform_name(processor), **gpu))
 
     with mock.patch.multiple(Support, check=note, admit=note):
         yield

@@ -14,7 +14,7 @@ import torch
 from atom_backend.runtime.devices import Processor
 from atom_backend.runtime.platforms import PLATFORMS, platform_name
 from atom_backend.serving.config import ServingConfig
-from atom_backend.serving.models import SPARSE_FAMILIES
+from atom_backend.serving.models import DEEPSEEK_V4, SPARSE_FAMILIES
 
 logger = logging.getLogger("atom_backend")
 
@@ -54,6 +54,11 @@ HOST_CACHE = Refusal(
     "atom does not serve HiSparse, which keeps the cache in host memory",
     f"turn it off, or {DROP_ATOM}",
 )
+ENGINE_SCORES = Refusal(
+    lambda s: s.older_sm and s.sparse_family and s.sparse_family.our_indexer and not s.our_indexer,
+    "these settings keep {engine}'s own scoring of keys, for which it has no DeepGEMM before Hopper",
+    "drop those that name a top-k or a scorer, and context parallelism",
+)
 
 SHARED_REFUSALS = (
     Refusal(
@@ -73,10 +78,25 @@ SHARED_REFUSALS = (
     WIDE_HEADS,
     SINKS_IN_OTHER_PREFILL,
     Refusal(
-        lambda s: s.sparse and not s.reaches_sparse_layers,
-        "atom serves {model} only on Hopper GPUs (V3.2 and GLM-5 also on sm_89, in vLLM with atom's indexer); "
-        "on others, {engine} runs it through code that atom does not reach",
+        lambda s: s.sparse and s.on_amd,
+        "on ROCm, {engine} runs {model} in layers of its own for AITER, whose indexer and cache atom does not reach",
     ),
+    Refusal(
+        lambda s: s.sparse and not (s.on_hopper or s.older_sm or s.on_amd),
+        "on GPUs after Hopper, {engine} runs {model} with other kernels and cache formats, which atom does not reach",
+    ),
+    Refusal(
+        lambda s: s.older_sm and s.sparse_family is DEEPSEEK_V4,
+        "{model} needs Hopper outside attention: for DeepGEMM in vLLM's output projection, "
+        "and in SGLang for its MXFP4 experts and for DeepGEMM in its hyper-connections",
+        "serve it on a Hopper GPU",
+    ),
+    Refusal(
+        lambda s: s.older_sm and s.sparse_family and not s.sparse_family.our_indexer,
+        "before Hopper atom serves a sparse model only with its own indexer, and {engine}'s scores the keys of {model}",
+        f"serve it on a Hopper GPU, or {DROP_ATOM}",
+    ),
+    ENGINE_SCORES,
     Refusal(
         lambda s: s.sparse and s.dtype != torch.bfloat16,
         "the model's dtype is {dtype}; atom serves sparse models in bfloat16",

@@ -72,15 +72,16 @@ def describe(config: dict[str, Any], dtype: str, cache: str, device: torch.devic
     kind = config.get("model_type", "")
     attention = next((each.sparse for each in SPARSE_FAMILIES if kind in (each.model_type, each.text_model_type)), None)
     has_fixed_sizes = attention is not None and attention.always_packed  # by its cache format
-    names = config.get("architectures")
+    names, gpu = config.get("architectures"), processor_of(device)
     known: dict[str, Any] = {
         "model": names[0] if names and isinstance(names, list) else "this model",
         "model_type": kind,
         "sparse": has_fixed_sizes or bool(config.get("index_topk")),
         "dtype": _DTYPES[dtype],
         "cache": cache.lower(),
-        "on_hopper": processor_of(device).is_hopper,
-        "on_ada": processor_of(device).arch == 89,
+        "on_hopper": gpu.is_hopper,
+        "older_sm": gpu.older_sm,
+        "platform": "rocm" if gpu.backend == "hip" else "cuda",
     }
     if known["sparse"] and "index_n_heads" in config:
         known["index_heads"] = _size(config, "index_n_heads")

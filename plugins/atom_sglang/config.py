@@ -167,16 +167,17 @@ def _as_sparse(serving: ServingConfig, server_args: Any) -> ServingConfig:
     typed, target_is_ours = tuple(map(_flag_of, _typed_kernel_fields(server_args))), NAME in _chosen(server_args)
     topk = "--speculative-dsa-topk-backend" if serving.is_draft else "--dsa-topk-backend"
     is_default_topk = serving.flags[topk] == "sgl-kernel" and topk not in (server_args.launch_command or "")
+    gpu = SGLANG.find("sglang.srt.runtime_context:get_platform")()
     derived = {
         "sparse kernel flag": typed[0] if typed and not target_is_ours else None,
         "TileLang": _names_tilelang(serving, server_args),
-        "DP attention": serving.flags.get("--enable-dp-attention") or (serving.flags.get("--attn-dp-size") or 1) > 1,
     }
     return dataclasses.replace(
         serving,
         has_mla=True,  # SGLang counts V4 as a model with one KV head and a sliding window
         sliding_window=False,
-        on_hopper=SGLANG.find("sglang.srt.runtime_context:get_platform")().is_sm90,
+        on_hopper=gpu.is_sm90,
+        older_sm=gpu.device_sm if gpu.is_cuda and gpu.device_sm < 90 else None,
         our_topk=is_default_topk and serving.sparse_family not in KEEP_THEIR_TOPK,
         ignored_flags=typed if target_is_ours and not (derived["TileLang"] and serving.fp8_cache) else (),
         flags={**serving.flags, **derived},

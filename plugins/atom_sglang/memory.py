@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import attention_backends
 
+from atom_backend.runtime.devices import processor_of
 from atom_backend.serving import plans
-from atom_sglang import contract, models, sparse, startup
+from atom_sglang import config, contract, models, sparse, startup, v32_indexer
 from atom_sglang.contract import CONTRACT, SGLANG
 from atom_sglang.names import NAME
 
@@ -25,6 +26,8 @@ def reserve_after_loading() -> None:
             backends = [self.draft_attention_backend] if self.draft_attention_backend else attention_backends()
             if NAME in backends:
                 startup.check_platform(self)
+                if config.describe(self.server_args, self.model_config).older_sm:
+                    v32_indexer.do_without_deep_gemm(processor_of(startup.device_of(self)).sm_count)
             stock(self)
             if NAME in backends:
                 _reserve(self)

@@ -83,9 +83,9 @@ _REFUSALS = (
         "add --dsa-prefill-backend tilelang --dsa-decode-backend tilelang, or use --kv-cache-dtype bfloat16",
     ),
     Refusal(
-        lambda s: s.on_amd and s.sparse_attention == models.DEEPSEEK_V32.sparse and s.flags.get("DP attention"),
-        "on ROCm with DP attention, SGLang keeps the all-reduce of {model} safe in graphs only for its own backend",
-        f"serve it without DP attention, or {DROP_ATOM}",
+        lambda s: s.sparse_attention == models.DEEPSEEK_V32.sparse and s.lacks_fp8,
+        "SGLang's indexer, and its experts with fp8 weights, use Triton's fp8 type, which sm_{older_sm} lacks",
+        "serve it on sm_89 or Hopper, or in vLLM",
     ),
     Refusal(
         lambda s: s.sparse_family is models.DEEPSEEK_V4 and s.batch_invariant,

@@ -22,6 +22,19 @@ USED = {
 }
 
 
+@functools.cache
+def do_without_deep_gemm(sm_count: int) -> None:
+    """Before the model is built. SGLang asks DeepGEMM for the number of SMs, and for a schedule that we never read."""
+    backend = "sglang.srt.layers.attention.dsa_backend"
+    for module in backend, f"{_DSA}.dsa_indexer":
+        CONTRACT.patch(f"{module}:resolve_num_sms", lambda _: lambda: sm_count, read_by=module)
+    CONTRACT.patch(f"{backend}:resolve_paged_mqa_logits_metadata_fn", lambda _: lambda: _no_schedule, read_by=backend)
+
+
+def _no_schedule(*sizes: Any) -> None:
+    return None
+
+
 def take_over(model: torch.nn.Module, pool: Any) -> None:
     """A step of another backend's, whose metadata names another top-k, stays SGLang's."""
     stock = SGLANG.find(f"{_DSA}.dsa_indexer:Indexer")

@@ -98,14 +98,16 @@ def _describe_model(vllm_config: Any, model: Any) -> ServingConfig:
 
 
 def _as_sparse(serving: ServingConfig, vllm_config: Any, model: Any) -> ServingConfig:
+    capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
+    sm = capability and capability.to_int()
     keeps_its_topk = sparse_family(serving.model, serving.model_type) is HY_V4_FLASH
     return replace(
         serving,
         sparse=True,
         dtype=model.dtype,
         cache=vllm_config.cache_config.cache_dtype,
-        on_hopper=current_platform.is_cuda() and current_platform.is_device_capability(90),
-        on_ada=current_platform.is_cuda() and current_platform.is_device_capability(89),
+        on_hopper=sm == 90,
+        older_sm=sm if sm and sm < 90 else None,
         our_topk=vllm_config.kernel_config.sparse_indexer_topk_backend == "auto" and not keeps_its_topk,
         engine_scores=vllm_config.parallel_config.prefill_context_parallel_size > 1,  # which gathers keys to score
         index_heads=getattr(model.hf_text_config, "index_n_heads", serving.index_heads),

@@ -15,7 +15,7 @@ from atom_backend.ops.indexer.args import KEY_BYTES
 from atom_backend.ops.indexer.warmup import warm_up_indexer
 from atom_backend.runtime.tracing import untraced
 from atom_backend.serving import scratch
-from atom_vllm import indexer_metadata, memory, self_check
+from atom_vllm import ampere, indexer_metadata, memory, self_check
 from atom_vllm.contract import CONTRACT, VLLM
 from atom_vllm.indexer_metadata import Chunk
 
@@ -112,6 +112,8 @@ def score_v32(indexer: Any, config: Any, device: torch.device) -> None:
     if not isinstance(indexer, VLLM.find(f"{_V32_LAYER}:DeepseekV32Indexer")):
         raise VLLM.error(type(indexer).__name__, "is an indexer that atom does not know")
     _route_v32()
+    if ampere.lacks_fp8():
+        ampere.install()
     _v32_pickers[indexer.k_cache] = _take_over(indexer, config, device, indexer_metadata.V32Backend)
 
 

@@ -144,7 +144,7 @@ def check_indexer(indexer: Any, device: torch.device) -> None:
     def write(keys: torch.Tensor, slots: torch.Tensor, pages: torch.Tensor) -> None:
         latent, rope = keys.new_ones(len(keys), 512), keys.new_ones(len(keys), 64)  # which it prepares on the way
         weight, rotation = torch.ones_like(keys[0], dtype=torch.float32), _no_rotation(64, device)
-        VLLM.find("vllm.models.deepseek_v32.common.kernels:fused_norm_rope")(
+        VLLM.find("vllm.models.deepseek_v32.attention:fused_norm_rope")(
             positions=torch.zeros_like(slots),
             q_c=latent,
             q_rms_norm_w=latent[0],

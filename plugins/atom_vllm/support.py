@@ -16,6 +16,11 @@ _REFUSALS = (
         "atom does not serve sparse attention in batch-invariant mode, which vLLM's indexer refuses",
         "unset VLLM_BATCH_INVARIANT",
     ),
+    Refusal(
+        lambda s: s.sparse_attention == DEEPSEEK_V32.sparse and s.lacks_fp8 and s.fp8_cache,
+        "vLLM writes an fp8 cache of {model} with Triton's fp8 type, which sm_{older_sm} lacks",
+        "use --kv-cache-dtype bfloat16",
+    ),
     # Kimi's own layer. AMD's other dense layers call the backend as NVIDIA's do.
     Refusal(
         lambda s: s.model_type == KIMI_LINEAR.model_type and s.fp8_cache and s.on_amd,
@@ -69,6 +74,7 @@ SUPPORT = Support(
         """--attention-config '{"backend_per_kind": {"sliding_window_mla": "TRITON_MLA"}}'""",
         support.WIDE_HEADS: "name another mla_prefill_backend",
         support.SINKS_IN_OTHER_PREFILL: "drop mla_prefill_backend",
+        support.ENGINE_SCORES: "drop --sparse-indexer-topk-backend and --prefill-context-parallel-size",
         support.SPARSE_CACHE: "use auto, fp8 or fp8_ds_mla",
         support.HOST_CACHE: f"drop hisparse_config, or {DROP_ATOM}",
     },

@@ -116,7 +116,7 @@ def test_the_home_of_an_unknown_user_is_refused():
         (DENSE, "--gpu sm_90 --kv-cache-dtype fp4", "does not serve --kv-cache-dtype fp4"),
         (DENSE | {"kv_lora_rank": None}, "--gpu sm_90", "the config's kv_lora_rank is None"),
         (DENSE | {"torch_dtype": "float32"}, "--gpu sm_90", "give --dtype bfloat16 or float16"),
-        ({}, "--gpu sm_80", "only on Hopper GPUs"),
+        ({}, "--gpu sm_100", "GPUs after Hopper"),
     ],
 )
 def test_what_cannot_be_served_is_refused(tmp_path, changes, options, message):

@@ -55,6 +55,7 @@ def using(model, flag, refused, followed, kept=ATOM):
 ON_HOPPER = [
     Advice("llama", ATOM, DROP_ATOM, ""),
     Advice("latent-384", ATOM, DROP_ATOM, ""),
+    Advice("v3", f"{ATOM} --device hpu", f"torch_native backend, not on atom; {DROP_ATOM}", "--device hpu"),
     Advice("windows", ATOM, DROP_ATOM, ""),
     Advice("sparse-v3", ATOM, DROP_ATOM, ""),
     Advice("wide", ATOM, "another --prefill-attention-backend", f"{ATOM} --prefill-attention-backend fa3"),
@@ -109,12 +110,14 @@ ON_HOPPER = [
 ]
 ON_OTHER_GPUS = [
     ("sm_100", Advice("v32", ATOM, DROP_ATOM, "")),
+    ("sm_89", Advice("v32", f"{ATOM} --dsa-topk-backend torch", "drop those that name a top-k", ATOM)),
     (
         "gfx950",
         Advice(
             "v3", f"SGLANG_USE_AITER=1 {ATOM} --dtype bfloat16", "=0", f"SGLANG_USE_AITER=0 {ATOM} --dtype bfloat16"
         ),
     ),
+    ("gfx942", Advice("v32", ATOM, DROP_ATOM, "")),
     ("gfx942", using("v3", "--dtype", "float16", "bfloat16")),
 ]
 
@@ -137,7 +140,7 @@ def launch(models, gpu, model, flags):
     with stand_ins.as_if_on(H100 if gpu.backend == "hip" else gpu):  # AMD's defaults need its libraries
         arguments = prepare_server_args(["--model-path", str(models / model), *flags])
         arguments.resolve_once()
-        if gpu.backend == "hip":  # only a scheduler knows which of AMD's GPUs it has
+        if gpu.backend == "hip" and config.is_named(arguments):  # only a scheduler knows which of AMD's GPUs it has
             runner = SimpleNamespace(server_args=arguments, model_config=config.target_model(arguments), device="cpu")
             with mock.patch.object(startup, "processor_of", return_value=gpu):
                 startup.check_platform(runner)
@@ -151,3 +154,17 @@ def test_the_advice_is_admitted(models, advice):
 @pytest.mark.parametrize(("platform", "advice"), ON_OTHER_GPUS, ids=str)
 def test_the_advice_on_other_gpus_is_admitted(models, platform, advice):
     advice.check(partial(launch, models, PLATFORMS[platform]))
+
+
+@pytest.mark.parametrize(
+    ("model", "refused", "says", "followed"),
+    [
+        ("v4", "sm_89", "a Hopper GPU", "sm_90"),
+        ("hy4", "sm_89", "a Hopper GPU", "sm_90"),
+        ("v32", "sm_80", "sm_89", "sm_89"),
+    ],
+)
+def test_the_gpu_that_is_advised_is_admitted(models, model, refused, says, followed):
+    with pytest.raises(ValueError, match=f"serve it on {says}"):
+        launch(models, PLATFORMS[refused], model, ATOM.split())
+    launch(models, PLATFORMS[followed], model, ATOM.split())

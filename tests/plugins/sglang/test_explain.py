@@ -64,9 +64,9 @@ def test_every_refusal_is_listed(explain):
     assert has_reasons(data, "tree drafts", "--kv-cache-dtype fp8_e5m2", "head sizes 192 and 512")
 
 
-@pytest.mark.parametrize("platform", ["sm_100", "gfx942"])
-def test_the_gpu_decides_on_a_sparse_model(explain, platform):
-    assert has_reasons(explain("v32", platform=platform), "only on Hopper")
+@pytest.mark.parametrize(("platform", "cause"), [("sm_100", "after Hopper"), ("gfx942", "AITER")])
+def test_the_gpu_decides_on_a_sparse_model(explain, platform, cause):
+    assert has_reasons(explain("v32", platform=platform), cause)
 
 
 def test_a_draft_without_mla_is_left_to_sglang(explain, tmp_path):

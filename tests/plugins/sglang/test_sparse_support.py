@@ -1,7 +1,5 @@
 """Which launches of a sparse model pass the support check, through SGLang's own parser."""
 
-from dataclasses import replace
-
 import pytest
 import sglang
 import torch
@@ -10,7 +8,6 @@ from sglang.srt.runtime_context import override_platform
 
 from atom_backend.serving import models
 from atom_sglang import config
-from atom_sglang.support import SUPPORT
 from tests.helpers.sparse_models import write_config
 from tests.plugins.sglang.test_launch import ATOM, EAGLE, resolve
 
@@ -55,10 +52,9 @@ def test_v32_and_glm_keep_our_name(launch, name, flags):
 
 
 @pytest.mark.parametrize("name", ["v32", "glm"])
-def test_dp_attention_is_refused_only_on_rocm(launch, name):
-    resolved, serving = launch(name, f"{ATOM} --tp 2 --attn-dp-size 2")
+def test_dp_attention_is_admitted(launch, name):
+    resolved, _ = launch(name, f"{ATOM} --tp 2 --attn-dp-size 2")
     assert (resolved.attention_backend, resolved.attn_dp_size) == ("atom", 2)
-    assert any("with DP attention" in reason for reason in SUPPORT.reasons(replace(serving, platform="gfx942")))
 
 
 @pytest.mark.parametrize(
@@ -165,5 +161,5 @@ def test_v41_is_told_from_v4_and_keeps_its_own_top_k(launch):
 
 
 def test_other_gpus_are_refused(launch):
-    with pytest.raises(ValueError, match="only on Hopper GPUs"):
+    with pytest.raises(ValueError, match="GPUs after Hopper"):
         launch("v4", ATOM, on_hopper=False)

@@ -76,7 +76,11 @@ def _results(futures):
     return [future.result() for future in futures]
 
 
-def _load_sparse(arguments, rank, environment):
+def load_on_ada(arguments, rank, environment):
+    _load_sparse(arguments, rank, environment, sm=89)
+
+
+def _load_sparse(arguments, rank, environment, sm=90):
     from sglang.srt.layers.rotary_embedding import rope_variant
     from sglang.srt.model_executor import model_runner
 
@@ -84,9 +88,9 @@ def _load_sparse(arguments, rank, environment):
 
     os.environ.update(environment)
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda model, *_: model  # which pads heads for CPU kernels
-    describe = config.describe
-    config.describe = lambda *launch: dataclasses.replace(describe(*launch), on_hopper=True)
-    torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: (9, 0), lambda: "cpu"
+    describe, gpu = config.describe, {"on_hopper": sm == 90, "older_sm": sm if sm < 90 else None}
+    config.describe = lambda *launch: dataclasses.replace(describe(*launch), **gpu)
+    torch.cuda.get_device_capability, rope_variant.get_device = lambda device=None: divmod(sm, 10), lambda: "cpu"
     _load(arguments, rank)
 
 

@@ -154,7 +154,7 @@ class V32Worker(_SparseWorker):
 
     def preload(self, cached):
         self.keys = torch.randn(REQUESTS, MAX_LENGTH, 576)
-        stored_as = {"auto": "bf16", "fp8_e4m3": "fp8", "fp8_ds_mla": "v32"}[self.layer.kv_cache_dtype]
+        stored_as = {"fp8_e4m3": "fp8", "fp8_ds_mla": "v32"}.get(self.layer.kv_cache_dtype, "bf16")
         self.cache.preload(self.keys / self.layer._k_scale_float, cached, stored_as)
 
     def inputs(self, tokens):

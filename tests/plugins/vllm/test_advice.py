@@ -96,7 +96,10 @@ OF_THE_DRAFT = [
     ),
 ]
 ON_OTHER_GPUS = [
-    ("blackwell", Advice("v32", ATOM, DROP_ATOM, "")),
+    (100, Advice("v32", ATOM, DROP_ATOM, "")),
+    (89, Advice("v32", f"{ATOM} --sparse-indexer-topk-backend persistent", "drop --sparse-indexer-topk-backend", ATOM)),
+    (80, Advice("v32", FP8, "use --kv-cache-dtype bfloat16", f"{ATOM} --kv-cache-dtype bfloat16")),
+    ("amd", Advice("v32", ATOM, DROP_ATOM, "")),
     ("amd", Advice("kimi", FP8, "drop --kv-cache-dtype", ATOM)),
     ("amd", Advice("kimi", f"{ATOM} {setting('additional', decode_backend='latency_specialized')}", "drop deco", ATOM)),
 ]
@@ -141,11 +144,23 @@ def test_a_draft_is_refused_with_the_configuration_and_the_advice_is_admitted(mo
     advice.check(partial(ask_as_the_layers_do, models))
 
 
+def pose_as(monkeypatch, sm):
+    capability = classmethod(lambda cls, device_id=0: DeviceCapability(*divmod(sm, 10)))
+    monkeypatch.setattr(type(current_platform), "get_device_capability", capability)
+
+
+@pytest.mark.parametrize("model", ["v4", "hy4"])
+def test_the_gpu_that_is_advised_is_admitted(models, monkeypatch, model):
+    configure(models, model, ATOM.split())
+    pose_as(monkeypatch, 89)
+    with pytest.raises(ValueError, match="serve it on a Hopper GPU"):
+        configure(models, model, ATOM.split())
+
+
 @pytest.mark.parametrize(("gpu", "advice"), ON_OTHER_GPUS, ids=str)
 def test_the_advice_on_other_gpus_is_admitted(models, monkeypatch, gpu, advice):
     if gpu == "amd":
         monkeypatch.setattr("atom_backend.serving.config.ServingConfig.on_amd", True)
     else:
-        blackwell = classmethod(lambda cls, device_id=0: DeviceCapability(10, 0))
-        monkeypatch.setattr(type(current_platform), "get_device_capability", blackwell)
+        pose_as(monkeypatch, gpu)
     advice.check(partial(configure, models))

@@ -70,7 +70,7 @@ def test_refusals_of_the_model_the_layer_and_vllms_validation_come_together(expl
 
 
 def test_a_sparse_layer_is_validated_against_the_sparse_backend(explain):
-    assert has_reasons(explain("v32", "--block-size 32", platform="sm_100"), "multiples of 64", "only on Hopper")
+    assert has_reasons(explain("v32", "--block-size 32", platform="sm_100"), "multiples of 64", "after Hopper")
     assert explain("v32", "--block-size 64")["served"]
 
 

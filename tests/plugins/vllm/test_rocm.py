@@ -48,5 +48,9 @@ def test_kimis_own_paths_are_refused(tmp_path, arguments, message):
 @pytest.mark.parametrize("name", ["v32", "v4"])
 def test_sparse_models_are_refused(tmp_path, name):
     amd = mock.patch("atom_vllm.config.current_platform", SimpleNamespace(is_cuda=lambda: False))
-    with amd, pytest.raises(ValueError, match=r"serves DeepseekV\w+ only on Hopper GPUs"):
+    with (
+        amd,
+        mock.patch("torch.version.hip", "7"),
+        pytest.raises(ValueError, match=r"DeepseekV\w+ in layers of its own"),
+    ):
         engine_config(write_config(tmp_path, name), dtype="bfloat16", block_size=256)

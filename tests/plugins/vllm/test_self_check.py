@@ -138,14 +138,14 @@ def test_v32s_fp8_caches_pass_until_the_writer_changes(tmp_path, server_log, mon
 
 
 def test_a_changed_writer_of_the_indexers_keys_stops_the_start(tmp_path, monkeypatch):
-    from vllm.models.deepseek_v32.common import kernels
+    from vllm.models.deepseek_v32 import attention
 
     def write_scales_first(*, indexer_k_cache, **named):
         stock(indexer_k_cache=indexer_k_cache, **named)
         indexer_k_cache.copy_(indexer_k_cache.flatten(1).roll(256, 1).view_as(indexer_k_cache))
 
-    stock = kernels.fused_norm_rope
-    monkeypatch.setattr(kernels, "fused_norm_rope", write_scales_first)
+    stock = attention.fused_norm_rope
+    monkeypatch.setattr(attention, "fused_norm_rope", write_scales_first)
     with pytest.raises(SelfCheckError, match="failed: indexer"):
         V32Worker(sparse_config(tmp_path, "v32"), cached={})
 

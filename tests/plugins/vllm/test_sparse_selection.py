@@ -122,7 +122,7 @@ def test_other_gpus_are_refused_and_keep_vllms_backends(tmp_path, monkeypatch, d
     named = (
         {"attention_backend": None, "speculative_config": MTP | {"attention_backend": "atom"}} if drafts_only else {}
     )
-    with pytest.raises(ValueError, match="only on Hopper GPUs"):
+    with pytest.raises(ValueError, match="GPUs after Hopper"):
         sparse_config(tmp_path, "v32", **named)
 
 

@@ -71,6 +71,15 @@ def _write(latent, rope, cache, slots, kv_cache_dtype="auto", scale=None, skip_s
     cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
 
 
+def _write_index_keys(keys, cache, slots, group, scale_format):
+    assert (group, scale_format) == (128, "ue8m0") and keys.is_contiguous()
+    keys, slots, size = keys[: len(slots)][slots >= 0].float(), slots[slots >= 0], cache.shape[1]
+    scales = (keys.abs().amax(1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    parts = cache.view(torch.uint8).flatten(1).split([size * 128, size * 4], 1)
+    for part, values in zip(parts, ((keys / scales).to(torch.float8_e4m3fn), scales), strict=True):
+        part.unflatten(1, (size, -1))[slots // size, slots % size] = values.view(torch.uint8)
+
+
 def _gather(cache, out, table, offsets, token_to_request, tokens, kv_cache_dtype, scale, starts):
     request = token_to_request[:tokens].long()
     position = torch.arange(tokens) - offsets[request] + starts[request]
@@ -108,6 +117,7 @@ def _kimi_decode(q_latent, q_rope, latent, rope, out, cache, slots, page_size, p
 
 def _define_operators():
     torch.ops._C_cache_ops.concat_and_cache_mla = _write
+    torch.ops._C_cache_ops.indexer_k_quant_and_cache = _write_index_keys
     torch.ops._C_cache_ops.gather_and_maybe_dequant_cache = _gather
     torch.ops._C_cache_ops.cp_gather_cache = _gather_as_stored
     torch.ops._C_cache_ops.cp_gather_and_upconvert_fp8_kv_cache = _gather_packed
