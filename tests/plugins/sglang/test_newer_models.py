@@ -41,7 +41,7 @@ def v41_decode(runner, index):
         compressed = fill_packed(pool.get_extra_key_buffer(index), pool.get_extra_key_page_size(index))
         keys = torch.cat([keys, compressed[picks]])
     q, sink = torch.randn(1, 2, 512).bfloat16(), 5 + torch.randn(2)
-    batch = mock.Mock(forward_mode=ForwardMode.DECODE)
+    batch = mock.Mock(forward_mode=ForwardMode.DECODE, global_num_token_non_padded_cpu=None)
     backend._swa_interleaved = False  # which SGLang sets only on CUDA
     with new_builds() as built:
         out = backend.forward(q, None, None, layer.attn_mqa, batch, ratio, save_kv_cache=False, attn_sink=sink)
