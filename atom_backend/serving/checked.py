@@ -31,7 +31,6 @@ ON_GPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V41): {"default", "fp8"},
     ("vLLM", GLM_53_FLASH): {"default"},
     ("vLLM", HY_V4): {"default"},
-    ("vLLM", HY_V4_FLASH): {"default", "fp8"},
     ("SGLang", DEEPSEEK_V3): {"default", "fp8", "mtp", "draft", "invariant"},
     ("SGLang", DEEPSEEK_V32): {"default", "mtp", "invariant", "tensor", "dp"},
     ("SGLang", GLM_5): {"fp8"},
@@ -45,6 +44,7 @@ ON_CPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", GLM_5): {"dspark", "ngram", "ada", "ampere"},
     ("vLLM", DEEPSEEK_V4): {"tensor"},
     ("vLLM", GLM_53_FLASH): {"fp8"},
+    ("vLLM", HY_V4_FLASH): {"default", "fp8"},
     ("SGLang", DEEPSEEK_V3): {
         *("float16", "other prefill", "lora", "sinks", "dspark"),
         *("tensor", "dp", "pipeline", "context", "prefill context"),
