@@ -82,7 +82,8 @@ def atom_indexer_portable(
     table_row = tl.where(has_table_rows != 0, tl.load(table_rows + request, exists & (has_table_rows != 0), 0), request)
     exists &= (table_row >= 0) & (table_row < table_height)
     group = start + tl.arange(0, GROUP_TOKENS)
-    seen = tl.minimum(tl.maximum(tl.load(lengths + first_token + group, exists & (group < end), 0), 0), width)
+    sees = group < tl.where(exists, end, start)  # Triton 3.9's interpreter cannot broadcast `exists` into a mask
+    seen = tl.minimum(tl.maximum(tl.load(lengths + first_token + group, sees, 0), 0), width)
     if split == 0:
         tl.store(slab_lengths + group, seen, group < end)
         tl.store(slab_table_rows + group, table_row, group < end)
