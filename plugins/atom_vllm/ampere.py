@@ -17,6 +17,7 @@ USED = {
 }
 _FP8 = torch.float8_e4m3fn
 _LEAST_PEAK = 1e-4  # vLLM's
+_signature = functools.cache(inspect.signature)  # each layer asks at every step
 
 
 def lacks_fp8() -> bool:
@@ -37,7 +38,7 @@ def _without_fp8(ours: Any, stock: Any) -> Any:
 
 def write_keys(fused: Any, *args: Any, **kwargs: Any) -> Any:
     """The fused kernel leaves the indexer's keys in 16 bits, and vLLM's CUDA writer quantises them."""
-    call = inspect.signature(fused).bind(*args, **kwargs).arguments
+    call = _signature(fused).bind(*args, **kwargs).arguments
     if (cache := call.pop("indexer_k_cache", None)) is None or not call.get("has_indexer", True):
         return fused(**call)
     slots = call.get("indexer_slot_mapping")

@@ -36,7 +36,7 @@ def slab_rows(call: IndexerCall, tile_tokens: int = 1) -> int:
     return min(rows + -rows % tile_tokens, most) if together == 1 and slabs > 1 else rows
 
 
-def select_in_slabs(call: IndexerCall, score: Callable[[IndexerCall, Slab], None], tile_tokens: int = 1) -> None:
+def select_in_slabs(call: IndexerCall, score: Callable[[Slab], None], tile_tokens: int = 1) -> None:
     rows, stride, k = slab_rows(call, tile_tokens), score_stride(call.width), call.k
     size, scratch = rows * row_bytes(call.width, k), call.workspace
     if scratch is None:
@@ -49,7 +49,7 @@ def select_in_slabs(call: IndexerCall, score: Callable[[IndexerCall, Slab], None
     for first in range(0, call.tokens, rows):
         count = min(rows, call.tokens - first)
         slab, own = Slab(first, scores[:count], lengths[:count], table_rows[:count]), slice(first, first + count)
-        score(call, slab)
+        score(slab)
         out, raw_out = call.out[own], None if call.raw_out is None else call.raw_out[own]
         if raw_out is None and is_paged and call.scores_out is not None:
             raw_out = picks.view(rows, k)[:count]

@@ -86,38 +86,35 @@ def follows_layout(call: IndexerCall) -> bool:
 
 
 def launch(call: IndexerCall) -> None:
+    q, cache, device = call.q, call.k_cache, call.q.device
     variant = choose_variant(call.heads, call.max_seqlen_q)
-    select_in_slabs(call, score, variant.tokens * (_CONSUMERS if variant.shares_pages else 1))
-
-
-def score(call: IndexerCall, slab: Slab) -> None:
-    q, cache, device, first = call.q, call.k_cache, call.q.device, slab.first
-    kernel = kernel_for(choose_variant(call.heads, call.max_seqlen_q), device, only_building())
-    strides = (cache.stride(0), q.stride(0), q.stride(1), call.weights.stride(0), *call.block_table.stride())
-    most_unscored = call.k if call.scores_out is None else 0
-    counts = (
-        first,
-        slab.rows,
-        call.requests,
-        call.max_seqlen_q,
-        call.table_height,
-        len(cache),
-        call.width,
-        most_unscored,
-    )
-    fields = dict(zip((*_STRIDES, *_COUNTS), (*strides, *counts), strict=True), score_stride=slab.scores.stride(0))
+    kernel, grid = kernel_for(variant, device, only_building()), (processor_of(device).sm_count, 1)
     page = (HEAD_DIM // 2, PAGE_KEYS)  # in the map's 16-bit elements
     codes = swizzled_tensor_map(
         device.index, cache.data_ptr(), (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1)
     )
-    inputs = (
-        cache,
-        q[first:],
-        call.weights[first:],
-        call.block_table,
-        call.lengths[first:],
-        call.cu_seqlens_q,
-        call.table_rows,
-    )
-    addresses = map(address, (*inputs, slab.scores, slab.lengths, slab.table_rows))
-    kernel.launch((processor_of(device).sm_count, 1), _PACKER.bind(fields)((codes, *addresses)))
+    fields = {
+        "page_stride": cache.stride(0),
+        "q_token_stride": q.stride(0),
+        "q_head_stride": q.stride(1),
+        "weight_stride": call.weights.stride(0),
+        "table_stride": call.block_table.stride(0),
+        "table_step": call.block_table.stride(1),
+        "requests": call.requests,
+        "seqlen_q": call.max_seqlen_q,
+        "table_height": call.table_height,
+        "pages": len(cache),
+        "width": call.width,
+        "most_unscored": call.k if call.scores_out is None else 0,
+    }
+
+    def score(slab: Slab) -> None:
+        own = slice(slab.first, None)
+        pack = _PACKER.bind(
+            {**fields, "first_token": slab.first, "rows": slab.rows, "score_stride": slab.scores.stride(0)}
+        )
+        inputs = (cache, q[own], call.weights[own], call.block_table, call.lengths[own])
+        tensors = (*inputs, call.cu_seqlens_q, call.table_rows, slab.scores, slab.lengths, slab.table_rows)
+        kernel.launch(grid, pack((codes, *map(address, tensors))))
+
+    select_in_slabs(call, score, variant.tokens * (_CONSUMERS if variant.shares_pages else 1))

@@ -1,5 +1,7 @@
 """The portable tier of the indexer: scores each slab with the Triton kernel."""
 
+import functools
+
 import torch
 
 from atom_backend.kernels.triton_tiles import padded
@@ -14,7 +16,7 @@ _PROGRAMS_PER_SM = 16  # enough to even out requests of unlike lengths
 
 
 def launch(call: IndexerCall) -> None:
-    select_in_slabs(call, score)
+    select_in_slabs(call, functools.partial(score, call))
 
 
 def score(call: IndexerCall, slab: Slab) -> None:
