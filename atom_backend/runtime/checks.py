@@ -50,6 +50,16 @@ def check_index_vector(name: str, value: object, size: int | str, device: torch.
     return vector
 
 
+def check_table(block_table: object, table_rows: object, requests: int, device: torch.device) -> None:
+    rows = check_tensor("block_table", block_table, ["rows", "pages"], (torch.int32,), device).shape[0]
+    if table_rows is not None:
+        check_index_vector("table_rows", table_rows, requests, device)
+    elif rows < requests:
+        raise ValueError(
+            f"block_table has {rows} rows; without table_rows it needs one for each of {requests} requests"
+        )
+
+
 def check_count(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
     if type(value) is int and least <= value <= most:
         return value

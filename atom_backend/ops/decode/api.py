@@ -4,7 +4,7 @@ import torch
 
 from atom_backend.ops.decode.args import DecodeCall
 from atom_backend.ops.decode.hopper import launch as hopper
-from atom_backend.ops.decode.plan import DecodePlan, check_table
+from atom_backend.ops.decode.plan import DecodePlan
 from atom_backend.ops.decode.portable import launch as portable
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
@@ -78,7 +78,7 @@ def mla_decode(
     q_latent, q_rope = _check_query(q, kv_cache, kv_lora_rank)
     tokens, heads, _ = q_latent.shape
     requests = checks.check_index_vector("seq_lens", seq_lens, "requests", device).shape[0]
-    check_table(block_table, table_rows, requests, device)
+    checks.check_table(block_table, table_rows, requests, device)
     seqlen_q = _check_query_lengths(cu_seqlens_q, max_seqlen_q, tokens, requests, device)
     q_factor, q_scale = checks.check_scale("q_scale", q_scale, device)
     kv_factor, kv_scale = checks.check_scale("kv_scale", kv_scale, device)

@@ -21,16 +21,6 @@ from atom_backend.runtime.tracing import untraced
 _MOST_SPLITS = 1024
 
 
-def check_table(block_table: object, table_rows: object, requests: int, device: torch.device) -> None:
-    rows = checks.check_tensor("block_table", block_table, ["rows", "pages"], (torch.int32,), device).shape[0]
-    if table_rows is not None:
-        checks.check_index_vector("table_rows", table_rows, requests, device)
-    elif rows < requests:
-        raise ValueError(
-            f"block_table has {rows} rows; without table_rows it needs one for each of {requests} requests"
-        )
-
-
 @dataclass(slots=True)
 class PlanState:
     """What a `DecodePlan` holds, for this package's own use. The first eight are its checked arguments."""
@@ -187,7 +177,7 @@ class DecodePlan:
         else:
             raise ValueError(f"seqlen_q={seqlen_q} was given with cu_seqlens_q; drop one of them")
         if block_table is not None:
-            check_table(block_table, table_rows, requests, state.device)
+            checks.check_table(block_table, table_rows, requests, state.device)
             page_size = checks.check_count("page_size", page_size, 1, 2**30)
         elif page_size is not None or table_rows is not None:
             raise ValueError("page_size or table_rows was given without block_table; give the table too")

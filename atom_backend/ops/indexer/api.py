@@ -144,11 +144,7 @@ def _check_requests(block_table: torch.Tensor, table_rows: object, cu_seqlens_q:
         return block_table.shape[0]
     offsets = checks.check_index_vector("cu_seqlens_q", cu_seqlens_q, "requests + 1", device).shape[0]
     requests = checks.check_count("the length of cu_seqlens_q", offsets, 1) - 1
-    if block_table.shape[0] < requests:
-        raise ValueError(
-            f"block_table has {block_table.shape[0]} rows; without table_rows it needs one for each of the "
-            f"{requests} requests"
-        )
+    checks.check_table(block_table, None, requests, device)
     return requests
 
 
