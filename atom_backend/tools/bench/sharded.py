@@ -230,7 +230,7 @@ def our_ranks(inputs: ShardedInputs) -> list[Contender]:
 
 
 def ours(inputs: ShardedInputs) -> Contender | None:
-    """The plugins leave scoring to the engine's DeepGEMM."""
+    """It scores with DeepGEMM as stock does, so the ratio leaves out what the plugins gain by `index_topk`."""
     return _slowest(our_ranks(inputs)) if find_spec("vllm") else None
 
 
