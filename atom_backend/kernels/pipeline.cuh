@@ -10,13 +10,6 @@ DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0
 template <int COUNT>
 DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// For a block of four warpgroups, whose threads start with 128.
-template <int COUNT>
-DEVICE void set_registers() {
-    if constexpr (COUNT < 128) lower_registers<COUNT>();
-    if constexpr (COUNT > 128) raise_registers<COUNT>();
-}
-
 // True in one lane. Unlike a test of the lane's number, it lets the compiler start a bulk copy without a loop.
 DEVICE bool elect_one() {
     u32 elected;
@@ -53,12 +46,6 @@ struct Barrier {
     METHOD void arrive_if(bool wanted) {
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                      ::"r"(shared_address(this)), "r"(u32(wanted)) : "memory");
-    }
-    // One lane arrives for all 32. Has no branch either.
-    METHOD void arrive_as_warp(bool wanted) {
-        __syncwarp();
-        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], 32; }"
-                     ::"r"(shared_address(this)), "r"(u32(wanted && threadIdx.x % 32 == 0)) : "memory");
     }
     METHOD void expect(u32 bytes) {
         asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");

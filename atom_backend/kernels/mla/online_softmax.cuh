@@ -40,7 +40,6 @@ struct OnlineSoftmax {
         if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_SPLIT);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.row_maxes[row_index(i)]);
-        if constexpr (LAZY_MAX) named_wait(QK_BARRIER, WARPGROUP);
     }
 
     // Stores the weights as an operand of TILE_ROWS rows, whose blocks lie `group_bytes` apart.

@@ -18,14 +18,14 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
     // Here `chunk` counts this warpgroup's own.
     static METHOD constexpr int part_of(int chunk) { return chunk / PART_CHUNKS; }
     METHOD int place_in_part(int chunk) const { return half * PART_CHUNKS + chunk % PART_CHUNKS; }
-    METHOD char* values_of(const Cursor& at, int chunk) const {
-        return shared.keys_at(at, part_of(chunk)) + place_in_part(chunk) * BLOCK_BYTES;
+    METHOD char* values_of(int stage, int chunk) const {
+        return shared.keys[stage] + part_offset(part_of(chunk), TILE_KEYS) + place_in_part(chunk) * BLOCK_BYTES;
     }
 
-    METHOD void multiply(const Cursor& at, int part) {
-        const u64 weights = operand(shared_address(shared.keys_at(at, BACK)) + WEIGHTS_OFFSET, group_bytes(BACK));
+    METHOD void multiply(int stage, int part) {
+        const u64 weights = operand(shared_address(shared.keys[stage]) + WEIGHTS_OFFSET, group_bytes(BACK));
         const u64 values =
-            transposed_operand(shared_address(values_of(at, part * PART_CHUNKS)), BLOCK_BYTES, group_bytes(part));
+            transposed_operand(shared_address(values_of(stage, part * PART_CHUNKS)), BLOCK_BYTES, group_bytes(part));
 #pragma unroll
         for (int k = 0; k < TILE_KEYS / 16; ++k)
 #pragma unroll
@@ -39,119 +39,105 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
         wgmma_commit();
     }
 
-    METHOD void wait_for_next_logits(const Cursor& at) {
-        if constexpr (THIRD_BACK) shared.issued[(at.tiles + 1) % STAGES].wait((at.tiles + 1) / STAGES);
-        else shared.issued[0].wait(tiles_held++);
-    }
-
     // A split's last tile keeps its stage for `epilogue`. With HOLDS_BACK, the back waits until the next tile's logits
     // are issued, so that it fills the tensor cores during that tile's softmax.
-    METHOD void add_tile(const Cursor& at, bool is_last) {
+    METHOD void add_tile(int stage, bool is_last) {
+        decay(shared.meta[stage]);
         pin_acc();
         wgmma_fence();
-        multiply(at, FRONT);
+        multiply(stage, FRONT);
         if constexpr (HOLDS_BACK) {
             wgmma_wait();
-            if (!is_last) arrive_for_tile(shared.empty_at(at, FRONT));
-            if (!is_last) wait_for_next_logits(at);
+            if (!is_last) shared.empty[stage][FRONT].arrive();
+            if (!is_last) shared.logits_issued.wait(tiles_held++);
             pin_acc();
             wgmma_fence();
-            multiply(at, BACK);
+            multiply(stage, BACK);
         } else {
-            if constexpr (TAKES_TURNS == 1) arrive_for_tile(shared.issued[0]);
-            multiply(at, BACK);
-            if constexpr (TAKES_TURNS == 2) arrive_for_tile(shared.issued[0]);
+            multiply(stage, BACK);
             wgmma_wait<1>();
-            if (!is_last) arrive_for_tile(shared.empty_at(at, FRONT));
+            if (!is_last) shared.empty[stage][FRONT].arrive();
         }
         wgmma_wait();
-        if (!is_last) arrive_for_tile(shared.empty_at(at, BACK));
+        if (!is_last) shared.empty[stage][BACK].arrive();
         pin_acc();
     }
 
     template <bool AS_BFLOAT16>
-    METHOD void stage_chunk(const Cursor& at, int chunk, const float (&factors)[OWN_ROWS]) {
+    METHOD void stage_chunk(int stage, int chunk, const float (&factors)[OWN_ROWS]) {
         float* own = acc[chunk / MMA_CHUNKS] + chunk % MMA_CHUNKS * (TILE_ROWS / 2);
 #pragma unroll
         for (int i = 0; i < TILE_ROWS / 2; ++i) own[i] *= factors[row_index(i)];
-        const u32 to = shared_address(values_of(at, chunk));
+        const u32 to = shared_address(values_of(stage, chunk));
         if constexpr (WIDE) store_64_columns<AS_BFLOAT16>(to, group_bytes(part_of(chunk)), own);
         else store_transposed<AS_BFLOAT16, TILE_ROWS>(to, group_bytes(part_of(chunk)), own);
     }
 
     // Each warp takes a quarter of the rows, four at a time.
-    METHOD void write_chunk(const Cursor& at, int chunk) {
+    METHOD void write_chunk(int stage, int chunk) {
         const int vector = threadIdx.x % 8;
         const int column = 64 * (first_chunk(part_of(chunk)) + place_in_part(chunk)) + 8 * vector;
 #pragma unroll
         for (int pass = 0; pass < TILE_ROWS / 16; ++pass) {
             const int row = TILE_ROWS / 4 * warp_in_group() + 4 * pass + threadIdx.x / 8 % 4;
-            const char* block = values_of(at, chunk) + row / 8 * group_bytes(part_of(chunk));
+            const char* block = values_of(stage, chunk) + row / 8 * group_bytes(part_of(chunk));
             const uint4 value = *reinterpret_cast<const uint4*>(block + swizzled_offset(row % 8, vector));
-            if (Element* out = shared.meta[at.stage()].out[row]) store_vector(out + column, value);
+            if (Element* out = shared.meta[stage].out[row]) store_vector(out + column, value);
         }
     }
 
     // The rows pass through the stage's spent values, so that they leave in whole lines.
     template <bool AS_BFLOAT16>
-    METHOD void write_rows(const Cursor& at, const float (&factors)[OWN_ROWS]) {
+    METHOD void write_rows(int stage, const float (&factors)[OWN_ROWS]) {
 #pragma unroll
         for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) {
-            stage_chunk<AS_BFLOAT16>(at, chunk, factors);
+            stage_chunk<AS_BFLOAT16>(stage, chunk, factors);
             if constexpr (WIDE) {  // a warp writes the rows that it holds, and can start at once
                 __syncwarp();
-                write_chunk(at, chunk);
+                write_chunk(stage, chunk);
             }
         }
         if constexpr (!WIDE) {
             named_wait(PV_BARRIER, 2 * WARPGROUP);
 #pragma unroll
-            for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) write_chunk(at, chunk);
+            for (int chunk = 0; chunk < OWN_CHUNKS; ++chunk) write_chunk(stage, chunk);
         }
     }
 
-    METHOD void epilogue(const Cursor& at, u32 split) {
-        const int stage = at.stage();
+    METHOD void epilogue(int stage, u32 split) {
         shared.factors_ready[split % STAGES].wait(split / STAGES);
         float factors[OWN_ROWS];
         read_own_rows(factors, shared.meta[stage].factor);
         // Either way the PV warpgroups synchronise first, so that no warp still reads what another overwrites.
         if (const int slot = shared.meta[stage].tile.slot; !BATCH_INVARIANT && slot < 0) {
             named_wait(PV_BARRIER, 2 * WARPGROUP);
-            write_rows<BFLOAT16>(at, factors);
+            write_rows<BFLOAT16>(stage, factors);
         } else {
             fit_to_float16(call, factors, shared.meta[stage], slot, shared.warp_largest[split % STAGES]);
-            write_rows<false>(at, factors);
+            write_rows<false>(stage, factors);
         }
         fence_async_proxy();
-        shared.empty_at(at, FRONT).arrive();
-        shared.empty_at(at, BACK).arrive();
+        shared.empty[stage][FRONT].arrive();
+        shared.empty[stage][BACK].arrive();
     }
 
     template <class Combine = NoInlineCombine>
     METHOD void run() {
-        Cursor at;
-        for (u32 splits = 0;; ++splits) {
-            if constexpr (FRONT_IN_REGISTERS) ++at.backs;  // past the queries
+        for (u32 step = 0, splits = 0;; ++splits) {
             clear();
             float sums[MMAS * ACC_SIZE];
             CarriedSums<MMAS, ACC_SIZE> carried{sums};
-            for (int flags = 0; !(flags & ENDS_SPLIT); at.advance()) {
-                const int stage = at.stage();
-                shared.weights_ready[stage].wait(at.phase(FRONT));
+            for (int flags = 0; !(flags & ENDS_SPLIT); ++step) {
+                const int stage = step % STAGES;
+                shared.weights_ready[stage].wait(step / STAGES);
                 flags = shared.meta[stage].tile.flags;
-                // Asked for beside the flags, since the tensor cores wait for both.
-                const volatile int* by_warp = shared.meta[stage].has_decay;
-                const bool has_decay = LAZY_MAX && by_warp[warp_in_group()];
                 if (flags & NO_MORE_TILES) return;
                 carried.before_tile(acc, shared.meta[stage]);
-                if constexpr (LAZY_MAX) decay_if(has_decay, shared.meta[stage]);
-                else decay(shared.meta[stage]);
-                add_tile(at, flags & ENDS_SPLIT);
+                add_tile(stage, flags & ENDS_SPLIT);
             }
             carried.add_to(acc);
-            const Combine combine{shared.meta[at.previous().stage()].tile};
-            epilogue(at.previous(), splits);
+            const Combine combine{shared.meta[(step - 1) % STAGES].tile};
+            epilogue((step - 1) % STAGES, splits);
             combine.run(call);
         }
     }

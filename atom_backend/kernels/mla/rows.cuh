@@ -11,18 +11,6 @@
 #ifndef HOLDS_BACK
 #define HOLDS_BACK 0
 #endif
-#ifndef THIRD_BACK  // three buffers for the keys' back; see shared_storage.cuh
-#define THIRD_BACK 0
-#endif
-#ifndef TAKES_TURNS  // a tile's logits wait until the last one's P V is issued: 1 for its front, 2 for all of it
-#define TAKES_TURNS 0
-#endif
-#ifndef LAZY_MAX  // a warp's lanes exchange their maxima only if one of them must move
-#define LAZY_MAX 0
-#endif
-#ifndef WARP_ARRIVES  // one lane arrives for its warp at the barriers that every tile passes
-#define WARP_ARRIVES 0
-#endif
 
 // blockIdx.y is the block's row tile within a group.
 DEVICE int first_row_of(int group) { return (group * gridDim.y + blockIdx.y) * TILE_ROWS; }

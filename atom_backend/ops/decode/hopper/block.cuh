@@ -34,15 +34,9 @@ DEVICE void run_roles(const DecodeCall& call) {
         if constexpr (ACC_NEEDS_REGISTERS) lower_registers<PRODUCER_REGISTERS>();
         Producer{call, shared}.run();
     } else if (role == 1) {
-        if constexpr (ACC_NEEDS_REGISTERS) set_registers<QK_REGISTERS>();
+        if constexpr (ACC_NEEDS_REGISTERS) lower_registers<QK_REGISTERS>();
         QkWarpgroup qk{{call, shared.scratch}, shared};
-#if THIRD_BACK
-        qk.run([&](const Tile& tile, int stage) {
-            mask_unseen_keys(call, qk.logits, tile, shared.fronts[stage], shared.backs[qk.at.buffer(BACK)]);
-        });
-#else
         qk.run([&](const Tile& tile, int stage) { mask_unseen_keys(call, qk.logits, tile, shared.keys[stage]); });
-#endif
     } else {
         if constexpr (ACC_NEEDS_REGISTERS) raise_registers<PV_REGISTERS>();
         pv_warpgroup(call, shared, role - 2).run<InlineCombine>();

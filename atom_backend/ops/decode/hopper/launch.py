@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from atom_backend.kernels.structs import CALL, call_shape_fields
-from atom_backend.kernels.variant import design_macros, with_third_back
 from atom_backend.ops.decode import invariant
 from atom_backend.ops.decode.args import DecodeCall
 from atom_backend.ops.decode.plan import PlanState
@@ -73,11 +72,9 @@ class _Variant(NamedTuple):
         else:
             query_bytes = tile_rows * (latent + 64) * 2
             stages, stage_bytes, wide = 2, 64 * (latent + 64) * 2 + meta_bytes, tile_rows == 64
-            roles = {"WIDE": wide, **design_macros(wide, True, not self.split_tiles)}
+            roles = {"WIDE": wide, "HOLDS_BACK": wide and not self.split_tiles}
             roles["BFLOAT16_WEIGHTS"] = self.dtype == torch.bfloat16
         shared_bytes = query_bytes + stages * stage_bytes + _SOFTMAX_SCRATCH_BYTES
-        if roles.get("THIRD_BACK"):
-            shared_bytes = with_third_back(shared_bytes, latent, tile_rows)
         return {"TILE_ROWS": tile_rows, **roles, "SHARED_BYTES": shared_bytes}
 
 

@@ -18,8 +18,15 @@ DEVICE void mask_by_position(const DecodeCall& call, float (&logits)[LOGITS], co
 }
 
 #if BUNDLED
+// A weight of zero does not cancel NaN, so one request's broken key would reach the rows of the others. The logits
+// show such a key, and its infinities and NaNs become zeros before they serve as values.
 template <int BYTES>
-DEVICE void zero_if_not_finite(char (&keys)[BYTES]) {
+DEVICE void contain_broken_keys(const float (&logits)[LOGITS], char (&keys)[BYTES]) {
+    float probe = 0.0f;
+#pragma unroll
+    for (int i = 0; i < LOGITS; ++i)
+        if (row_index(i) == 0) probe = fmaf(logits[i], 0.0f, probe);
+    if (!named_wait_any(QK_BARRIER, QK_THREADS, probe != 0.0f)) return;
     constexpr u32 NOT_FINITE = KEY_BITS == 8 ? 0x7f : BFLOAT16 ? 0x7f80 : 0x7c00;
 #pragma unroll 1
     for (int at = threadIdx.x % QK_THREADS; at < BYTES * 8 / KEY_BITS; at += QK_THREADS) {
@@ -28,24 +35,13 @@ DEVICE void zero_if_not_finite(char (&keys)[BYTES]) {
         if (KEY_BITS == 16 && (wide_keys[at] & NOT_FINITE) == NOT_FINITE) wide_keys[at] = 0;
     }
 }
-
-// A weight of zero does not cancel NaN, so one request's broken key would reach the rows of the others. The logits
-// show such a key, and its infinities and NaNs become zeros before they serve as values.
-template <class... Buffers>
-DEVICE void contain_broken_keys(const float (&logits)[LOGITS], Buffers&... keys) {
-    float probe = 0.0f;
-#pragma unroll
-    for (int i = 0; i < LOGITS; ++i)
-        if (row_index(i) == 0) probe = fmaf(logits[i], 0.0f, probe);
-    if (named_wait_any(QK_BARRIER, QK_THREADS, probe != 0.0f)) (zero_if_not_finite(keys), ...);
-}
 #endif
 
-template <class... Buffers>
-DEVICE void mask_unseen_keys(const DecodeCall& call, float (&logits)[LOGITS], const Tile& tile, Buffers&... keys) {
+template <int BYTES>
+DEVICE void mask_unseen_keys(const DecodeCall& call, float (&logits)[LOGITS], const Tile& tile, char (&keys)[BYTES]) {
 #if BUNDLED
     if (tile.holder_rows < tile.span.tokens * call.heads.value) {
-        contain_broken_keys(logits, keys...);
+        contain_broken_keys(logits, keys);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i)
             if (u32(own_row(row_index(i)) - tile.first_holder_row) >= tile.holder_rows) logits[i] = negative_infinity();

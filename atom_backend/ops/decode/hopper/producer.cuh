@@ -11,13 +11,13 @@ DEVICE void gather_keys(char* keys, int part, const KeyRows& rows) {
 #pragma unroll
     for (int pass = 0; pass < KEY_PASSES; ++pass) {
         const Element* latent = reinterpret_cast<const Element*>(rows.start[pass]);
-        copy_row_part(vector_of_pass(keys, part, pass), part, latent, latent + LATENT, rows.real[pass]);
+        copy_row_part(vector_of_pass(keys, TILE_KEYS, part, pass), part, latent, latent + LATENT, rows.real[pass]);
     }
 }
 
 DEVICE void copy_keys_by_tma(const DecodeCall& call, char* keys, int part, const TmaPass& own, Barrier& loaded) {
     if (!elect_one()) return;
-    const u32 to = shared_address(keys) + 2 * own.pass * group_bytes(part);
+    const u32 to = shared_address(keys) + part_offset(part, TILE_KEYS) + 2 * own.pass * group_bytes(part);
     loaded.expect(2 * group_bytes(part));
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6;"
@@ -28,11 +28,10 @@ DEVICE void copy_keys_by_tma(const DecodeCall& call, char* keys, int part, const
 struct Producer {
     const DecodeCall& call;
     SharedStorage& shared;
-    Cursor at;
-    int splits = 0;
+    int steps = 0, splits = 0;
 
-    METHOD int stage() const { return at.stage(); }
-    METHOD void wait_until_empty(int part) { shared.wait_until_empty(at, part); }
+    METHOD int stage() const { return u32(steps) % STAGES; }
+    METHOD void wait_until_empty(int part) { shared.empty[stage()][part].wait(u32(steps) / STAGES - 1); }
 
     // Hands the other roles the `Tile` record, under the barrier of the keys' FRONT part.
     METHOD void describe(const Tile& tile) {
@@ -45,60 +44,52 @@ struct Producer {
     METHOD void load_queries(const Tile& tile) {
         if (BATCH_INVARIANT && tile.flags & KEEPS_QUERIES) return void(++splits);
         shared.queries_free.wait(splits++ - 1);
-        copy_queries(call, shared, tile);
+        copy_queries(call, shared.queries, tile);
     }
 
     // An ordinary arrival follows this thread's `expect` in program order, which an asynchronous one need not.
     static METHOD void arrive_for_keys(const Tile& tile, Barrier& loaded) {
-        if (tile.flags & BY_TMA) arrive_for_tile(loaded);
+        if (tile.flags & BY_TMA) loaded.arrive();
         else loaded.arrive_after_copies();
     }
 
     // Calls start_copy(part) as each part falls empty. A split's queries come last, since their buffer frees last.
     template <class StartCopy>
     METHOD void load_tile(const Tile& tile, StartCopy start_copy) {
-        const auto load_part = [&](int part) {
-            wait_until_empty(part);
-            start_copy(part);
-            if (part == FRONT) describe(tile);
-            if (part != PART_WITH_QUERIES || !(tile.flags & STARTS_SPLIT))
-                arrive_for_keys(tile, shared.loaded_at(at, part));
-        };
-        const bool back_first = comes_back_first(tile.flags);
-        if (back_first) load_part(BACK);
-        load_part(FRONT);
-        if (!back_first) load_part(BACK);
+        Barrier* loaded = shared.loaded[stage()];
+        wait_until_empty(FRONT);
+        start_copy(FRONT);
+        describe(tile);
+        if (!(tile.flags & STARTS_SPLIT)) arrive_for_keys(tile, loaded[FRONT]);
+        wait_until_empty(BACK);
+        start_copy(BACK);
+        arrive_for_keys(tile, loaded[BACK]);
     }
 
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
-        for (; !(tile.flags & ENDS_LOAD); advance(tile), at.advance()) {
+        for (; !(tile.flags & ENDS_LOAD); advance(tile), ++steps) {
             if (tile.first_key + TILE_KEYS >= end_key) mark_last(tile);
-            if (FRONT_IN_REGISTERS && tile.flags & STARTS_SPLIT) {
-                copy_front_of_queries(call, shared, at, tile);
-                shared.loaded_at(at, BACK).arrive_after_copies();
-                ++at.backs;
-            }
+            char* keys = shared.keys[stage()];
             if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length) {
                 tile.flags |= BY_TMA;
                 const TmaPass own = tma_pass(call, pages, tile);
-                load_tile(tile, [&](int part) {
-                    copy_keys_by_tma(call, shared.keys_at(at, part), part, own, shared.loaded_at(at, part));
-                });
+                Barrier* loaded = shared.loaded[stage()];
+                load_tile(tile, [&](int part) { copy_keys_by_tma(call, keys, part, own, loaded[part]); });
             } else {
                 const KeyRows rows = key_rows(call, pages, tile.first_key, tile.length);
-                load_tile(tile, [&](int part) { gather_keys(shared.keys_at(at, part), part, rows); });
+                load_tile(tile, [&](int part) { gather_keys(keys, part, rows); });
             }
             pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
             if (tile.flags & STARTS_SPLIT) {
                 load_queries(tile);  // its wait, and that for the BACK, keep this arrival behind the FRONT's `expect`
-                shared.loaded_at(at, PART_WITH_QUERIES).arrive_after_copies();
+                shared.loaded[stage()][FRONT].arrive_after_copies();
             }
         }
     }
 
     METHOD void run() {
         for_each_split(call, *this);
-        wait_until_empty(THIRD_BACK ? FRONT : BACK);
+        wait_until_empty(BACK);
         describe({NO_MORE_TILES});
         shared.loaded[stage()][FRONT].arrive();
         wait_for_copies();  // no thread leaves with copies in flight

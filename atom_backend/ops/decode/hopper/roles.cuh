@@ -6,8 +6,7 @@
 
 // The four roles start with 128 registers a thread. A wide tile's accumulator takes that many alone.
 constexpr bool ACC_NEEDS_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
-constexpr int PRODUCER_REGISTERS = FRONT_IN_REGISTERS ? 56 : 72;
-constexpr int QK_REGISTERS = 192 - PRODUCER_REGISTERS, PV_REGISTERS = 160;
+constexpr int PRODUCER_REGISTERS = 72, QK_REGISTERS = 120, PV_REGISTERS = 160;
 constexpr int CACHE_MAPS = 2, KEY_BITS = 16;
 
 DEVICE PvWarpgroup pv_warpgroup(const Call& call, SharedStorage& shared, int half) { return {{}, call, shared, half}; }
@@ -24,10 +23,6 @@ DEVICE void for_each_barrier(SharedStorage& shared, Visit visit) {
         visit(shared.empty[stage][FRONT], PV_THREADS);
         visit(shared.empty[stage][BACK], PV_THREADS);
     }
-    if constexpr (THIRD_BACK) {
-        visit(shared.loaded[BACKS - 1][BACK], WARPGROUP);
-        visit(shared.empty[BACKS - 1][BACK], PV_THREADS);
-    }
-    for (Barrier& issued : shared.issued) visit(issued, ISSUING_THREADS);
+    visit(shared.logits_issued, QK_THREADS);
     visit(shared.queries_free, QK_THREADS);
 }

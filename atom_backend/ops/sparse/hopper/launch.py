@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from atom_backend.kernels.variant import design_macros, with_third_back
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.formats import KvFormat
 from atom_backend.ops.sparse.hopper.parameter import NO_COPY, PACKER, SPARSE_CALL, schedule_fields, shape_fields
@@ -79,10 +78,8 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         path, name = "ops/sparse/hopper/attend.cu", "atom_sparse_hopper"
         shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _META_BYTES
         # Holding back gains nothing on V4's short key lists, which are those without a rope.
-        roles |= design_macros(rows == 64, variant.rope > 0, not variant.fp8)
-        roles |= {"READS_COPY": variant.reads_copy, "SLIDING": variant.sliding}
-        if roles["THIRD_BACK"]:
-            shared_bytes = with_third_back(shared_bytes, variant.latent, rows)
+        roles |= {"READS_COPY": variant.reads_copy, "HOLDS_BACK": rows == 64 and variant.rope > 0 and not variant.fp8}
+        roles["SLIDING"] = variant.sliding
     build = functools.partial(CudaKernel, parameter=SPARSE_CALL, device=device)
     macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
     attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)
