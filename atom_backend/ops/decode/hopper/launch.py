@@ -40,21 +40,6 @@ _PACKER = Packer(
 _STAGE_META_BYTES, _SOFTMAX_SCRATCH_BYTES = 1280, 2560  # bound the rest of `SharedStorage`
 _MOST_FP8_STAGES = 5
 _FP8_ROW_PADDING = 16  # see fp8/shared_storage.cuh
-_WIDE_FP8_META_BYTES = 1144  # exact, for 64 rows without bundles
-
-# Designs for tiles of 64 rows over an fp8 cache, as macros of fp8/.
-_DEFAULTS = {
-    "PV_DEPTH": 1,  # pairs of PV wgmmas in flight; 2 needs a QK_BUDGET of 104
-    "PV_WINDOW": 0,  # if above 0, PV wgmmas go one by one, with so many in flight
-    "QK_BUDGET": 120,  # the QK warpgroup's registers; the PV warpgroups take the rest
-    "LAZY_SOFTMAX": 0,  # a short way for tiles that hide no key and move no row's max
-    "OVERLAPS_SOFTMAX": 0,  # with it, the quarters of a tile's weights that are made among the next tile's wgmmas
-    "HOLDS_WEIGHTS": 1,
-    "PREFETCHES_KEYS": 0,
-    "PREFETCHES_QUERIES": 0,
-    "FOURTH_STAGE": 0,  # which fits beside fp8 queries
-}
-VARIANT = dict(_DEFAULTS)
 
 
 def has_variant(out_dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope: int) -> bool:
@@ -80,20 +65,17 @@ class _Variant(NamedTuple):
         """The macros of block.cuh that depend on the tile."""
         latent, meta_bytes = self.latent, _STAGE_META_BYTES + 8 * tile_rows * bool(self.split_tiles)
         if self.fp8:
-            design = VARIANT if tile_rows == 64 and not self.split_tiles and not self.shares_prefixes else _DEFAULTS
-            meta_bytes = _WIDE_FP8_META_BYTES if design["FOURTH_STAGE"] and self.fp8_queries else meta_bytes
             query_bytes = tile_rows * (latent + 128 if self.fp8_queries else 2 * (latent + 64))
             stage_bytes = 64 * (latent + self.rope + _FP8_ROW_PADDING) + tile_rows * 128 + meta_bytes
             stages = min((H100.shared_bytes - query_bytes - _SOFTMAX_SCRATCH_BYTES) // stage_bytes, _MOST_FP8_STAGES)
             roles = {"STAGES": stages, "FP8_QUERIES": self.fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
-            roles |= design
         else:
             query_bytes = tile_rows * (latent + 64) * 2
             stages, stage_bytes, wide = 2, 64 * (latent + 64) * 2 + meta_bytes, tile_rows == 64
             roles = {"WIDE": wide, "HOLDS_BACK": wide and not self.split_tiles}
             roles["BFLOAT16_WEIGHTS"] = self.dtype == torch.bfloat16
         shared_bytes = query_bytes + stages * stage_bytes + _SOFTMAX_SCRATCH_BYTES
-        return {"TILE_ROWS": tile_rows, **roles, "SHARED_BYTES": shared_bytes + -shared_bytes % 16}
+        return {"TILE_ROWS": tile_rows, **roles, "SHARED_BYTES": shared_bytes}
 
 
 @functools.cache

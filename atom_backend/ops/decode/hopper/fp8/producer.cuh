@@ -8,8 +8,6 @@
 
 constexpr u32 IN_FLIGHT = 2;  // more tiles would only make the first arrive later
 
-DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 struct Producer {
     const DecodeCall& call;
     SharedStorage& shared;
@@ -49,38 +47,9 @@ struct Producer {
                      "l"(own.policy) : "memory");
     }
 
-    // A tile that waits for its stage can come as far as L2.
-    METHOD void prefetch_keys(const Pages& pages, const Tile& tile) {
-        if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length) {
-            const TmaPass own = tma_pass(call, pages, tile);
-            if (!elect_one()) return;
-            asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {0, %1, %2}], %3;"
-                         ::"l"(call.cache_maps), "r"(own.slot), "r"(own.page), "l"(own.policy) : "memory");
-        } else {
-            const KeyRows rows = key_rows(call, pages, tile.first_key, tile.length);
-            const int byte = min(threadIdx.x % 8 * 128, WIDTH - 16);
-#pragma unroll
-            for (int pass = 0; pass < KEY_PASSES; ++pass)
-                if (rows.real[pass]) prefetch_line(rows.start[pass] + byte);
-        }
-    }
-
-    // The QK warpgroup fetches a split's queries in rounds, and only once it has ended the split before.
-    METHOD void prefetch_queries(const Tile& tile) {
-        constexpr int BYTES = FP8_QUERIES ? 1 : 2;
-        const int byte = threadIdx.x % 8 * 128;
-#pragma unroll 1
-        for (int pass = 0; pass < TILE_ROWS / PASS_ROWS; ++pass) {
-            const QueryRow row = query_row(call, tile, pass);
-            if (row.real && byte < LATENT * BYTES) prefetch_line(row.latent + byte / 2);
-            if (row.real && byte < ROPE * BYTES) prefetch_line(row.rope);
-        }
-    }
-
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
         for (; !(tile.flags & ENDS_LOAD); advance(tile), ++steps) {
             if (tile.first_key + TILE_KEYS >= end_key) mark_last(tile);
-            if (PREFETCHES_KEYS && steps >= STAGES) prefetch_keys(pages, tile);
             take_stage(tile);
             if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
             if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length) {
@@ -91,7 +60,6 @@ struct Producer {
                 shared.loaded[stage()].arrive_after_copies();
             }
             pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
-            if (PREFETCHES_QUERIES && tile.flags & STARTS_SPLIT) prefetch_queries(tile);
         }
     }
 

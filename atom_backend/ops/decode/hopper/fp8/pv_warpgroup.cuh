@@ -7,7 +7,7 @@
 #include "kernels/mla/carried_sums.cuh"
 
 constexpr int OWN_COLUMNS = LATENT / 64, MMAS = OWN_COLUMNS / 2, WORDS = OWN_COLUMNS / 4;
-constexpr int DEPTH = TILE_ROWS == 64 ? PV_DEPTH : 2;  // pairs of wgmmas in flight
+constexpr int DEPTH = TILE_ROWS == 64 ? 1 : 2;  // pairs of wgmmas in flight, as far as registers allow
 
 template <int COUNT>
 struct alignas(4 * COUNT) Words {
@@ -43,20 +43,6 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
         read_values(values, stage, 0);
         decay(shared.meta[stage]);
         pin_acc();
-#if PV_WINDOW
-#pragma unroll
-        for (int step = 0; step < TILE_KEYS / 16 * MMAS; ++step) {
-            const int k = step / MMAS, mma = step % MMAS;
-            if (step >= PV_WINDOW) wgmma_wait<PV_WINDOW - 1>();
-            u32 pairs[4];
-            widen(pairs, values, mma);
-            pin(pairs);
-            if (mma + 1 == MMAS && k + 1 < TILE_KEYS / 16) read_values(values, stage, k + 1);
-            wgmma_fence();
-            wgmma_rs<false, true>(acc[mma], pairs, weights + 2 * k);
-            wgmma_commit();
-        }
-#else
 #pragma unroll
         for (int step = 0; step < TILE_KEYS / 16 * MMAS / 2; ++step) {
             const int k = 2 * step / MMAS, mma = 2 * step % MMAS;
@@ -72,7 +58,6 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
             wgmma_rs<false, true>(acc[mma + 1], second, weights + 2 * k);
             wgmma_commit();
         }
-#endif
         wgmma_wait();
         pin_acc();
     }

@@ -6,7 +6,7 @@
 
 // The four roles start with 128 registers a thread. The accumulator of 64 rows takes that many alone.
 constexpr bool ACC_NEEDS_REGISTERS = MMAS * TILE_ROWS > 128;
-constexpr int PRODUCER_REGISTERS = 40, QK_REGISTERS = QK_BUDGET, PV_REGISTERS = (472 - QK_BUDGET) / 2;
+constexpr int PRODUCER_REGISTERS = 40, QK_REGISTERS = 120, PV_REGISTERS = 176;
 constexpr int CACHE_MAPS = 1, KEY_BITS = 8;
 
 DEVICE PvWarpgroup pv_warpgroup(const Call& call, SharedStorage& shared, int) { return {{}, call, shared}; }
