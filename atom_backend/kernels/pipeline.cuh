@@ -68,14 +68,8 @@ struct Barrier {
     METHOD void wait(int phase) {
         u32 ended;
         do {
-#if NEAR_WAITS  // ptxas moves a loop of one try to the kernel's end, which may lie far from the cached instructions
-            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-                         " @!p mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                         : "=r"(ended) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
-#else
             asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                          : "=r"(ended) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
-#endif
         } while (!ended);
     }
 };

@@ -44,8 +44,6 @@ DEVICE int4 load_four_now(const void* from) {
     return values;
 }
 
-DEVICE void prefetch_to_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
-
 // Gives zeros if there is nothing to read.
 DEVICE uint4 load_if(bool real, const uint4* from) {
     uint4 vector = {};

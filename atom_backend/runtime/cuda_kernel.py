@@ -88,13 +88,6 @@ class CudaKernel:
         self._overlap.value.programmaticStreamSerializationAllowed = int(self._starts_early)
         return function
 
-    def prefer_shared_memory(self) -> None:
-        """Asks for the least L1, so that an SM need not be set up anew after a kernel that took all shared memory."""
-        if self._function is not None:
-            carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            with current(self._context):
-                checked(driver.cuFuncSetAttribute(self._function, carveout, 100))
-
     def _config(self, grid: tuple[int, int], attributes: list[Any]) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1

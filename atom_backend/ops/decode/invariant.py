@@ -220,9 +220,8 @@ def atom_decode_invariant_schedule(
 
     tile = tl.where(ends_item, 0, first_tile_of(tl.where(ends_item, 0, passed_splits), split_tiles))
     boundaries = store_boundary(
-        boundaries, tl.program_id(0), workers, request, request_items, group + ends_item.to(tl.int64), tile,
-        first_boundary, last_boundary,
-    )  # fmt: skip
+        boundaries, workers, request, request_items, group + ends_item.to(tl.int64), tile, first_boundary, last_boundary
+    )
     tl.store(boundaries + 5, request_slot + group * item_rows)
     tl.store(boundaries + 6, splits)
     tl.store(boundaries + 7, item_rows // splits)

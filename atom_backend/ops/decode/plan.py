@@ -8,9 +8,8 @@ import torch
 from atom_backend.ops.decode import invariant
 from atom_backend.ops.decode.layout import Layout, choose_layout, tile_choices
 from atom_backend.ops.decode.schedule import BOUNDARY_INTS, atom_decode_schedule
-from atom_backend.ops.decode.sharing.bundler import Bundler, ScheduleApart, can_bundle
+from atom_backend.ops.decode.sharing.bundler import Bundler, can_bundle
 from atom_backend.ops.decode.sharing.kernels import BUNDLE_ROWS
-from atom_backend.ops.decode.sharing.variant import VARIANT
 from atom_backend.ops.decode.tuning.lookup import Tuning, tuning_for
 from atom_backend.ops.decode.tuning.table import SplitPolicy
 from atom_backend.runtime import checks
@@ -109,10 +108,6 @@ class DecodePlan:
             bundler = Bundler(heads, max_seqlen_q, layout.workers, sharing_costs, start_cost, boundaries.device)
             partial_rows = 2 * layout.workers * BUNDLE_ROWS.value
             layout = replace(layout, partial_rows=partial_rows, float16_rows=partial_rows)
-            if VARIANT["APART"]:
-                bundler.apart = ScheduleApart(layout, max_requests, boundaries.device)
-                # One more row holds the stats of a slot, which has room for a bundle's.
-                layout = replace(layout, float16_rows=max(partial_rows, bundler.apart.slots * (tile_rows + 1)))
         self.state = PlanState(
             max_requests=max_requests,
             heads=heads,
@@ -205,6 +200,4 @@ class DecodePlan:
             ):
                 bundles = (True, bundler.bundled_requests, bundler.bundle_lens, bundler.costs.slack, bundler.start_cost)
             atom_decode_schedule(grid, *step, state.num_splits or 0, *constants, *bundles, num_warps=4)
-            if bundler and bundler.apart:
-                bundler.apart.update(bundler, bundles[0], step[1:], policy)
         state.has_schedule = True

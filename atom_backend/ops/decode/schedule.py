@@ -95,7 +95,6 @@ def _item_size(tiles: tl.tensor, quota: tl.tensor, num_splits: tl.tensor, start_
 @device_function
 def store_boundary(
     boundaries: tl.tensor,
-    boundary: tl.tensor,
     workers: tl.tensor,
     request: tl.tensor,
     request_items: tl.tensor,
@@ -104,7 +103,8 @@ def store_boundary(
     first_boundary: tl.tensor,
     last_boundary: tl.tensor,
 ) -> tl.tensor:
-    """Returns the boundary's address. `group` may lie just past the request's last."""
+    """Stores this program's boundary, and returns its address. `group` may lie just past the request's last."""
+    boundary = tl.program_id(0)
     request += (group == request_items).to(tl.int32)
 
     # The outer boundaries take in the requests that have no work now, in case a call gives them some.
@@ -119,24 +119,33 @@ def store_boundary(
     return boundaries
 
 
-@device_function
-def find_boundary(
-    boundary: tl.tensor,
-    seq_lens: tl.tensor,
-    cu_seqlens_q: tl.tensor,
-    seqlen_q: tl.tensor,
-    requests: tl.tensor,
-    heads: tl.tensor,
-    group_rows: tl.tensor,
-    workers: tl.tensor,
-    num_splits: tl.tensor,
-    least_tiles: tl.tensor,
-    slack: tl.tensor,
-    start_cost: tl.tensor,
-    margin: tl.tensor,
-    bundled: tl.tensor,
-) -> tuple[tl.tensor, ...]:
-    """Returns what `store_boundary` takes last."""
+@TritonKernel
+def atom_decode_schedule(
+    boundaries: params.Pointer,
+    seq_lens: params.Pointer,
+    cu_seqlens_q: params.Pointer,
+    seqlen_q: params.Int,
+    requests: params.Int,
+    heads: params.Int,
+    group_rows: params.Int,
+    workers: params.Int,
+    num_splits: params.Int,  # 0 leaves the choice to the policy
+    least_tiles: params.Int,
+    slack: params.Float,
+    start_cost: params.Int,
+    margin: params.Int,
+    may_be_bundled: params.Int,
+    bundled_requests: params.Pointer,
+    bundle_lens: params.Pointer,
+    bundle_slack: params.Float,
+    bundle_start_cost: params.Int,
+) -> None:
+    """One program finds one boundary. All repeat the short passes over the batch, so that none waits for another."""
+    boundary = tl.program_id(0)
+    bundled = tl.load(bundled_requests, may_be_bundled != 0, 0)
+    if bundled != 0:
+        seq_lens, seqlen_q, slack, start_cost = bundle_lens, tl.full([], 1, tl.int32), bundle_slack, bundle_start_cost
+
     all_tiles, all_items, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int32)
     for first in range(0, requests, REQUEST_BLOCK):
         items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first, bundled)
@@ -197,38 +206,5 @@ def find_boundary(
         if (num_splits == 1) | (tile < margin) | (tile > item_tiles - margin):
             group += (2 * tile > item_tiles).to(tl.int64)
             tile = tl.zeros([], tl.int64)
-    return request, request_items, group, tile, first_boundary, last_boundary
-
-
-@TritonKernel
-def atom_decode_schedule(
-    boundaries: params.Pointer,
-    seq_lens: params.Pointer,
-    cu_seqlens_q: params.Pointer,
-    seqlen_q: params.Int,
-    requests: params.Int,
-    heads: params.Int,
-    group_rows: params.Int,
-    workers: params.Int,
-    num_splits: params.Int,  # 0 leaves the choice to the policy
-    least_tiles: params.Int,
-    slack: params.Float,
-    start_cost: params.Int,
-    margin: params.Int,
-    may_be_bundled: params.Int,
-    bundled_requests: params.Pointer,
-    bundle_lens: params.Pointer,
-    bundle_slack: params.Float,
-    bundle_start_cost: params.Int,
-) -> None:
-    """One program finds one boundary. All repeat the short passes over the batch, so that none waits for another."""
-    boundary = tl.program_id(0)
-    bundled = tl.load(bundled_requests, may_be_bundled != 0, 0)
-    if bundled != 0:
-        seq_lens, seqlen_q, slack, start_cost = bundle_lens, tl.full([], 1, tl.int32), bundle_slack, bundle_start_cost
-    request, items, group, tile, first, last = find_boundary(
-        boundary, seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, workers, num_splits,
-        least_tiles, slack, start_cost, margin, bundled,
-    )  # fmt: skip
-    stored = store_boundary(boundaries, boundary, workers, request, items, group, tile, first, last)
+    stored = store_boundary(boundaries, workers, request, request_items, group, tile, first_boundary, last_boundary)
     tl.store(stored + BUNDLED_REQUESTS, bundled)

@@ -17,17 +17,6 @@ struct alignas(16) Member {
     int request, table_row, first_tile, end_tile;
 };
 
-// These two are of ops/decode/sharing/apart.py.
-struct alignas(16) Tail {
-    int first_tile, bundle, member;
-};
-
-struct alignas(8) Splits {
-    int first_boundary, boundaries;
-};
-
-constexpr int MOST_REQUESTS = 1024;
-
 // Reads only a boundary's request, group and tile.
 DEVICE Boundary load_place(const Boundary* boundary) {
     const int4 fields = load_four_now(boundary);
@@ -47,14 +36,7 @@ struct DecodeCall : Call {
     int max_seqlen_q, member_rows;  // these and the rest only if the plan shares prefixes
     const Member* members;
     const int* member_tokens;  // [requests, max_seqlen_q], in the members' order; -1 for none
-    const Tail* tails;
-    const Splits* splits;
-    int tail_slots;  // the first of them
 };
-
-// With APART every work item has a slot for its first split. The workers' slots come before them.
-DEVICE int first_slot_of_bundle(int place) { return gridDim.x + place / 2; }
-DEVICE int first_slot_of_tail(const DecodeCall& call, int request) { return call.tail_slots + gridDim.x + request; }
 
 // All boundaries hold the same count. Reading both of the block's brings them into L1 for its producer.
 DEVICE int bundled_requests(const DecodeCall& call) {

@@ -5,28 +5,20 @@
 
 namespace plain {
 #include "ops/decode/hopper/combine.cuh"
-#if APART
-#include "ops/decode/hopper/combine_apart.cuh"
-#endif
 }  // namespace plain
 
-#if SHARES_PREFIXES && !APART
+#if SHARES_PREFIXES
 namespace bundled {
 #include "ops/decode/hopper/combine.cuh"
 }  // namespace bundled
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, COMBINE_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     atom_decode_hopper_combine(const __grid_constant__ DecodeCall call) {
     // Only the partial results come from the kernel before this one, and it has waited for all earlier ones.
     let_next_kernel_start();
-#if APART
-    if (const int bundled = bundled_requests(call); bundled == 0) plain::combine_and_pad(call);
-    else plain::combine_apart(call, abs(bundled));
-#else
     if (is_plain(call)) plain::combine_and_pad(call);
-#endif
-#if SHARES_PREFIXES && !APART
+#if SHARES_PREFIXES
     else bundled::combine_and_pad(call);
 #endif
     // What follows in the stream waits only for this kernel, so one block must stay. The others make room.

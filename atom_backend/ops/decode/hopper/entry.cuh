@@ -5,13 +5,7 @@ DEVICE void run_block(const DecodeCall& call) {
     plain::set_up_block(call);
     wait_for_previous_kernel();
     let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own wait
-#if PLAIN_FIRST
-    plain::run_roles(call);  // which find no tiles in a bundled step
-    if (is_plain(call)) return;
-    __syncthreads();
-#else
     if (is_plain(call)) return plain::run_roles(call);
-#endif
 #if SHARES_PREFIXES
     plain::retire_block();
     bundled::set_up_block(call);

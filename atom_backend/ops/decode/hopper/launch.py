@@ -11,7 +11,6 @@ from atom_backend.ops.decode.args import DecodeCall
 from atom_backend.ops.decode.plan import PlanState
 from atom_backend.ops.decode.sharing.bundler import may_bundle
 from atom_backend.ops.decode.sharing.kernels import BUNDLE_ROWS
-from atom_backend.ops.decode.sharing.variant import VARIANT
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import H100, only_building
 from atom_backend.runtime.structs import DIVISOR, I64, INT, POINTER, TENSOR_MAP, Packer, Struct, divisor_fields
@@ -32,9 +31,6 @@ DECODE_CALL = Struct(  # in call.cuh
     member_rows=INT,
     members=POINTER,
     member_tokens=POINTER,
-    tails=POINTER,
-    splits=POINTER,
-    tail_slots=INT,
 )
 _PACKER = Packer(
     DECODE_CALL,
@@ -88,31 +84,24 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
     macros = {"BFLOAT16": variant.dtype == torch.bfloat16, "LATENT": variant.latent, "TILE_ROWS": variant.tile_rows}
     macros |= invariant.macros(variant.split_tiles) if variant.split_tiles else {}
     macros["SHARES_PREFIXES"] = variant.shares_prefixes
-    shares, is_wide = variant.shares_prefixes, variant.tile_rows == 64
-    macros["APART"] = shares and int(VARIANT["APART"])
-    designs = {name: shares and int(VARIANT[name]) for name in ("NEAR_WAITS", "PLAIN_FIRST", "EVEN_SPLITS")}
-    designs["OWN_AHEAD"] = shares and not variant.fp8 and int(VARIANT["OWN_AHEAD"])
-    designs["SHARED_AHEAD"] = (shares or is_wide) and not variant.fp8 and int(VARIANT["SHARED_AHEAD"])
     plain = variant.body(variant.tile_rows)
     bundled = variant.body(BUNDLE_ROWS.value) | {"BUNDLED": True} if variant.shares_prefixes else {}
     build = functools.partial(CudaKernel, parameter=DECODE_CALL, device=device, namespaces={"bundled": bundled})
     attend = build(
         "ops/decode/hopper/fp8/attend.cu" if variant.fp8 else "ops/decode/hopper/attend.cu",
         "atom_decode_hopper_fp8" if variant.fp8 else "atom_decode_hopper",
-        macros | plain | designs | {"ROPE": variant.rope},
+        macros | plain | {"ROPE": variant.rope},
         threads=512,
         shared_bytes=max(plain["SHARED_BYTES"], bundled.get("SHARED_BYTES", 0)),
     )
-    threads = 512 if is_wide or variant.split_tiles else 256
+    threads = 512 if variant.tile_rows == 64 or variant.split_tiles else 256
     combine = build(
         "ops/decode/hopper/invariant/combine.cu" if variant.split_tiles else "ops/decode/hopper/combine.cu",
         "atom_decode_hopper_invariant_combine" if variant.split_tiles else "atom_decode_hopper_combine",
-        macros | {"THREADS": threads, "COMBINE_BLOCKS": int(VARIANT["COMBINE_BLOCKS"]) if shares else 1},
+        macros | {"THREADS": threads},
         threads=threads,
         shared_bytes=0,
     )
-    if shares and VARIANT["KEEPS_CARVEOUT"]:
-        combine.prefer_shared_memory()
     return attend, combine
 
 
@@ -145,11 +134,6 @@ class Launch:
         is_fp8, fp8_queries, building = element_bytes == 1, call.q_latent.element_size() == 1, only_building()
         # The body for bundles takes all of an SM's registers, so the combine cannot start beside it.
         bundler = plan.bundler if may_bundle(call.requests) else None
-        apart = bundler.apart if bundler else None
-        # The kernels know the number of slots as twice that of the workers.
-        workers, rows = layout.workers, layout.float16_rows
-        if apart:
-            workers, rows = apart.slots // 2, apart.slots * layout.tile_rows
         tile = layout.tile_rows, layout.split_tiles
         variant = _Variant(call.out.dtype, is_fp8, fp8_queries, latent, width - latent, *tile, bundler is not None)
         self._attend, self._combine = _kernels(cache.device, variant, building)
@@ -161,11 +145,11 @@ class Launch:
             {
                 **call_shape_fields(call.q_latent, call.q_rope, call.out, call.lse),
                 "partial_out": partials,
-                "partial_stats": partials + 2 * latent * rows,  # they follow the outputs
+                "partial_stats": partials + 2 * latent * layout.float16_rows,  # they follow the outputs
                 "logit_scale": call.logit_scale,
                 "value_scale": call.value_scale,
-                "workers": workers,
-                "boundaries": (apart or plan).boundaries.data_ptr(),
+                "workers": layout.workers,
+                "boundaries": plan.boundaries.data_ptr(),
                 "cache_page": cache.stride(0) * element_bytes,
                 "cache_slot": cache.stride(1) * element_bytes,
                 "table_row": call.block_table.stride(0),
@@ -183,9 +167,6 @@ class Launch:
                 "member_rows": bundler.member_rows if bundler else 0,
                 "members": bundler.members.data_ptr() if bundler else 0,
                 "member_tokens": bundler.member_tokens.data_ptr() if bundler else 0,
-                "tails": apart.tails.data_ptr() if apart else 0,
-                "splits": apart.splits.data_ptr() if apart else 0,
-                "tail_slots": apart.tail_slots if apart else 0,
             }
         )
 

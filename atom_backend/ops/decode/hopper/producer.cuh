@@ -3,12 +3,7 @@
 #include "kernels/mla/copies.cuh"
 #include "ops/decode/hopper/tile_scheduler.cuh"
 #if BUNDLED
-#include "ops/decode/hopper/members.cuh"
-#if EVEN_SPLITS || APART
-#include "ops/decode/hopper/shares.cuh"
-#else
 #include "ops/decode/hopper/bundles.cuh"
-#endif
 #endif
 
 // For any page size.
@@ -28,29 +23,6 @@ DEVICE void copy_keys_by_tma(const DecodeCall& call, char* keys, int part, const
                  " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6;"
                  ::"r"(to), "l"(&call.cache_maps[part]), "r"(first_chunk(part)), "r"(own.slot / 8), "r"(own.page),
                  "r"(shared_address(&loaded)), "l"(own.policy) : "memory");
-}
-
-// Asks L2 for this warp's pass of a full tile.
-DEVICE void prefetch_keys(const DecodeCall& call, int table_row, int first_key) {
-    const int key = first_key + __shfl_sync(ALL_LANES, warp_in_group(), 0) * PASS_ROWS;
-    const int* entry = call.table + table_row * call.table_row + call.page_size.quotient(key) * call.table_step;
-    const int page = __shfl_sync(ALL_LANES, *entry, 0), group = u32(call.page_size.remainder(key)) / 8;
-    if (elect_one())
-#pragma unroll
-        for (int part = BACK; part >= FRONT; --part)
-            asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, 0, %1, %2, %3}];"
-                         ::"l"(&call.cache_maps[part]), "r"(first_chunk(part)), "r"(group), "r"(page) : "memory");
-}
-
-// Two stages do not cover the latency of memory, unless so many SMs wait for it that its bandwidth is the limit.
-DEVICE int tiles_ahead(const DecodeCall& call, const Tile& tile) {
-    if (!call.has_cache_maps) return 0;
-#if BUNDLED
-    return tile.holder_rows == call.member_rows ? OWN_AHEAD : SHARED_AHEAD;
-#else
-    if (WIDE) return blockIdx.y == 0 ? SHARED_AHEAD : 0;
-    return APART && bundled_requests(call) < 0 ? OWN_AHEAD : 0;
-#endif
 }
 
 struct Producer {
@@ -95,11 +67,6 @@ struct Producer {
     }
 
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
-#if OWN_AHEAD || SHARED_AHEAD
-        const int reach = tiles_ahead(call, tile) * TILE_KEYS;
-        const int last_key = min(end_key - 1, tile.length - TILE_KEYS);
-        int unfetched = 0;
-#endif
         for (; !(tile.flags & ENDS_LOAD); advance(tile), ++steps) {
             if (tile.first_key + TILE_KEYS >= end_key) mark_last(tile);
             char* keys = shared.keys[stage()];
@@ -117,12 +84,6 @@ struct Producer {
                 load_queries(tile);  // its wait, and that for the BACK, keep this arrival behind the FRONT's `expect`
                 shared.loaded[stage()][FRONT].arrive_after_copies();
             }
-#if OWN_AHEAD || SHARED_AHEAD
-            unfetched = max(unfetched, tile.first_key + TILE_KEYS);
-#pragma unroll 1
-            for (; reach && steps && unfetched <= min(tile.first_key + reach, last_key); unfetched += TILE_KEYS)
-                prefetch_keys(call, table_row, unfetched);
-#endif
         }
     }
 

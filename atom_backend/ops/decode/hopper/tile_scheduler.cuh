@@ -88,20 +88,11 @@ DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
     const Boundary start = load_place(call.boundaries + worker), end = load_place(call.boundaries + worker + 1);
     int request = start.request, group = start.group, first_key = start.tile * TILE_KEYS;
     const int groups_of_end_request = end.group + (end.tile > 0);
-#if PLAIN_FIRST || APART
-    const int bundled = load_now(&call.boundaries[worker].bundled_requests);
-    if (bundled > 0) return;
-#endif
     while (request < call.requests &&
            (request < end.request || (request == end.request && group < groups_of_end_request))) {
         const int table_row = call.table_rows ? call.table_rows[request] : request;
         const int length = load_now(call.seq_lens + request);
-#if APART
-        const int tail_key = bundled < 0 ? call.tails[request].first_tile * TILE_KEYS : 0;
-#else
-        constexpr int tail_key = 0;
-#endif
-        const Pages pages = look_up_pages(call, table_row, tail_key + first_key);
+        const Pages pages = look_up_pages(call, table_row, first_key);
         Tile tile;
         tile.span = query_span(call, request);
         const int rows = tile.span.tokens * call.heads.value;
@@ -109,20 +100,16 @@ DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
         if (tile.first_row < rows) {
             const bool ends_early = request == end.request && group == end.group;
             tile.flags = first_key == 0 ? STARTS_SPLIT | TAKES_SINK : STARTS_SPLIT;
-            tile.first_key = tail_key + first_key;
+            tile.first_key = first_key;
             tile.length = u32(table_row) < call.table_height ? min(max(length, 0), call.most_keys) : 0;
             tile.slot = first_key > 0 ? worker : ends_early ? call.workers + worker : -1;
-#if APART
-            if (bundled < 0 && (tile.slot >= 0 || tail_key > 0))
-                tile.slot = first_key > 0 ? call.tail_slots + worker : first_slot_of_tail(call, request);
-#endif
             const int later_tokens = call.heads.quotient(max(rows - tile.first_row - TILE_ROWS, 0));
             const int visible = call.causal ? tile.length - later_tokens : tile.length;
 #if BATCH_INVARIANT
             const auto look_up = [&](int key) { return look_up_pages(call, table_row, key); };
             load_fixed_splits(call, producer, tile, table_row, pages, look_up, visible, ends_early ? end.tile : 0);
 #else
-            const int end_key = ends_early ? min(tail_key + end.tile * TILE_KEYS, visible) : visible;
+            const int end_key = ends_early ? min(end.tile * TILE_KEYS, visible) : visible;
             producer.load_split(tile, table_row, pages, end_key);
 #endif
         }

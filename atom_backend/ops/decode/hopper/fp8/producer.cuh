@@ -3,12 +3,7 @@
 #include "ops/decode/hopper/fp8/shared_storage.cuh"
 #include "ops/decode/hopper/tile_scheduler.cuh"
 #if BUNDLED
-#include "ops/decode/hopper/members.cuh"
-#if EVEN_SPLITS || APART
-#include "ops/decode/hopper/shares.cuh"
-#else
 #include "ops/decode/hopper/bundles.cuh"
-#endif
 #endif
 
 constexpr u32 IN_FLIGHT = 2;  // more tiles would only make the first arrive later
