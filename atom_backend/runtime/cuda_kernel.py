@@ -52,7 +52,6 @@ class CudaKernel:
     The build fails unless the C++ struct is as `parameter` declares it, and `defines` become macros. A kernel that
     `starts_early` (programmatic dependent launch) must call `wait_for_previous_kernel()` before it touches global
     memory. After a kernel that gives no early signal, that costs up to 0.6 microseconds more than a plain launch.
-    One that `shares_sm` turns all the L1 that it can into shared memory, to leave room for another kernel's block.
     """
 
     def __init__(
@@ -66,14 +65,13 @@ class CudaKernel:
         shared_bytes: int,
         device: torch.device,
         starts_early: bool = True,
-        shares_sm: bool = False,
         namespaces: Mapping[str, Mapping[str, int]] | None = None,
     ) -> None:
         cubin = compile_cubin(define(defines) + read_source(path, set(), namespaces) + parameter.assertions(name), name)
         variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
-        self._starts_early, self._shares_sm = starts_early, shares_sm
+        self._starts_early = starts_early
         self._launch_config = functools.lru_cache(maxsize=256)(self._new_launch_config)
         self._function = None if only_building() else self._load(cubin, name)
 
@@ -85,9 +83,6 @@ class CudaKernel:
             function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
             checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
             checked(driver.cuFuncSetAttribute(function, wide_clusters, 1))
-            if self._shares_sm:
-                carve_out = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-                checked(driver.cuFuncSetAttribute(function, carve_out, 100))
         self._overlap = driver.CUlaunchAttribute()
         self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = int(self._starts_early)

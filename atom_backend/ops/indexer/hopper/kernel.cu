@@ -8,11 +8,9 @@
 #include "ops/indexer/hopper/producer.cuh"
 
 constexpr int PRODUCER_REGISTERS = 32, CONSUMER_REGISTERS = 160;
-constexpr bool MOVES_REGISTERS = !PAGES_AHEAD && !SHARES_SM && CONSUMERS == 3;  // one token's consumers need few
-static_assert(!MOVES_REGISTERS || (PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS) * WARPGROUP <= 65536);
+static_assert((PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS) * WARPGROUP <= 65536);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1 + SHARES_SM)
-atom_indexer_hopper(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_indexer_hopper(const __grid_constant__ Params params) {
     extern __shared__ __align__(BLOCK_BYTES) char memory[];
     SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
     const int warp = uniform(threadIdx.x / 32);
@@ -23,20 +21,14 @@ atom_indexer_hopper(const __grid_constant__ Params params) {
     }
     if (threadIdx.x == 32) prefetch_tensor_map(params.codes);
     wait_for_previous_kernel();
-    if (!EARLY_ROW) let_next_kernel_start();
-    if (PAGES_AHEAD && warp == PREFETCHING_WARP) return prefetch_first_pages(params);
+    let_next_kernel_start();
     const Share share = find_share(params, shared);
     if (warp < 4) {
-        if constexpr (MOVES_REGISTERS) lower_registers<PRODUCER_REGISTERS>();
+        lower_registers<PRODUCER_REGISTERS>();
         if (warp == 0) produce(params, shared, share);
         if (warp == 1) describe_rows(params, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
-        if (EARLY_ROW && warp == 1) {
-            __threadfence();
-            __syncwarp();
-            let_next_kernel_start();
-        }
     } else {
-        if constexpr (MOVES_REGISTERS) raise_registers<CONSUMER_REGISTERS>();
+        raise_registers<CONSUMER_REGISTERS>();
         Consumer{params, shared, warp / 4 - 1}.run(share);
     }
 }

@@ -19,17 +19,6 @@ _CONSUMERS = 3  # warpgroups
 _MOST_COLUMNS = 256  # (token, head) pairs of a consumer
 _STAGES = 12  # pages in shared memory
 _MOST_REQUESTS = 2**20  # slots are counted in 32 bits
-# Designs for one token a request that have not been timed. Each is off at its value here.
-_PLAIN = {
-    "GUESS_REQUEST": 0,  # tries a slot's own number before the search for its request
-    "PAGES_AHEAD": 0,  # each block prefetches this many before the schedule is known
-    "EARLY_ROW": 0,  # top-k starts only once its rows are described, and so can read them before it waits
-    "CONSUMERS": _CONSUMERS,
-    "STAGES": _STAGES,
-    "PLAIN_LAUNCH": 0,
-    "SHARES_SM": 0,  # takes half the registers; with 6 stages, a block of top-k's `SHARES_SM` can wait beside it
-}
-VARIANT = dict(_PLAIN)
 _ADDRESSES = ("k_cache", "q", "weights", "block_table", "lengths", "cu_seqlens_q", "table_rows")
 _OUTPUTS = ("scores", "slab_lengths", "slab_table_rows")
 _STRIDES = ("page_stride", "q_token_stride", "q_head_stride", "weight_stride", "table_stride", "table_step")
@@ -66,26 +55,24 @@ def choose_variant(heads: int, max_seqlen_q: int) -> Variant:
 @functools.cache
 def kernel_for(variant: Variant, device: torch.device, building: bool) -> CudaKernel:
     """`building` keeps a kernel that was only compiled apart from one that was loaded."""
-    design = dict(VARIANT) if variant.tokens == 1 else _PLAIN | {"EARLY_ROW": VARIANT["EARLY_ROW"]}
-    consumers, stages, plain_launch = design["CONSUMERS"], design["STAGES"], design.pop("PLAIN_LAUNCH")
-    shared_bytes = consumers * variant.tokens * variant.heads * HEAD_DIM + stages * (PAGE_KEYS * KEY_BYTES + 20) + 128
+    shared_bytes = _CONSUMERS * variant.tokens * variant.heads * HEAD_DIM + _STAGES * (PAGE_KEYS * KEY_BYTES + 20) + 128
     defines = {
         "HEADS": variant.heads,
         "TOKENS": variant.tokens,
         "SHARES_PAGES": variant.shares_pages,
+        "CONSUMERS": _CONSUMERS,
+        "STAGES": _STAGES,
         "SHARED_BYTES": shared_bytes,
-        **design,
     }
     return CudaKernel(
         "ops/indexer/hopper/kernel.cu",
         "atom_indexer_hopper",
         defines,
         parameter=PARAMS,
-        threads=128 * (1 + consumers),
+        threads=128 * (1 + _CONSUMERS),
         shared_bytes=shared_bytes,
         device=device,
-        starts_early=not plain_launch,
-        shares_sm=bool(design["SHARES_SM"]),
+        starts_early=True,
     )
 
 

@@ -8,12 +8,6 @@
 #if STAGES > 0
 #include "ops/topk/hopper/long_row.cuh"
 #endif
-#if BINNED || STAGED_PAGES
-#include "ops/topk/hopper/staged_pages.cuh"
-#endif
-#if BINNED
-#include "ops/topk/hopper/binned.cuh"
-#endif
 
 DEVICE void init_barrier(Barrier& barrier) {
     barrier.init(1);
@@ -29,16 +23,8 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(c
     __syncwarp();
 #endif
     const int index = SOLO_COLUMNS ? cluster_index() : blockIdx.x, part = SOLO_COLUMNS ? block_in_cluster() : 0;
-    if (PREFETCHED_ROWS) prefetch_scores(params, index);
-    if (!EARLY_ROW) wait_for_previous_kernel();
+    wait_for_previous_kernel();
     const Row row = read_row(params, index);
-    if (EARLY_ROW) wait_for_previous_kernel();
-#if BINNED
-    const int holders = SOLO_COLUMNS && row.end > SPREAD_COLUMNS ? cluster_size() : 1;
-    if (part < holders && row.length() > params.k && row.end <= holders * HELD) {
-        if (select_binned(params, row, index, part, holders)) return;
-    }
-#endif
     const int parts = SOLO_COLUMNS && row.end > SOLO_COLUMNS ? cluster_size() : 1;
     if (part >= parts) return;
 
@@ -46,11 +32,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(c
         write_picks(params, row, index, [&](int place) { return place < row.length() ? place : -1; });
         return;
     }
-#if STAGED_PAGES
-    const StagedPages pages(params, row, 0, part == 0 ? row.length() : 0);
-#else
     if (part == 0) prefetch_pages(params, row);
-#endif
 #if STAGES > 0
     const bool is_long = row.end > CAPACITY;
     const int candidates = is_long ? list_candidates(row, params.k, part, parts) : 0;
@@ -60,12 +42,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(c
 #else
     const Fragment fragment = fragment_from_row(row);
 #endif
-    if (STAGED_PAGES) wait_for_copies();
     keep<false>(fragment, find_threshold(fragment, params.k));
-#if STAGED_PAGES
-    pages.write(params, row, index, 0, params.k);
-#else
     write_picks(params, row, index, [&](int place) { return memory.positions[place]; });
-#endif
     if (parts > 1) cluster_wait();
 }

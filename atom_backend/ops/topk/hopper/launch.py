@@ -1,7 +1,7 @@
 """Chooses a variant of the Hopper top-k kernel (`kernel.cu`) and launches it."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -21,18 +21,6 @@ PARAMS = Struct(  # in row.cuh
 _PACKER = Packer(PARAMS, *_ADDRESSES)
 SOLO_COLUMNS = 32_768  # a row of up to this many is left to one block of its cluster
 MOST_PARTS = 16
-# Designs that have not been timed. Each is off at its value here.
-VARIANT = {
-    "BINNED_THREADS": 0,  # blocks of at least this many try `binned.cuh` first, on float32
-    "SPREAD_COLUMNS": SOLO_COLUMNS,  # there, a longer row is shared by its cluster
-    "MOST_PARTS": MOST_PARTS,
-    "STAGED_PAGES": 0,  # the general method looks its pages up in shared memory
-    "PREFETCHED_ROWS": 0,  # in a batch of up to this many, rows that are held whole are prefetched
-    "PLAIN_LAUNCH": 0,
-    "EARLY_ROW": 0,  # lengths are read before the wait; only after a Hopper scorer that has `EARLY_ROW` too
-    "SHARES_SM": 0,  # the largest variant fits beside a block of the scorer's `SHARES_SM`
-    "HOLDING_THREADS": 512,  # of the variant that holds 8,192 scores; with 0 such rows go to a cluster
-}
 
 
 @dataclass(frozen=True)
@@ -51,11 +39,7 @@ class Variant:
         """At least the size of `SharedStorage` in `layout.cuh`, which checks it."""
         chunks = self.stages * self.threads * 32 * score_bytes
         candidates = self.capacity * (8 if self.stages else 4)
-        untimed = 14 * self.threads + 544 if self.bins(score_bytes) else 4 * self.threads * VARIANT["STAGED_PAGES"]
-        return chunks + candidates + 16 * self.threads + 448 + 2 * self.threads + untimed
-
-    def bins(self, score_bytes: int) -> bool:
-        return score_bytes == 4 and 0 < VARIANT["BINNED_THREADS"] <= self.threads
+        return chunks + candidates + 16 * self.threads + 448 + 2 * self.threads
 
 
 # These hold a whole row in registers.
@@ -71,8 +55,7 @@ FILTERING = {
 
 def _holding(k: int) -> tuple[Variant, ...]:
     """Filtering 8,192 scores is faster than holding them, unless most would pass."""
-    widest = {256: Variant(256, 8, 0, 2), 512: HOLDING[2], 1024: Variant(1024, 2, 0, 1)}.get(VARIANT["HOLDING_THREADS"])
-    return (*HOLDING[:2], widest) if k > 1024 and widest else HOLDING[:2]
+    return HOLDING if k > 1024 else HOLDING[:2]
 
 
 def _filtering(k: int) -> list[Variant]:
@@ -97,8 +80,6 @@ def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
 @functools.cache
 def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, building: bool) -> CudaKernel:
     """`building` keeps a kernel that was only compiled apart from one that was loaded."""
-    if variant.solo and VARIANT["SHARES_SM"]:
-        variant = replace(variant, stages=1, blocks_per_sm=2)
     shared_bytes = variant.shared_bytes(dtype.itemsize)
     defines = {
         "THREADS": variant.threads,
@@ -108,11 +89,6 @@ def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, build
         "SCORE_BYTES": dtype.itemsize,
         "SHARED_BYTES": shared_bytes,
         "SOLO_COLUMNS": variant.solo,
-        "BINNED": variant.bins(dtype.itemsize),
-        "SPREAD_COLUMNS": VARIANT["SPREAD_COLUMNS"] if variant.solo else 0,
-        "STAGED_PAGES": VARIANT["STAGED_PAGES"],
-        "PREFETCHED_ROWS": 0 if variant.stages else VARIANT["PREFETCHED_ROWS"],
-        "EARLY_ROW": VARIANT["EARLY_ROW"],
     }
     return CudaKernel(
         "ops/topk/hopper/kernel.cu",
@@ -122,16 +98,13 @@ def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, build
         threads=variant.threads,
         shared_bytes=shared_bytes,
         device=device,
-        starts_early=not VARIANT["PLAIN_LAUNCH"],
-        shares_sm=bool(VARIANT["SHARES_SM"]),
     )
 
 
 @functools.cache
 def _parts_for(kernel: CudaKernel, rows: int) -> int:
     """The largest cluster of which the device can run one for every row at once."""
-    sizes = range(VARIANT["MOST_PARTS"], 1, -1)
-    return next((parts for parts in sizes if kernel.resident_clusters(parts) >= rows), 1)
+    return next((parts for parts in range(MOST_PARTS, 1, -1) if kernel.resident_clusters(parts) >= rows), 1)
 
 
 def follows_strides(call: TopkCall) -> bool:
@@ -154,7 +127,7 @@ class Launch:
         columns = call.longest + (0 if aligned else 16 // size - 1)
         variant = choose_variant(rows, columns, call.k, processor.sm_count)
         self._kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
-        splits = variant.solo and columns > VARIANT["SPREAD_COLUMNS"] and rows < processor.sm_count
+        splits = variant.solo and columns > SOLO_COLUMNS and rows < processor.sm_count
         self._parts = _parts_for(self._kernel, rows) if splits else 1
         self._grid, self._readable_bytes = (rows * self._parts, 1), readable_bytes(scores)
         fields = {

@@ -25,10 +25,9 @@ struct Row {
 
 DEVICE Row read_row(const Params& params, int index) {
     const int request = params.draft_rows == 1 ? index : index / params.draft_rows;
-    const auto load = [](const int* from) { return EARLY_ROW ? __ldcg(from) : *from; };
-    const int given = load(params.lengths + request);
+    const int given = params.lengths[request];
     const int start = params.row_starts ? params.row_starts[index] : 0;
-    const int table_row = params.table_rows ? load(params.table_rows + index) : request;
+    const int table_row = params.table_rows ? params.table_rows[index] : request;
     const int offset = params.offsets ? params.offsets[index] : 0;
 
     int length = max(max(given, 0) - ((request + 1) * params.draft_rows - 1 - index), 0);
@@ -42,16 +41,6 @@ DEVICE Row read_row(const Params& params, int index) {
     const int* pages = params.page_table ? params.page_table + table_row * params.table_stride : nullptr;
     const int vectors_end = min(i64(head + length), i64(params.vectors_end - (first - head)));
     return {first - head, head, head + length, vectors_end, pages, offset};
-}
-
-// In a small batch, all that a row can hold is on its way to L2 while its length is read.
-DEVICE void prefetch_scores(const Params& params, int index) {
-    constexpr u64 BYTES = CAPACITY * SCORE_BYTES / WARPS;
-    if (gridDim.x > PREFETCHED_ROWS || params.row_starts) return;
-    const Score* first = params.scores + index * params.score_stride;
-    const u64 from = reinterpret_cast<u64>(first) / 16 * 16 + __shfl_sync(ALL_LANES, warp(), 0) * BYTES;
-    const u64 end = reinterpret_cast<u64>(first + params.longest) / 16 * 16;
-    if (from < end && elect_one()) prefetch_bytes(from, min(end - from, BYTES));
 }
 
 // The lookups come last, with nothing to hide them behind. So fetch the start of the table's row now.
