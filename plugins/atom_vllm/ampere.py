@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from atom_vllm.contract import CONTRACT, VLLM
 
 _LAYER = "vllm.models.deepseek_v32.attention"
+_PACKER_KEYS = "vllm.v1.attention.ops.common:PackSeqTritonKernel.get_warmup_keys"
 _WRITER = "vllm._custom_ops:indexer_k_quant_and_cache"
 USED = {
     _WRITER: "k kv_cache slot_mapping quant_block_size kv_cache_dtype",
@@ -30,10 +31,18 @@ def install() -> None:
     VLLM.require(f"{_LAYER}:fused_q", list(inspect.signature(prepare_queries).parameters), exactly=True)
     for name, ours in ("fused_norm_rope", write_keys), ("fused_q", lambda _, *args, **kw: prepare_queries(*args, **kw)):
         CONTRACT.patch(f"{_LAYER}:{name}", functools.partial(_without_fp8, ours), read_by=_LAYER)
+    CONTRACT.patch(
+        _PACKER_KEYS, functools.partial(_without_fp8, _packer_keys), read_by="vllm.model_executor.warmup.jit_warmup"
+    )
 
 
 def _without_fp8(ours: Any, stock: Any) -> Any:
     return lambda *args, **kwargs: ours(stock, *args, **kwargs) if lacks_fp8() else stock(*args, **kwargs)
+
+
+def _packer_keys(stock: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    """vLLM's warm-up would build the kernel that pads fp8 queries for DeepGEMM, which our indexer never calls."""
+    return [key for key in stock(*args, **kwargs) if key.dtype != _FP8]
 
 
 def write_keys(fused: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm.model_executor.warmup.jit_warmup_triton_helper import VllmTritonJitKernel
 from vllm.models.deepseek_v32.common import kernels
 
 from atom_backend.serving import self_check
@@ -55,8 +57,14 @@ def on_ampere(on_ada, monkeypatch):
 
 @pytest.mark.usefixtures("on_ampere")
 def test_a_layer_runs_without_tritons_fp8_type(tmp_path, server_log):
-    worker = V32Worker(sparse_config(tmp_path, "glm", kv_cache_dtype="bfloat16"), cached={0: 200})
+    config = sparse_config(tmp_path, "glm", kv_cache_dtype="bfloat16")
+    config.kernel_config.enable_jit_warmup = True  # vLLM's default
+    with (registry := JitWarmupRegistry(config)).activate():
+        worker = V32Worker(config, cached={0: 200})
     assert worker.step({0: 2}) < 0.02 and "indexer" in passed(server_log)
+    with mock.patch.object(VllmTritonJitKernel, "compile_many") as warm_up:
+        registry.warmup()
+    assert warm_up.called and "float8" not in str(warm_up.call_args_list)
 
 
 @pytest.mark.usefixtures("without_gpu_libraries")
