@@ -59,8 +59,8 @@ def sliding(device):
     return functools.partial(sparse_mla, **sliding_batch("v4", device, 16), sliding=True)
 
 
-def index(device):
-    batch = indexer.random_batch([1500] * 7 + [70001], [4] * 8, device, heads=64, k=512)
+def index(device, **changes):
+    batch = indexer.random_batch([1500] * 7 + [70001], [4] * 8, device, heads=64, k=512) | changes
     return functools.partial(indexer.picks_and_scores, batch)
 
 
@@ -77,6 +77,7 @@ CALLS = {
     "sparse widened": functools.partial(picked, name="v4", tokens=140, heads=64),
     "sliding": sliding,
     "indexer": index,
+    "indexer decode": functools.partial(index, cu_seqlens_q=None),  # whose consumers take turns with the pages
 }
 
 
