@@ -25,10 +25,6 @@ class Backend(hy_v4.Backend):
     def get_impl_cls() -> type[Any]:
         return AtomFlashAttention
 
-    @staticmethod
-    def select_stock(select: Callable[[Any], Any]) -> Any:
-        return select(None)
-
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True  # the layer's indexer lists the window
