@@ -28,7 +28,7 @@ shared:
     task: parity
     level: nightly
     threshold: 2
-    env:
+    env: &sparse_env
       SGLANG_DSV4_FP4_EXPERTS: 0  # the weights are bfloat16
       SGLANG_OPT_FP8_WO_A_GEMM: 0
       SGLANG_JIT_DEEPGEMM_PRECOMPILE: 0
@@ -180,7 +180,10 @@ cases:
   - <<: *sparse_case
     name: sglang-v41
     model: random:v41
-    args: *v4
+    # Bounded replay is an approximation, which the judge's prefill does not make.
+    args: [*v4, --no-enable-decoder-swa-bounded-replay]
+    # SGLang would warm up a kernel that V4.1 never runs, and which has no form of this width without DeepGEMM.
+    env: {<<: *sparse_env, SGLANG_OPT_USE_TILELANG_MHC_PRE: 0}
     parity: {<<: *long_prompts, only_our_kernels: false}  # the top-k is SGLang's
 
   - <<: *sparse_case
