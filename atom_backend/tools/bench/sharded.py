@@ -7,11 +7,12 @@ vLLM's builds, since the engines cannot share a process.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 import atom_backend
+from atom_backend.ops.indexer.workspace import MOST_BYTES
 from atom_backend.serving import scratch, sharding
 from atom_backend.tools.bench import sparse, timing
 from atom_backend.tools.bench.inputs import offsets
@@ -23,52 +24,37 @@ _SCORE_BYTES = 512 << 20  # vLLM's limit for one call of DeepGEMM
 _PADDED_HEADS = 64  # the least that the engines give FlashMLA
 
 Rows = slice | torch.Tensor
-# Fills the last tensor with the picks for these scores and lengths.
-Select = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
+# Scores these rows' keys, and fills the last tensor with their picks.
+Pick = Callable[[ShardedInputs, Rows, torch.Tensor], None]
 # Makes, for some rows' q, the call that takes their picks and gives their output.
 Attention = Callable[[ShardedInputs, Rows, torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
 
 
-def score(inputs: ShardedInputs, q: torch.Tensor, weights: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+def _our_picks(inputs: ShardedInputs, rows: Rows, out: torch.Tensor) -> None:
+    """In SGLang it also looks up the pages."""
+    q, weights, lengths = inputs.indexer_rows(rows)
+    cache, table = inputs.index_cache
+    pages = {"page_table": table, "page_size": PAGE_SIZE} if inputs.case.engine == "sglang" else dict[str, Any]()
+    workspace = scratch.reserve(out.device, MOST_BYTES)
+    atom_backend.index_topk(q, weights, cache, table, lengths, out.shape[1], out=out, workspace=workspace, **pages)
+
+
+def _stock_picks(inputs: ShardedInputs, rows: Rows, out: torch.Tensor) -> None:
+    from vllm._custom_ops import top_k_per_row_prefill
     from vllm.utils.deep_gemm import fp8_fp4_mqa_logits
 
-    starts = torch.zeros_like(lengths)
-    scores: torch.Tensor = fp8_fp4_mqa_logits((q, None), inputs.index_keys, weights, starts, lengths, inputs.case.keys)
-    return scores
-
-
-def _pick_rows(inputs: ShardedInputs, rows: Rows, select: Select, out: torch.Tensor) -> None:
-    q = inputs.index_q.view(torch.int64)[rows].view(inputs.index_q.dtype)
-    weights, lengths, step = inputs.weights[rows], inputs.lengths[rows], _SCORE_BYTES // (4 * inputs.case.keys)
-    for part in (slice(first, first + step) for first in range(0, len(out), step)):
-        select(score(inputs, q[part], weights[part], lengths[part]), lengths[part], out[part])
-
-
-def _our_select(inputs: ShardedInputs) -> Select:
-    """In SGLang it also looks up the pages."""
-    pages = torch.arange(len(inputs.attention.cache), dtype=torch.int32, device=inputs.lengths.device)[None]
-    requests = torch.zeros_like(inputs.lengths)
-
-    def select(scores: torch.Tensor, lengths: torch.Tensor, out: torch.Tensor) -> object:
-        pick = functools.partial(atom_backend.topk_transform, scores, lengths, out.shape[1], out=out)
-        if inputs.case.engine == "vllm":
-            return pick()
-        return pick(page_table=pages, page_size=PAGE_SIZE, table_rows=requests[: len(out)])
-
-    return select
-
-
-def _stock_select(scores: torch.Tensor, lengths: torch.Tensor, out: torch.Tensor) -> None:
-    from vllm._custom_ops import top_k_per_row_prefill
-
-    top_k_per_row_prefill(scores, torch.zeros_like(lengths), lengths, out, len(out), *scores.stride(), out.shape[1])
+    keys, step = inputs.case.keys, _SCORE_BYTES // (4 * inputs.case.keys)
+    for q, weights, ends, picks in zip(*(each.split(step) for each in (*inputs.indexer_rows(rows), out)), strict=True):
+        starts = torch.zeros_like(ends)
+        scores = fp8_fp4_mqa_logits((q, None), inputs.index_keys, weights, starts, ends, keys)
+        top_k_per_row_prefill(scores, starts, ends, picks, len(picks), *scores.stride(), picks.shape[1])
 
 
 def _our_attention(inputs: ShardedInputs, rows: Rows, q: torch.Tensor) -> Callable[..., torch.Tensor]:
     model, kv_format = inputs.case.model, inputs.attention.case.kv_format
     picks = model.picks + model.window
     size = scratch.reserve_sparse(q.device, heads=q.shape[1], max_tokens=len(q), picks=picks, kv_format=kv_format)
-    workspace = scratch.reserve(q.device, size)
+    workspace = scratch.reserve(q.device, max(size, MOST_BYTES))  # the indexer's too, so it never grows under a graph
 
     def attend(picks: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         keys = inputs.keys_of(rows, picks)
@@ -136,7 +122,7 @@ class _Side:
     """One side's kernels. Each method gives a contender for each rank that has work of its own."""
 
     inputs: ShardedInputs
-    select: Select
+    pick: Pick
     attention: Attention
     slack: float
 
@@ -154,7 +140,7 @@ class _Side:
         numbers = torch.arange(self.inputs.case.tokens, device=picks.device)[rows]
 
         def call(_: int) -> Outputs:
-            _pick_rows(self.inputs, rows, self.select, picks)
+            self.pick(self.inputs, rows, picks)
             return picks, attend()
 
         modelled_us = sharding.collective_time(collectives) / sharding.US
@@ -167,7 +153,7 @@ class _Side:
         picks = self._new_picks(case.tokens)
         if shards is None:
             return [self._rank(slice(None), picks, lambda: attend(picks), [])]
-        _pick_rows(inputs, slice(None), self.select, picks)
+        self.pick(inputs, slice(None), picks)
         gathered = picks.clone() if case.engine == "vllm" else picks  # SGLang gathers in place
 
         def gather_and_attend(rank: int) -> torch.Tensor:
@@ -221,7 +207,7 @@ def _slowest(ranks: list[Contender]) -> Contender:
 
 def our_ranks(inputs: ShardedInputs) -> list[Contender]:
     case = inputs.case
-    side = _Side(inputs, _our_select(inputs), _our_attention, sparse.slack_for(inputs.attention, sparse.ROUNDED_KEYS))
+    side = _Side(inputs, _our_picks, _our_attention, sparse.slack_for(inputs.attention, sparse.ROUNDED_KEYS))
     if case.model_name == "v3.2" and case.engine == "vllm":
         return side.shardq()
     layer = sharding.with_exchange(side.layer, case.tokens) if case.model_name == "v3.2" else side.layer
@@ -229,9 +215,8 @@ def our_ranks(inputs: ShardedInputs) -> list[Contender]:
     return side.exchanged(layer, shards) if shards and shards.attention else side.by_head(shards)
 
 
-def ours(inputs: ShardedInputs) -> Contender | None:
-    """It scores with DeepGEMM as stock does, so the ratio leaves out what the plugins gain by `index_topk`."""
-    return _slowest(our_ranks(inputs)) if find_spec("vllm") else None
+def ours(inputs: ShardedInputs) -> Contender:
+    return _slowest(our_ranks(inputs))
 
 
 def _stock_path(case: ShardedCase) -> tuple[Attention, bool]:
@@ -247,7 +232,7 @@ def _stock_path(case: ShardedCase) -> tuple[Attention, bool]:
 
 def stock(inputs: ShardedInputs) -> Contender:
     attention, shards = _stock_path(inputs.case)
-    side = _Side(inputs, _stock_select, attention, sparse.slack_for(inputs.attention, sparse.ROUNDED_SCALES))
+    side = _Side(inputs, _stock_picks, attention, sparse.slack_for(inputs.attention, sparse.ROUNDED_SCALES))
     return _slowest(side.shardq() if shards else side.by_head(None))
 
 

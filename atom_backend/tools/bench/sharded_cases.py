@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
+from atom_backend.ops.indexer.reference import pack_keys
 from atom_backend.ops.sparse.reference import sparse_reference
 from atom_backend.tools.bench.compare import Verdict, compare_attention
 from atom_backend.tools.bench.inputs import RandomPool
 from atom_backend.tools.bench.op import COUNT, Outputs, match_case
-from atom_backend.tools.bench.sparse_cases import SCALE, V4_WINDOW, SparseCase, SparseInputs
+from atom_backend.tools.bench.sparse_cases import PAGE_SIZE, SCALE, V4_WINDOW, SparseCase, SparseInputs
 
 INDEX_HEADS, INDEX_WIDTH = 64, 128
 _JUDGED_ROWS = 16
@@ -102,6 +104,18 @@ class ShardedInputs:
     def windows(self) -> torch.Tensor:
         slots = torch.arange(self.case.tokens + self.case.model.window, dtype=torch.int32, device=self.lengths.device)
         return (slots + self.case.keys).unfold(0, self.case.model.window, 1)[1:].contiguous()
+
+    @functools.cached_property
+    def index_cache(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The indexer's keys in pages, and their table."""
+        (codes, scales), spare = self.index_keys, -self.case.keys % PAGE_SIZE
+        codes = pad(codes.view(torch.uint8), (0, 0, 0, spare)).view(codes.dtype)
+        cache = pack_keys(codes.view(-1, PAGE_SIZE, INDEX_WIDTH), pad(scales, (0, spare)).view(-1, PAGE_SIZE))
+        return cache, torch.arange(len(cache), dtype=torch.int32, device=cache.device)[None]
+
+    def indexer_rows(self, rows: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Their q, weights and lengths."""
+        return self.index_q.view(torch.int64)[rows].view(self.index_q.dtype), self.weights[rows], self.lengths[rows]
 
     def keys_of(self, rows: slice | torch.Tensor, picks: torch.Tensor) -> dict[str, Any]:
         """For `sparse_mla` and its reference."""

@@ -1,4 +1,4 @@
-"""`bench sharded_prefill` on a tiny layer. PyTorch stands in for DeepGEMM."""
+"""`bench sharded_prefill` on a tiny layer."""
 
 import json
 from dataclasses import replace
@@ -13,11 +13,6 @@ from atom_backend.tools.bench.op import OURS
 from atom_backend.tools.bench.sharded_cases import Model, ShardedCase, parse_sharded
 
 
-def plain_scores(inputs, q, weights, lengths):
-    codes, scales = inputs.index_keys
-    return (weights[:, None] @ (q.float() @ codes.float().T).relu())[:, 0] * scales
-
-
 @pytest.mark.parametrize(
     ("engine", "model", "packed", "rows_and_heads"),
     [
@@ -28,7 +23,6 @@ def plain_scores(inputs, q, weights, lengths):
 )
 def test_each_rank_passes_the_judge_unless_a_pick_is_wrong(device, monkeypatch, engine, model, packed, rows_and_heads):
     monkeypatch.setattr(sharded_cases, "MODELS", {"v3.2": Model(4, 16), "v4": Model(4, 16, 4, 8)})
-    monkeypatch.setattr(sharded, "score", plain_scores)
     monkeypatch.setattr(sharding, "choose", lambda *_: sharding.Shards((0, 2, 5), attention=model == "v3.2"))
     inputs = ShardedCase(engine, model, packed, ranks=2, tokens=5, context=128).build(RandomPool(device), 1)
     ranks = sharded.our_ranks(inputs)
