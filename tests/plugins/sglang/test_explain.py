@@ -33,7 +33,7 @@ def test_v4_gets_the_cache_that_sglang_chooses_for_it(explain):
     data = explain("v4", CHAIN)
     assert [(run["role"], run["cache"]) for run in data["runs"]] == [("target", "fp8"), ("draft", "fp8")]
     assert data["runs"][0]["tiers"] == {"top-k": "Hopper", "sparse attention": "Hopper", "indexer": tier_for(H100, 64)}
-    assert checks(data) == {"fp8 cache": "GPU", "MTP drafts": "CPU"} and not data["checked_on_gpu"]
+    assert checks(data) == {"fp8 cache": "GPU", "MTP drafts": "GPU"} and data["checked_on_gpu"]
 
 
 def test_dp_attention_divides_the_heads_within_a_group(explain):
