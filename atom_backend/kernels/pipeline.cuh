@@ -10,6 +10,13 @@ DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0
 template <int COUNT>
 DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// For a block of four warpgroups, whose threads start with 128.
+template <int COUNT>
+DEVICE void set_registers() {
+    if constexpr (COUNT < 128) lower_registers<COUNT>();
+    if constexpr (COUNT > 128) raise_registers<COUNT>();
+}
+
 // True in one lane. Unlike a test of the lane's number, it lets the compiler start a bulk copy without a loop.
 DEVICE bool elect_one() {
     u32 elected;

@@ -73,6 +73,7 @@ CALLS = {
     "bundled decode": bundled_decode,
     "prefill": prefill,
     "sparse": functools.partial(picked, name="bf16"),
+    "wide sparse": functools.partial(picked, name="bf16", tokens=140, heads=64),
     "sparse fp8": functools.partial(picked, name="v32"),
     "sparse widened": functools.partial(picked, name="v4", tokens=140, heads=64),
     "sliding": sliding,

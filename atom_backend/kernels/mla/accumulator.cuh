@@ -33,8 +33,10 @@ struct PvAccumulator {
         for (int i = 0; i < MMAS; ++i) pin(acc[i]);
     }
 
-    METHOD void decay(const StageMeta& meta) {
-        if (meta.has_decay[warp_in_group()]) {
+    METHOD void decay(const StageMeta& meta) { decay_if(meta.has_decay[warp_in_group()], meta); }
+
+    METHOD void decay_if(bool has_decay, const StageMeta& meta) {
+        if (has_decay) {
             float decays[OWN_ROWS];
             read_own_rows(decays, meta.decay);
             for_each_element([&](float& sum, int row) { sum *= decays[row]; });

@@ -3,7 +3,7 @@
 #include "kernels/mla/shared_storage.cuh"
 #include "kernels/mla/passes.cuh"
 
-// Where this thread's vector of a part's first chunk goes, in a buffer of `rows` rows.
+// Where this thread's vector of a part's first chunk goes, in a buffer whose front has `rows` rows.
 DEVICE char* vector_of_pass(char* buffer, int rows, int part, int pass) {
     const int group = 2 * pass + threadIdx.x / 64;
     return buffer + part_offset(part, rows) + group * group_bytes(part) +
@@ -18,12 +18,16 @@ DEVICE void copy_row_part(char* to, int part, const Element* latent, const Eleme
     }
 }
 
+// The first of the queries' parts that stay in shared memory. Its barrier stands for them too.
+constexpr int PART_WITH_QUERIES = FRONT_IN_REGISTERS ? BACK : FRONT;
+
+template <int FIRST = PART_WITH_QUERIES, int LAST = BACK>
 DEVICE void copy_queries(const Call& call, char* queries, const Tile& tile) {
 #pragma unroll 1
     for (int pass = 0; pass < TILE_ROWS / PASS_ROWS; ++pass) {
         const QueryRow row = query_row(call, tile, pass);
 #pragma unroll
-        for (int part = FRONT; part <= BACK; ++part)
-            copy_row_part(vector_of_pass(queries, TILE_ROWS, part, pass), part, row.latent, row.rope, row.real);
+        for (int part = FIRST; part <= LAST; ++part)
+            copy_row_part(vector_of_pass(queries, FRONT_ROWS, part, pass), part, row.latent, row.rope, row.real);
     }
 }

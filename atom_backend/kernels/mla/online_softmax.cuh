@@ -29,7 +29,7 @@ struct OnlineSoftmax {
         for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], factor);
     }
 
-    // The weights take the place of the logits.
+    // The weights take the place of the logits. No QK warp reads the stage's keys afterwards.
     METHOD void update_softmax(const Tile& tile, StageMeta& meta) {
         float highest[OWN_ROWS];
 #pragma unroll
@@ -40,6 +40,7 @@ struct OnlineSoftmax {
         if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_SPLIT);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.row_maxes[row_index(i)]);
+        if constexpr (LAZY_MAX) named_wait(QK_BARRIER, WARPGROUP);
     }
 
     // Stores the weights as an operand of TILE_ROWS rows, whose blocks lie `group_bytes` apart.

@@ -5,23 +5,76 @@
 
 struct QkWarpgroup : OnlineSoftmax {
     SharedStorage& shared;
+    Cursor at;
+    u32 front_of_queries[HALF_CHUNKS * 16];  // with FRONT_IN_REGISTERS
 
-    template <int PART>
-    METHOD void multiply(const Tile& tile, int stage) {
-        const u64 keys = operand(shared_address(shared.keys[stage]) + part_offset(PART, TILE_KEYS), group_bytes(PART));
-        const u64 queries = operand(shared_address(shared.queries) + part_offset(PART, TILE_ROWS), group_bytes(PART));
-        const u64 first = WIDE ? queries : keys, second = WIDE ? keys : queries;
-        const bool threads_wrote = (tile.flags & (BY_TMA | STARTS_SPLIT)) != BY_TMA;  // and not just TMA
-        if (threads_wrote) fence_async_proxy();
-        wgmma_fence();
-        wgmma_ss<BFLOAT16, NEITHER, PART != FRONT>(logits, first, second);
+    // No PV warpgroup sees this buffer, so its arrivals are made here.
+    METHOD void take_front_of_queries() {
+        shared.wait_until_loaded(at, BACK);
+        const u32 start = shared.address_in(at.buffers(), BACK);
 #pragma unroll
-        for (int k = 1; k < 4 * (end_chunk(PART) - first_chunk(PART)); ++k) {
-            const int offset = (k / 4 * BLOCK_BYTES + k % 4 * 32) / 16;
-            wgmma_ss<BFLOAT16, NEITHER, true>(logits, first + offset, second + offset);
+        for (int k = 0; k < 4 * HALF_CHUNKS; ++k)
+            load_16x16(front_of_queries + 4 * k,
+                       start + k / 4 * BLOCK_BYTES + offset_of_16x16(k % 4, group_bytes(FRONT)));
+        pin(front_of_queries);
+        fence_async_proxy();
+#pragma unroll
+        for (int i = 0; i < PV_THREADS / QK_THREADS; ++i) shared.release(at.buffers(), BACK);
+        at.pass_queries();
+    }
+
+    // Over the part's k-th 16 columns.
+    template <int PART, bool ADD>
+    METHOD void multiply_step(int k, u64 queries, u64 keys) {
+        const int offset = (k / 4 * BLOCK_BYTES + k % 4 * 32) / 16;
+        const u64 first = (WIDE ? queries : keys) + offset, second = (WIDE ? keys : queries) + offset;
+        if constexpr (FRONT_IN_REGISTERS && PART == FRONT)
+            wgmma_rs<BFLOAT16, ADD>(logits, front_of_queries + 4 * k, second);
+        else wgmma_ss<BFLOAT16, NEITHER, ADD>(logits, first, second);
+    }
+
+    // `has_waited` for a load since the last call.
+    template <int PART>
+    METHOD void multiply(const Tile& tile, bool has_waited) {
+        const u64 keys = operand(shared.address_in(at.buffers(), PART), group_bytes(PART));
+        const u64 queries = operand(shared_address(shared.queries) + part_offset(PART, FRONT_ROWS), group_bytes(PART));
+        const bool threads_wrote = (tile.flags & (BY_TMA | STARTS_SPLIT)) != BY_TMA;  // and not just TMA
+        if (threads_wrote && has_waited) fence_async_proxy();
+        wgmma_fence();
+        multiply_step<PART, PART != FRONT>(0, queries, keys);
+#pragma unroll
+        for (int k = 1; k < 4 * (end_chunk(PART) - first_chunk(PART)); ++k) multiply_step<PART, true>(k, queries, keys);
+        if constexpr (HOLDS_BACK && PART == BACK) {
+            // With a third back this warpgroup can be two tiles ahead, which one barrier could not tell apart.
+            if constexpr (THIRD_BACK) shared.logits_issued[at.stage()].arrive();
+            else shared.logits_issued[0].arrive_if(!(tile.flags & STARTS_SPLIT));
         }
-        if (HOLDS_BACK && PART == BACK) shared.logits_issued.arrive_if(!(tile.flags & STARTS_SPLIT));
         wgmma_commit();
+    }
+
+    template <class MaskKeys>
+    METHOD void take_tile(const Tile& tile, float factor, MaskKeys mask_keys) {
+        const int stage = at.stage();
+        const bool back_first = comes_back_first(tile.flags);
+        if (back_first) shared.wait_until_loaded(at, BACK);
+        pin(logits);
+        multiply<FRONT>(tile, true);
+        if (!back_first) shared.wait_until_loaded(at, BACK);
+        multiply<BACK>(tile, !back_first);
+        wgmma_wait();
+        pin(logits);
+        if (tile.flags & ENDS_SPLIT) shared.queries_free.arrive();
+        scale_logits(factor);
+        mask_keys(tile, stage);
+        const u32 weights = shared.address_in(at.buffers(), BACK) + WEIGHTS_OFFSET;  // in place of the rope
+        store_weights(tile, shared.meta[stage], weights, group_bytes(BACK));
+        shared.weights_ready[stage].arrive();
+        count_weights();
+    }
+
+    METHOD Tile next_tile() {
+        shared.wait_until_loaded(at, FRONT);
+        return shared.meta[at.stage()].tile;
     }
 
     // mask_keys(tile, stage) sets the logits of the keys that do not count to -inf.
@@ -29,27 +82,20 @@ struct QkWarpgroup : OnlineSoftmax {
     METHOD void run(MaskKeys mask_keys) {
         const Factors factors = factors_of(call);
         softmax.start();
-        for (u32 step = 0, splits = 0;; ++step) {
-            const int stage = step % STAGES;
-            shared.loaded[stage][FRONT].wait(step / STAGES);
-            const Tile tile = shared.meta[stage].tile;
-            if (tile.flags & NO_MORE_TILES) return shared.weights_ready[stage].arrive();
+        for (u32 splits = 0;; at.advance()) {
+            Tile tile = next_tile();
+            if (tile.flags & NO_MORE_TILES) return shared.weights_ready[at.stage()].arrive();
 
-            pin(logits);
-            multiply<FRONT>(tile, stage);
-            shared.loaded[stage][BACK].wait(step / STAGES);
-            multiply<BACK>(tile, stage);
-            wgmma_wait();
-            pin(logits);
-            if (tile.flags & ENDS_SPLIT) shared.queries_free.arrive();
-            scale_logits(factors.of_logits);
-            mask_keys(tile, stage);
-            const u32 weights = shared_address(shared.keys[stage]) + WEIGHTS_OFFSET;  // in place of the rope
-            store_weights(tile, shared.meta[stage], weights, group_bytes(BACK));
-            shared.weights_ready[stage].arrive();
-            count_weights();
+            if constexpr (FRONT_IN_REGISTERS) {  // a loop of its own, in which those registers do not change
+                for (take_front_of_queries();; at.advance(), tile = next_tile()) {
+                    take_tile(tile, factors.of_logits, mask_keys);
+                    if (tile.flags & ENDS_SPLIT) break;
+                }
+            } else {
+                take_tile(tile, factors.of_logits, mask_keys);
+            }
             if (tile.flags & ENDS_SPLIT) {
-                epilogue(tile, shared.meta[stage], factors.of_values);
+                epilogue(tile, shared.meta[at.stage()], factors.of_values);
                 shared.factors_ready[splits++ % STAGES].arrive();
                 softmax.start();
             }

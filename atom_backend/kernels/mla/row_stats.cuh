@@ -35,8 +35,13 @@ struct WideSoftmax {
         return row_sums[(key_step(element) / 16 * 2 + key_step(element) % 2) % PARTS][row_index(element)];
     }
 
-    // Returns whether the max of any of this warp's rows moved. No QK warp reads the stage after it.
+    // Returns whether the max of any of this warp's rows moved. With LAZY_MAX the lanes first vote on that, which
+    // spares most tiles the rest. Without it, no QK warp reads the stage afterwards.
     METHOD bool update_max(SoftmaxScratch&, StageMeta& meta, float (&highest)[OWN_ROWS]) {
+        if constexpr (LAZY_MAX) {
+            const bool passes = (highest[0] - row_maxes[0] > HEADROOM) | (highest[1] - row_maxes[1] > HEADROOM);
+            if (__builtin_expect(!__any_sync(ALL_LANES, passes), 1)) return false;
+        }
         bool moved = false;
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) {
@@ -50,7 +55,7 @@ struct WideSoftmax {
             for (int part = 0; part < PARTS; ++part) row_sums[part][i] = decayed(row_sums[part][i], decay);
             row_maxes[i] = row_max;
         }
-        named_wait(QK_BARRIER, WARPGROUP);
+        if constexpr (!LAZY_MAX) named_wait(QK_BARRIER, WARPGROUP);
         return __any_sync(ALL_LANES, moved);
     }
 

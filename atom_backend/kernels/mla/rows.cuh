@@ -8,8 +8,14 @@
 #ifndef BUNDLED
 #define BUNDLED 0
 #endif
-#ifndef HOLDS_BACK
+#ifndef HOLDS_BACK  // see pv_warpgroup.cuh
 #define HOLDS_BACK 0
+#endif
+#ifndef THIRD_BACK  // see shared_storage.cuh
+#define THIRD_BACK 0
+#endif
+#ifndef LAZY_MAX  // see `WideSoftmax` in row_stats.cuh
+#define LAZY_MAX 0
 #endif
 
 // blockIdx.y is the block's row tile within a group.

@@ -57,6 +57,13 @@ def test_every_way_of_sharing_the_device(device, tier, name, heads):
         assert_matches_reference(random_batch(name, device, tokens=tokens, heads=heads, k=128, extra_k=1100))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("heads", "width"), [(16, 576), (16, 512), (32, 576), (64, 576), (64, 512)])
+def test_short_tokens_start_at_every_place_in_the_rings_of_buffers(device, heads, width):
+    """Each SM takes several tokens, of one to four tiles."""
+    assert_matches_reference(random_batch("bf16", device, tokens=1100, heads=heads, k=256, width=width))
+
+
 @pytest.mark.parametrize("name", ["v32", "v4"])
 def test_packed_caches_are_read_exactly_in_float32(device, name):
     batch = random_batch(name, device, heads=4, k=70)

@@ -36,6 +36,12 @@ def test_hopper_kernels_compile():
     assert all(size > 0 and shared_bytes <= 232_448 for _, shared_bytes, size in built)
 
 
+def test_the_largest_tiles_with_a_third_back_fit_shared_memory():
+    built = built_for("devices.H100", [("bf16", 32, 576), ("fp16", 64, 576)])
+    sizes = [shared_bytes for kernel, shared_bytes, _ in built if kernel == "atom_sparse_hopper"]
+    assert len(sizes) == 2 and all(227_328 < size <= 232_448 for size in sizes)
+
+
 def test_the_kernels_that_unpack_a_prefills_keys_compile():
     built = built_for("devices.H100", [("v4", 16, 512)], tokens=1025, invariant=False)
     kernels = {kernel.removeprefix("atom_sparse_hopper") for kernel, _, size in built if size}

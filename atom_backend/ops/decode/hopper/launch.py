@@ -72,7 +72,7 @@ class _Variant(NamedTuple):
         else:
             query_bytes = tile_rows * (latent + 64) * 2
             stages, stage_bytes, wide = 2, 64 * (latent + 64) * 2 + meta_bytes, tile_rows == 64
-            roles = {"WIDE": wide, "HOLDS_BACK": wide and not self.split_tiles}
+            roles = {"WIDE": wide, **dict.fromkeys(("HOLDS_BACK", "LAZY_MAX"), wide and not self.split_tiles)}
             roles["BFLOAT16_WEIGHTS"] = self.dtype == torch.bfloat16
         shared_bytes = query_bytes + stages * stage_bytes + _SOFTMAX_SCRATCH_BYTES
         return {"TILE_ROWS": tile_rows, **roles, "SHARED_BYTES": shared_bytes}

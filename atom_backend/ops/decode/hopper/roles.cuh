@@ -23,6 +23,6 @@ DEVICE void for_each_barrier(SharedStorage& shared, Visit visit) {
         visit(shared.empty[stage][FRONT], PV_THREADS);
         visit(shared.empty[stage][BACK], PV_THREADS);
     }
-    visit(shared.logits_issued, QK_THREADS);
+    visit(shared.logits_issued[0], QK_THREADS);
     visit(shared.queries_free, QK_THREADS);
 }

@@ -39,7 +39,11 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
             shared.weights_ready[stage].init(QK_THREADS);
             shared.factors_ready[stage].init(QK_THREADS);
         }
-        shared.logits_issued.init(QK_THREADS);
+        if constexpr (THIRD_BACK) {
+            shared.loaded[BACKS - 1][BACK].init(2 * WARPGROUP);
+            shared.empty[BACKS - 1][BACK].init(PV_THREADS);
+        }
+        for (Barrier& issued : shared.logits_issued) issued.init(QK_THREADS);
         shared.queries_free.init(QK_THREADS);
     }
     if (role == 0) TileScheduler(call).prefetch_first_indices();
@@ -49,12 +53,13 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     if (is_spare_launch(call)) return;
 
     constexpr bool ACC_NEEDS_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
-    constexpr int PRODUCER_REGISTERS = FP8_CACHE ? 120 : 72, QK_REGISTERS = 192 - PRODUCER_REGISTERS;
+    constexpr int PRODUCER_REGISTERS = FP8_CACHE ? 120 : FRONT_IN_REGISTERS ? 56 : 72;
+    constexpr int QK_REGISTERS = 192 - PRODUCER_REGISTERS;
     if (role == 0) {
         if constexpr (ACC_NEEDS_REGISTERS) lower_registers<PRODUCER_REGISTERS>();
         GatheringProducer{call, shared}.run();
     } else if (role == 1) {
-        if constexpr (ACC_NEEDS_REGISTERS) lower_registers<QK_REGISTERS>();
+        if constexpr (ACC_NEEDS_REGISTERS) set_registers<QK_REGISTERS>();
         QkWarpgroup qk{{call, shared.scratch}, shared};
         const PickMask mask(call);
         qk.run([&](const Tile&, int stage) { mask.apply(qk.logits, shared.seen_by[stage]); });

@@ -3,20 +3,19 @@
 #include "kernels/mla/shared_storage.cuh"
 #include "ops/sparse/hopper/keys.cuh"
 
-// Where this thread's vector of a chunk goes.
-DEVICE u32 place_in(u32 stage_keys, int chunk, int pass) {
+// Where this thread's vector of a chunk goes, in the buffer of that chunk's part.
+DEVICE u32 place_in(u32 buffer, int chunk, int pass) {
     const u32 group = threadIdx.x / 32 * (WARP_KEYS / 8) + pass / 2, part = chunk >= HALF_CHUNKS;
     const u32 in_block = swizzled_offset(threadIdx.x % 32 / 8, threadIdx.x % 8) ^ swizzled_offset(pass % 2 * 4, 0);
-    return stage_keys + part_offset(part, TILE_KEYS) + group * group_bytes(part) +
-           (chunk - first_chunk(part)) * BLOCK_BYTES + in_block;
+    return buffer + group * group_bytes(part) + (chunk - first_chunk(part)) * BLOCK_BYTES + in_block;
 }
 
 // The chunks from `first` on lie `offset` bytes into each key. Skipped keys arrive as zeros.
-DEVICE void copy_chunks(const Located& tile, u32 stage_keys, int first, int end, int offset, u64 policy) {
+DEVICE void copy_chunks(const Located& tile, u32 buffer, int first, int end, int offset, u64 policy) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
         const u64 key = of_pass(tile.key, pass), start = key + offset + threadIdx.x % 8 * 16;
-        const u32 to = in_one_register(place_in(stage_keys, first, pass));
+        const u32 to = in_one_register(place_in(buffer, first, pass));
 #pragma unroll
         for (int chunk = first; chunk < end; ++chunk)
             copy_key_vector(to + (chunk - first) * BLOCK_BYTES, start + 128 * (chunk - first), key, policy);

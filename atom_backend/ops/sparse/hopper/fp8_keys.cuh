@@ -63,7 +63,7 @@ struct Fp8Part {
     }
 
     // A scale of zero clears a skipped key.
-    METHOD void write(const Located& tile, u32 stage_keys) const {
+    METHOD void write(const Located& tile, u32 buffer) const {
         const u32 seen = __ballot_sync(ALL_LANES, tile.key) >> threadIdx.x % 32 / 8;
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass)
@@ -71,7 +71,7 @@ struct Fp8Part {
             for (int i = 0; i < COUNT; ++i) {
                 const Scale scale(seen >> 4 * pass & 1 ? scales[pass] : 0, FIRST + i);
                 const uint2 from = values[pass][i];
-                asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(place_in(stage_keys, FIRST + i, pass)),
+                asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(place_in(buffer, FIRST + i, pass)),
                              "r"(scale.times(from.x, 0)), "r"(scale.times(from.x, 2)),
                              "r"(scale.times(from.y, 0)), "r"(scale.times(from.y, 2)));
             }

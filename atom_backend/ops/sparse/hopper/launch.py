@@ -16,7 +16,7 @@ from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import only_building, processor_of
 from atom_backend.runtime.placeholders import address
 
-_META_BYTES = 5 * 1024  # what `SparseSharedStorage` holds beside keys and queries
+_STAGE_META_BYTES, _SOFTMAX_SCRATCH_BYTES = 2816, 2304  # bound what lies beside keys and queries
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
 _MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
@@ -37,6 +37,20 @@ class _Variant(NamedTuple):
     @property
     def tile_rows(self) -> int:
         return max(self.tile_heads, 16)
+
+    @property
+    def has_third_back(self) -> bool:
+        """See kernels/mla/shared_storage.cuh. Narrow tiles lose by it on V4's short lists, those without a rope."""
+        return not self.fp8 and (self.tile_rows == 64 or self.rope > 0)
+
+    @property
+    def main_loop_bytes(self) -> int:
+        """Bounds `SparseSharedStorage`."""
+        front, back, rows = self.latent, self.latent + 128, self.tile_rows  # bytes of a row
+        keys = 64 * (2 * front + (2 + self.has_third_back) * back)
+        if self.has_third_back and rows == 64:
+            return keys + rows * back + _STAGE_META_BYTES
+        return keys + rows * (front + back) + _STAGE_META_BYTES + _SOFTMAX_SCRATCH_BYTES
 
     @property
     def macros(self) -> dict[str, int]:
@@ -76,10 +90,9 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         roles["MMA_HEADS"] = variant.tile_heads
     else:
         path, name = "ops/sparse/hopper/attend.cu", "atom_sparse_hopper"
-        shared_bytes = (2 * 64 + rows) * (variant.latent + 64) * 2 + _META_BYTES
-        # Holding back gains nothing on V4's short key lists, which are those without a rope.
-        roles |= {"READS_COPY": variant.reads_copy, "HOLDS_BACK": rows == 64 and variant.rope > 0 and not variant.fp8}
-        roles["SLIDING"] = variant.sliding
+        roles |= {"READS_COPY": variant.reads_copy, "SLIDING": variant.sliding, "THIRD_BACK": variant.has_third_back}
+        roles |= dict.fromkeys(("HOLDS_BACK", "LAZY_MAX"), rows == 64 and not variant.fp8)
+        shared_bytes = variant.main_loop_bytes
     build = functools.partial(CudaKernel, parameter=SPARSE_CALL, device=device)
     macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
     attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)

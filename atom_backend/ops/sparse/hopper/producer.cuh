@@ -12,15 +12,15 @@ struct GatheringProducer {
     const SparseCall& call;
     SparseSharedStorage& shared;
     TileScheduler scheduler{call};
-    u32 steps = 0, splits = 0;
+    Cursor at;
+    u32 splits = 0;
 
-    METHOD int stage() const { return steps % STAGES; }
-    METHOD u32 stage_keys() const { return shared_address(shared.keys[stage()]); }
-    METHOD void wait_until_empty(int part) { shared.empty[stage()][part].wait(steps / STAGES - 1); }
+    METHOD int stage() const { return at.stage(); }
+    METHOD u32 buffer(int part) const { return shared.address_in(at.buffers(), part); }
 
     METHOD void hand_over(int part) {
-        shared.loaded[stage()][part].arrive_after_copies();
-        shared.loaded[stage()][part].arrive();
+        shared.loaded_at(at, part).arrive_after_copies();
+        shared.loaded_at(at, part).arrive();
     }
 
     METHOD void describe(const Located& tile) {
@@ -31,6 +31,14 @@ struct GatheringProducer {
     METHOD void load_queries(int token) {
         shared.queries_free.wait(splits++ - 1);
         copy_queries(call, shared.queries, description(call, token, 0));
+    }
+
+    METHOD void load_front_of_queries(int token) {
+        if constexpr (!FRONT_IN_REGISTERS) return;
+        shared.wait_until_empty(at, BACK);
+        copy_queries<FRONT, FRONT>(call, shared.keys_in(at.buffers(), BACK), description(call, token, 0));
+        hand_over(BACK);
+        at.pass_queries();
     }
 
     // The queries' buffer falls free only just before they are needed, so they should be near by then.
@@ -55,30 +63,35 @@ struct GatheringProducer {
     // Calls fill(part) as each part falls empty. A split's queries come last, since their buffer frees last.
     template <class Fill>
     METHOD void load_tile(const Located& tile, Fill fill) {
-        const bool awaits_queries = tile.flags & STARTS_SPLIT && steps > 0;
-#pragma unroll
-        for (int part = FRONT; part <= BACK; ++part) {
-            wait_until_empty(part);
+        const bool awaits_queries = tile.flags & STARTS_SPLIT && at.tiles > 0;
+        const auto load_part = [&](int part) {
+            shared.wait_until_empty(at, part);
             if (part == FRONT) describe(tile);
             fill(part);
-            if (part == BACK || !awaits_queries) hand_over(part);
-        }
+            if (part != PART_WITH_QUERIES || !awaits_queries) hand_over(part);
+        };
+        if (awaits_queries) load_front_of_queries(tile.token);
+        const bool back_first = comes_back_first(tile.flags);
+        if (back_first) load_part(BACK);
+        load_part(FRONT);
+        if (!back_first) load_part(BACK);
         if (awaits_queries) {
             load_queries(tile.token);
-            hand_over(FRONT);
+            hand_over(PART_WITH_QUERIES);
         }
-        ++steps;
+        at.advance();
     }
 
     METHOD void copy_tile(const Located& tile) {
         load_tile(tile, [&](int part) {
             const int first = first_chunk(part);
-            copy_chunks(tile, stage_keys(), first, end_chunk(part), 128 * first, call.key_policy);
+            copy_chunks(tile, buffer(part), first, end_chunk(part), 128 * first, call.key_policy);
         });
     }
 
     // Loads come back in order, so the next tile's indices are asked for ahead of this tile's keys.
     METHOD void copy_tiles(Step pending) {
+        load_front_of_queries(pending.token);
         load_queries(pending.token);
         while (!(pending.flags & NO_MORE_TILES)) {
             const Located tile(call, pending);
@@ -90,6 +103,7 @@ struct GatheringProducer {
     // The indices run two tiles ahead, and their places one.
     METHOD void copy_unpacked_tiles(const Step& first) {
         Step pending = look_ahead();
+        load_front_of_queries(first.token);
         load_queries(first.token);
         for (Placed placed(call, first); !(placed.step.flags & NO_MORE_TILES);) {
             const Located tile(call, placed);
@@ -116,12 +130,12 @@ struct GatheringProducer {
             pending = look_ahead();
             next.prefetch();
             load_tile(tile, [&](int part) {
-                if (part == FRONT) return front.write(tile, stage_keys());
+                if (part == FRONT) return front.write(tile, buffer(FRONT));
                 if (FORMAT != PLAIN)
-                    copy_chunks(tile, stage_keys(), FP8_CHUNKS, CHUNKS, PACKED_ROPE_OFFSET, call.key_policy);
+                    copy_chunks(tile, buffer(BACK), FP8_CHUNKS, CHUNKS, PACKED_ROPE_OFFSET, call.key_policy);
                 back.wait();
                 front.read(call, next);
-                back.write(tile, stage_keys());
+                back.write(tile, buffer(BACK));
             });
             tile = next;
         }
@@ -132,7 +146,7 @@ struct GatheringProducer {
         if constexpr (FP8_CACHE) widen_tiles(scheduler.next());
         else if constexpr (READS_COPY) copy_unpacked_tiles(scheduler.next());
         else copy_tiles(scheduler.next());
-        wait_until_empty(BACK);
+        shared.wait_until_empty(at, THIRD_BACK ? FRONT : BACK);  // whichever falls empty last
         if (threadIdx.x == 0) shared.meta[stage()].tile.flags = NO_MORE_TILES;
         hand_over(FRONT);
         wait_for_copies();
