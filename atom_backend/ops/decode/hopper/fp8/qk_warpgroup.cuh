@@ -1,9 +1,13 @@
 // The QK warpgroup widens each tile's keys in registers, computes Q K^T, and leaves the PV warpgroups the weights, P.
 
 #include "ops/decode/hopper/fp8/queries.cuh"
-#include "kernels/mla/online_softmax.cuh"
+#include "ops/decode/hopper/fp8/lazy_softmax.cuh"
 
-struct QkWarpgroup : OnlineSoftmax {
+// Narrower tiles wait for memory instead. The lazy softmax's FMA saves a rounding in some tiles and not in others,
+// which would make a row's bits depend on its neighbours.
+constexpr bool TAKES_LAZY_SOFTMAX = TILE_ROWS == 64 && !BATCH_INVARIANT && !BUNDLED;
+
+struct QkWarpgroup : LazySoftmax {
     SharedStorage& shared;
     // If the next tile is there already, a tile's weights are held back until its wgmmas are nearly all issued.
     // The PV warpgroups then have the tensor cores during its softmax, when they would stand idle.
@@ -63,12 +67,17 @@ struct QkWarpgroup : OnlineSoftmax {
         release_held_weights();
     }
 
-    METHOD void multiply(int stage) {
+    METHOD void start_logits(u32 step) {
+        const int stage = step % STAGES;
+        if (!holds_weights) shared.loaded[stage].wait(step / STAGES);
         const int lane = threadIdx.x % 32, key = 16 * warp_in_group() + lane % 16;
         const u32 keys = shared_address(shared.keys[stage]) + key * ROW_BYTES + lane / 16 * 16;
         const u64 queries = operand(shared_address(shared.queries), QUERY_GROUP_BYTES);
         if constexpr (FP8_QUERIES) multiply_in_fp8(keys, queries);
         else multiply_widened(keys, queries);
+    }
+
+    METHOD void wait_for_logits() {
         wgmma_wait();
         pin(logits);
     }
@@ -76,6 +85,69 @@ struct QkWarpgroup : OnlineSoftmax {
     METHOD void restore_shrunk_rows() {
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], shared.shrunk_by[own_row(row_index(i))]);
+    }
+
+    METHOD void hold_or_release_weights(int stage, u32 next_step, int flags) {
+        const bool has_next = __all_sync(ALL_LANES, shared.loaded[next_step % STAGES].has_ended(next_step / STAGES));
+        holds_weights = has_next && !(flags & ENDS_SPLIT);
+        held_stage = stage;
+        shared.weights_ready[stage].arrive_if(!holds_weights);
+    }
+
+    // Leaves `step` after the split's last tile, and returns that tile.
+    template <class MaskKeys>
+    METHOD Tile run_split(u32& step, float factor, bool queries_fit, MaskKeys mask_keys) {
+        for (;;) {
+            const int stage = step % STAGES;
+            start_logits(step);
+            wait_for_logits();
+            shared.described[stage].wait(step / STAGES);
+            const Tile tile = shared.meta[stage].tile;
+            scale_logits(factor);
+            if (!queries_fit) restore_shrunk_rows();
+            mask_keys(tile, stage);
+            store_weights(tile, shared.meta[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
+            hold_or_release_weights(stage, ++step, tile.flags);
+            count_weights();
+            if (tile.flags & ENDS_SPLIT) return tile;
+        }
+    }
+
+    // Waits for the logits. Returns whether the tile is a usual one, for the lazy softmax.
+    METHOD bool finish_logits(u32 step, float factor, bool queries_fit) {
+        StageMeta& meta = shared.meta[step % STAGES];
+        shared.described[step % STAGES].wait(step / STAGES);
+        const bool is_masked = hides_keys(meta.tile);
+        tile_flags = meta.tile.flags;
+        if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = false;
+        read_row_maxes();
+        wait_for_logits();
+        return !named_wait_any(QK_BARRIER, WARPGROUP, passes_headroom(factor) | is_masked | !queries_fit);
+    }
+
+    template <class MaskKeys>
+    METHOD void take_exponents(bool is_usual, int stage, float factor, bool queries_fit, MaskKeys mask_keys) {
+        if (!is_usual) {
+            scale_logits(factor);
+            factor = 1.0f;
+            if (!queries_fit) restore_shrunk_rows();
+            mask_keys(shared.meta[stage].tile, stage);
+            move_row_maxes(shared.meta[stage]);
+        }
+        find_exponents(factor);
+    }
+
+    // Ends on the split's last step.
+    template <class MaskKeys>
+    METHOD void run_split_lazily(u32& step, float factor, bool queries_fit, MaskKeys mask_keys) {
+        for (;; ++step) {
+            const int stage = step % STAGES;
+            start_logits(step);
+            take_exponents(finish_logits(step, factor, queries_fit), stage, factor, queries_fit, mask_keys);
+            store_and_count_weights(shared_address(shared.weights[stage]));
+            hold_or_release_weights(stage, step + 1, tile_flags);
+            if (tile_flags & ENDS_SPLIT) return;
+        }
     }
 
     // mask_keys(tile, stage) sets the logits of the keys that do not count to -inf.
@@ -88,31 +160,19 @@ struct QkWarpgroup : OnlineSoftmax {
             shared.described[step % STAGES].wait(step / STAGES);
             const Tile first = shared.meta[step % STAGES].tile;
             if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive();
+            if constexpr (TAKES_LAZY_SOFTMAX) clear_row_maxes();
             if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES)) {
                 queries_fit = stage_queries(call, shared.queries, first, of_queries);
                 if (!queries_fit) stage_shrunk_queries(call, shared, first, of_queries);
             }
             softmax.start();
-            for (;;) {
-                const int stage = step % STAGES;
-                if (!holds_weights) shared.loaded[stage].wait(step / STAGES);
-                multiply(stage);
-                shared.described[stage].wait(step / STAGES);
-                const Tile tile = shared.meta[stage].tile;
-                scale_logits(of_products);
-                if (!queries_fit) restore_shrunk_rows();
-                mask_keys(tile, stage);
-                store_weights(tile, shared.meta[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
-                ++step;
-                const bool has_next = __all_sync(ALL_LANES, shared.loaded[step % STAGES].has_ended(step / STAGES));
-                holds_weights = has_next && !(tile.flags & ENDS_SPLIT);
-                held_stage = stage;
-                shared.weights_ready[stage].arrive_if(!holds_weights);
-                count_weights();
-                if (tile.flags & ENDS_SPLIT) {
-                    epilogue(tile, shared.meta[stage], factors.of_values);
-                    break;
-                }
+            if constexpr (TAKES_LAZY_SOFTMAX) {
+                run_split_lazily(step, of_products, queries_fit, mask_keys);
+                StageMeta& last = shared.meta[step++ % STAGES];  // the PV warpgroups keep it until the factors come
+                epilogue(Tile(last.tile), last, factors.of_values);
+            } else {
+                const Tile last = run_split(step, of_products, queries_fit, mask_keys);
+                epilogue(last, shared.meta[held_stage], factors.of_values);
             }
             shared.factors_ready[splits % STAGES].arrive();
         }

@@ -1,0 +1,75 @@
+// The online softmax with a short way for the usual tile, which hides no key and moves no row's max: one FMA scales a
+// logit and subtracts the max. The maxima stay in `scratch` between tiles, which leaves registers for the wgmmas.
+
+#include "kernels/mla/online_softmax.cuh"
+#include "ops/decode/hopper/call.cuh"
+
+struct LazySoftmax : OnlineSoftmax {
+    float exponents[LOGITS];  // of a tile's weights
+    int tile_flags;
+
+    // A barrier must lie between this and the split's first tile.
+    METHOD void clear_row_maxes() {
+        if (const int row = softmax.row_to_finish(); row >= 0) scratch.row_maxes[row] = NO_MAX;
+    }
+
+    METHOD void read_row_maxes() {
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) softmax.row_maxes[i] = scratch.row_maxes[own_row(i)];
+    }
+
+    // Whether `mask_unseen_keys` has any work, outside bundles.
+    METHOD bool hides_keys(const Tile& tile) const {
+        const int later_tokens = static_cast<const DecodeCall&>(call).causal ? tile.span.tokens - 1 : 0;
+        return tile.first_key + TILE_KEYS > tile.length - later_tokens;
+    }
+
+    METHOD float exponent(int i, float factor) const {
+        return fmaf(logits[i], factor, -softmax.row_maxes[row_index(i)]);
+    }
+
+    // Positive floats have the order of their bits, and integers have a maximum of three.
+    METHOD bool passes_headroom(float factor) const {
+        int highest[2] = {};
+#pragma unroll
+        for (int i = 0; i < LOGITS; i += 2) {
+            int& own = highest[i / 2 % 2];
+            own = __vimax3_s32(own, __float_as_int(exponent(i, factor)), __float_as_int(exponent(i + 1, factor)));
+        }
+        return max(highest[0], highest[1]) > __float_as_int(HEADROOM);
+    }
+
+    // For any other tile, once its logits are scaled and masked.
+    METHOD void move_row_maxes(StageMeta& meta) {
+        read_row_maxes();
+        float highest[OWN_ROWS];
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) highest[i] = negative_infinity();
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) highest[row_index(i)] = fmaxf(highest[row_index(i)], logits[i]);
+        const bool moved = softmax.update_max(scratch, meta, highest);
+        if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile_flags & STARTS_SPLIT);
+    }
+
+    METHOD void find_exponents(float factor) {
+        asm volatile("" : "+f"(factor));  // or the compiler keeps the exponents of `passes_headroom` in registers
+        pin(softmax.row_maxes);           // or it negates them apart from the FMAs
+#pragma unroll
+        for (int i = 0; i < LOGITS; ++i) exponents[i] = exponent(i, factor);
+    }
+
+    // Takes 16 query rows at a time.
+    METHOD void store_and_count_weights(u32 weights) {
+#pragma unroll
+        for (int first = 0; first < LOGITS; first += 8, weights += 2 * BLOCK_BYTES) {
+            float own[8];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) own[i] = exponents[first + i];
+            pin(own);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) softmax.row_sum_of(first + i) += own[i] = fast_exp2(own[i]);
+            store_transposed<false, 16>(weights, BLOCK_BYTES, own);
+        }
+        fence_async_proxy();
+    }
+};
