@@ -56,7 +56,7 @@ FP8_QUERIES: Choice[bool | None] = Choice(
     "ATOM_FP8_QUERIES",
     {"auto": None, **_SWITCH},
     default="auto",
-    meaning="vLLM rounds queries to e4m3 over an fp8 cache; auto does from 64 query rows",
+    meaning="vLLM rounds queries to e4m3 over an fp8 cache; auto does above 32 query rows",
 )
 SHARE_PREFIXES = Choice(
     "ATOM_SHARE_PREFIXES",

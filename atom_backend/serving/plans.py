@@ -37,10 +37,15 @@ class DecodeShape:
     prefix_caching: bool = False
 
 
+def rounding_pays(rows: int) -> bool:
+    """For so many query rows a request: those that take the widest tile, which the tensor cores bound."""
+    return rows > _ROW_TILES[-2]
+
+
 def rounds_queries(shape: DecodeShape) -> bool:
     """Whether to take e4m3 queries from an engine whose own kernel for this cache takes them."""
     is_possible = shape.kv_dtype.itemsize == 1 and shape.dtype == torch.bfloat16  # which fp8 queries give as output
-    pays = shape.heads * shape.usual_query_len >= _ROW_TILES[-1] and not shape.batch_invariant
+    pays = rounding_pays(shape.heads * shape.usual_query_len) and not shape.batch_invariant
     asked = envs.FP8_QUERIES.get()
     return is_possible and hopper_tier_allowed(processor_of(shape.device)) and (pays if asked is None else asked)
 

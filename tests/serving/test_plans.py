@@ -47,7 +47,9 @@ def test_an_invariant_step_gets_a_narrow_tile_only_from_the_hopper_tier(monkeypa
     [
         ("", 16, 4, {}, True),
         ("", 128, 1, {}, True),
-        ("", 16, 3, {}, False),
+        ("", 16, 3, {}, True),
+        ("", 11, 3, {}, True),
+        ("", 16, 2, {}, False),
         ("1", 16, 1, {}, True),
         ("0", 128, 4, {}, False),
         ("", 128, 1, {"batch_invariant": True}, False),
@@ -55,7 +57,7 @@ def test_an_invariant_step_gets_a_narrow_tile_only_from_the_hopper_tier(monkeypa
         ("1", 128, 1, {"kv_dtype": torch.bfloat16}, False),
     ],
 )
-def test_queries_are_rounded_from_64_rows_over_an_fp8_cache(monkeypatch, setting, heads, query_len, changes, rounds):
+def test_queries_are_rounded_above_32_rows_over_an_fp8_cache(monkeypatch, setting, heads, query_len, changes, rounds):
     monkeypatch.setenv("ATOM_FP8_QUERIES", setting)
     dtypes = torch.bfloat16, torch.float8_e4m3fn
     shape = plans.DecodeShape(8, 128, query_len, heads, 512, 64, *dtypes, False, torch.device("cpu"))

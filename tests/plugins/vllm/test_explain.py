@@ -37,7 +37,7 @@ def test_a_dense_model_with_the_servers_own_flags_and_no_tokenizer(explain):
     ("flags", "variables", "rounds"),
     [("", "", True), ("-tp 2", "", False), (f"-tp 2 {MTP}", "", True), ("", "ATOM_FP8_QUERIES=0", False)],
 )
-def test_rounded_queries_are_named_from_64_rows(explain, flags, variables, rounds):
+def test_rounded_queries_are_named_above_32_rows(explain, flags, variables, rounds):
     data = explain("v32", f"--kv-cache-dtype fp8 {flags}", variables, num_attention_heads=64, **DENSE)
     assert ("Queries rounded to fp8" in checks(data)) == rounds
 
