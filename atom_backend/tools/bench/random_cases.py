@@ -3,6 +3,10 @@
 import random
 from collections.abc import Callable, Sequence
 
+from atom_backend.serving.plans import rounding_pays
+from atom_backend.tools.bench.decode import DECODE, FP8_QUERIES
+from atom_backend.tools.bench.decode_cases import parse_decode
+
 RANDOM_CASES = 40
 
 
@@ -77,11 +81,21 @@ DRAWS: dict[str, Callable[[random.Random], str]] = {
 }
 
 
+def _as_served(op_name: str, name: str) -> str:
+    """The operation that calls this case as vLLM's plugin does by default."""
+    if op_name == DECODE.name:
+        case = parse_decode(name)
+        if case.kv_format == "fp8" and rounding_pays(case.heads * case.seqlen_q):
+            return FP8_QUERIES.name
+    return op_name
+
+
 def random_cases(op_names: Sequence[str], seed: int) -> dict[str, list[str]]:
     """Their names by operation. The operations take turns."""
     draw = random.Random(seed)
     cases: dict[str, list[str]] = {}
     for number in range(RANDOM_CASES):
         op_name = op_names[number % len(op_names)]
-        cases.setdefault(op_name, []).append(DRAWS[op_name](draw))
+        name = DRAWS[op_name](draw)
+        cases.setdefault(_as_served(op_name, name), []).append(name)
     return cases

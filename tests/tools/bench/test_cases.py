@@ -41,10 +41,19 @@ def test_selection():
 def test_a_seed_draws_forty_valid_shapes():
     draws = [select([], [], "", seed) for seed in (0, *range(30))]
     assert draws[0] == draws[1] != draws[2]
-    assert all(sum(map(len, each.values())) == 40 and each.keys() == DRAWS.keys() for each in draws)
+    assert all(sum(map(len, each.values())) == 40 for each in draws)
+    assert all({name.removesuffix("_fp8q") for name in each} == DRAWS.keys() for each in draws)
     assert [len(names) for names in select(["merge", "topk"], [], "", 0).values()] == [20, 20]
     with pytest.raises(CannotRun, match="only these operations: decode"):
         select(["invariant"], [], "", 0)
+
+
+def test_random_shapes_round_their_queries_where_vllm_does():
+    drawn = select(["decode"], [], "", 0)
+    assert drawn.keys() == {"decode", "decode_fp8q"}
+    for op_name, names in drawn.items():
+        for case in map(parse_decode, names):
+            assert (op_name == "decode_fp8q") == (case.kv_format == "fp8" and case.heads * case.seqlen_q > 32)
 
 
 @pytest.mark.parametrize(("tokens", "context"), [(1024, 1), (9, 4)])
