@@ -3,8 +3,8 @@
 #include "ops/decode/hopper/fp8/queries.cuh"
 #include "ops/decode/hopper/fp8/lazy_softmax.cuh"
 
-// Narrower tiles wait for memory instead. The lazy softmax's FMA saves a rounding in some tiles and not in others,
-// which would make a row's bits depend on its neighbours.
+// Only at 64 rows does this warpgroup set the pace. The lazy softmax's FMA saves a rounding in some tiles and not in
+// others, so a row's bits depend on its neighbours; and it knows nothing of a bundle's mask.
 constexpr bool TAKES_LAZY_SOFTMAX = TILE_ROWS == 64 && !BATCH_INVARIANT && !BUNDLED;
 
 struct QkWarpgroup : LazySoftmax {
