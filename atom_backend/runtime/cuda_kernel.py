@@ -38,6 +38,13 @@ def current(context: Any) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
+def _overlap_attribute(starts_early: bool) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = int(starts_early)
+    return attribute
+
+
 def _cluster_attribute(blocks: int) -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -83,9 +90,6 @@ class CudaKernel:
             function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
             checked(driver.cuFuncSetAttribute(function, limit, self._shared_bytes))
             checked(driver.cuFuncSetAttribute(function, wide_clusters, 1))
-        self._overlap = driver.CUlaunchAttribute()
-        self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._overlap.value.programmaticStreamSerializationAllowed = int(self._starts_early)
         return function
 
     def _config(self, grid: tuple[int, int], attributes: list[Any]) -> Any:
@@ -105,8 +109,9 @@ class CudaKernel:
             status, clusters = driver.cuOccupancyMaxActiveClusters(self._function, config)
         return int(clusters) if status == _SUCCESS else 0
 
-    def _new_launch_config(self, grid: tuple[int, int], cluster: int, stream: int) -> Any:
-        config = self._config(grid, [self._overlap] if cluster == 1 else [self._overlap, _cluster_attribute(cluster)])
+    def _new_launch_config(self, grid: tuple[int, int], cluster: int, starts_early: bool, stream: int) -> Any:
+        overlap = _overlap_attribute(self._starts_early and starts_early)
+        config = self._config(grid, [overlap] if cluster == 1 else [overlap, _cluster_attribute(cluster)])
         config.hStream = stream
         return config
 
@@ -122,12 +127,15 @@ class CudaKernel:
     def _is_current(self) -> bool:
         return bool(driver.cuCtxGetCurrent()[1] == self._context)
 
-    def launch(self, grid: tuple[int, int], parameter: bytes, cluster: int = 1) -> None:
-        """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension."""
+    def launch(self, grid: tuple[int, int], parameter: bytes, cluster: int = 1, starts_early: bool = True) -> None:
+        """`cluster` groups up to 16 neighbouring blocks of the grid's first dimension.
+
+        Without `starts_early`, this launch is a plain one, whatever the kernel allows.
+        """
         if self._function is None or 0 in grid:
             return
         # The public `current_stream` builds a Stream object, which is too slow for every launch.
-        config = self._launch_config(grid, cluster, torch._C._cuda_getCurrentRawStream(self._device))
+        config = self._launch_config(grid, cluster, starts_early, torch._C._cuda_getCurrentRawStream(self._device))
         pointer = ctypes.c_char_p(parameter)
         if self._is_current():  # as a rule; switching costs microseconds
             checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))

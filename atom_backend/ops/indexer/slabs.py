@@ -62,6 +62,7 @@ def select_in_slabs(call: IndexerCall, score: Callable[[Slab], None], tile_token
             table_rows=slab.table_rows if is_paged else None,
             out=out,
             raw_out=raw_out,
+            starts_early=True,
         )
         if call.scores_out is not None:
             gather_picked_scores(slab.scores, out if raw_out is None else raw_out, call.scores_out[own])

@@ -31,6 +31,7 @@ def topk_transform(
     compress_ratio: int = 1,
     out: torch.Tensor | None = None,
     raw_out: torch.Tensor | None = None,
+    starts_early: bool = False,
 ) -> torch.Tensor:
     """Pick the positions of the k best scores in each row's window, exactly.
 
@@ -52,13 +53,15 @@ def topk_transform(
         compress_ratio: `lengths` counts tokens, and each whole group of this many has one score. The division comes
             after the step for `draft_rows`.
         out, raw_out: int32 `[rows, k]`, with any strides. `raw_out` gets the positions without lookup or offset.
+        starts_early: On Hopper, use a programmatic dependent launch. That saves time only after a kernel that signals
+            its dependents, and never changes the result.
 
     Returns:
         int32 `[rows, k]`: `min(length, k)` picks in ascending order of position, counted from the window's start,
         and then -1.
     """
     readable_bytes = hopper.readable_bytes(scores) if isinstance(scores, torch.Tensor) else 0
-    settings = (k, page_size, lengths_are_ends, draft_rows, compress_ratio, readable_bytes)
+    settings = (k, page_size, lengths_are_ends, draft_rows, compress_ratio, starts_early, readable_bytes)
     inputs = (scores, lengths, row_starts, page_table, table_rows, offsets)
     signature = describe((*inputs, out, raw_out), settings)
     if repeated := _launch_cache.repeat(signature, out, raw_out):
@@ -73,8 +76,9 @@ def topk_transform(
     compress_ratio = checks.check_count("compress_ratio", compress_ratio, 1)
     if rows % draft_rows:
         raise ValueError(f"draft_rows is {draft_rows}; it must divide the {rows} rows of scores")
-    if not isinstance(lengths_are_ends, bool):
-        raise TypeError(f"lengths_are_ends must be True or False, not {type(lengths_are_ends).__name__}")
+    for name, flag in (("lengths_are_ends", lengths_are_ends), ("starts_early", starts_early)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
     checks.check_index_vector("lengths", lengths, rows // draft_rows, device)
     for name, vector in (("row_starts", row_starts), ("table_rows", table_rows), ("offsets", offsets)):
         if vector is not None:
@@ -100,6 +104,7 @@ def topk_transform(
         lengths_are_ends=lengths_are_ends,
         out=out,
         raw_out=raw_out,
+        starts_early=starts_early,
     )
     processor = processor_of(device)
     tier = tier_for(processor, hopper.follows_strides(call))

@@ -26,6 +26,7 @@ class TopkCall:
     lengths_are_ends: bool
     out: torch.Tensor
     raw_out: torch.Tensor | None
+    starts_early: bool
 
     @property
     def longest(self) -> int:

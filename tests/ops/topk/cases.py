@@ -51,3 +51,12 @@ def assert_matches_reference(scores, lengths, k, **options):
     assert topk_transform(scores, lengths, k, out=out, **options) is out
     wrong = (out != topk_reference(scores, lengths, k, **options)).any(dim=1)
     assert not wrong.any(), f"rows {wrong.nonzero().flatten().tolist()[:20]} of {list(scores.shape)} differ at k={k}"
+
+
+def check_round(length, k, dtype, device, steps=(-1, 0, 1)):
+    """Lengths next to `length`, aligned and then not. Just outside each window lies +inf."""
+    for step, start in [*((step, 0) for step in steps), (-3, 3), (steps[-1] - 7, 7)]:
+        rows = hard_rows(length + step, k, device).to(dtype)
+        scores = torch.nn.functional.pad(rows, (start, 16 - (start + length + step) % 8), value=float("inf"))
+        lengths = ints([length + step] * len(rows), device)
+        assert_matches_reference(scores, lengths, k, row_starts=torch.full_like(lengths, start))

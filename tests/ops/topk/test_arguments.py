@@ -33,6 +33,7 @@ def zeros(*shape, dtype=torch.int32):
         ({"draft_rows": 2}, ValueError, r"lengths has shape \[4\]; expected \[2\]"),
         ({"compress_ratio": 0}, ValueError, "compress_ratio is 0"),
         ({"lengths_are_ends": zeros(4)}, TypeError, "lengths_are_ends must be True or False"),
+        ({"starts_early": 1}, TypeError, "starts_early must be True or False"),
         ({"out": zeros(4, 3)}, ValueError, r"out has shape \[4, 3\]; expected \[4, 2\]"),
         ({"raw_out": zeros(4, 2, dtype=torch.int64)}, TypeError, "raw_out has dtype"),
     ],

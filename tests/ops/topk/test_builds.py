@@ -10,19 +10,22 @@ from atom_backend.ops.topk.hopper import launch as hopper
 from atom_backend.ops.topk.warmup import warm_up_topk
 from atom_backend.runtime.devices import H100
 from tests.helpers.common import new_builds, run_without_interpreter
+from tests.helpers.selection import in_full
 from tests.ops.topk.cases import ints
 
 
-def test_nothing_is_built_after_warm_up(device, tier):
-    warm_up_topk(k=16, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, in_full(torch.float32)], ids=["bf16", "fp32"])
+def test_nothing_is_built_after_warm_up(device, tier, dtype):
+    warm_up_topk(k=16, dtype=dtype, device=device)
     shapes = [(1, 1), (2, 16), (17, 33)]
     if device.type == "cuda":
-        shapes += itertools.product((4, 200, 4099), (2048, 4096, 9000, 40_000))
+        shapes += itertools.product((4, 200, 4099), (2048, 4096, 9000, 20_000, 40_000))
     with new_builds() as built:
         for rows, width in shapes:
-            scores, lengths = torch.randn(rows, width, device=device).bfloat16(), ints([width] * rows, device)
+            scores, lengths = torch.randn(rows, width, device=device).to(dtype), ints([width] * rows, device)
             for view in (scores, scores[:, 1:], scores[:, ::2]):
                 topk_transform(view, lengths, 16)
+            topk_transform(scores, lengths, 16, starts_early=True)
             topk_transform(scores, lengths, 16, page_table=lengths[:, None], page_size=width, offsets=lengths)
     assert built == []
 

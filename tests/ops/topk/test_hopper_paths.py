@@ -3,35 +3,13 @@
 import pytest
 import torch
 
-from atom_backend.ops.topk import api
 from atom_backend.ops.topk.hopper import launch as hopper
-from atom_backend.runtime.launch_cache import LaunchCache
-from tests.ops.topk.cases import assert_matches_reference, hard_rows, ints
+from tests.ops.topk.cases import assert_matches_reference, check_round, ints
 
 pytestmark = pytest.mark.hopper
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 VARIANTS = [*hopper.HOLDING, *hopper.FILTERING.values()]
 CLUSTERED = VARIANTS[-1]
-
-
-@pytest.fixture
-def force(monkeypatch):
-    def choose(variant, parts=1):
-        monkeypatch.setenv("ATOM_KERNELS", "auto")
-        monkeypatch.setattr(api, "_launch_cache", LaunchCache())  # which remembers the variant
-        monkeypatch.setattr(hopper, "choose_variant", lambda *_: variant)
-        monkeypatch.setattr(hopper, "_parts_for", lambda *_: parts)
-
-    return choose
-
-
-def check_round(length, k, dtype, device, steps=(-1, 0, 1)):
-    """Lengths next to `length`, aligned and then not. Just outside each window lies +inf."""
-    for step, start in [*((step, 0) for step in steps), (-3, 3), (steps[-1] - 7, 7)]:
-        rows = hard_rows(length + step, k, device).to(dtype)
-        scores = torch.nn.functional.pad(rows, (start, 16 - (start + length + step) % 8), value=float("inf"))
-        lengths = ints([length + step] * len(rows), device)
-        assert_matches_reference(scores, lengths, k, row_starts=torch.full_like(lengths, start))
 
 
 @both_dtypes
@@ -63,7 +41,7 @@ def test_rows_split_over_a_cluster(force, device, parts, dtype):
 
 
 def sampled_columns(variant, length, parts):
-    """Where `Sample` in cuda/filter.cuh looks in an aligned row."""
+    """Where `Sample` in filter.cuh looks in an aligned row."""
     quads = max(1, min(variant.quads, length // parts // (4 * variant.threads * 16)))
     count = variant.threads // 2 << (quads.bit_length() - 1)
     stretch = (2**32 - 1) // count
@@ -71,17 +49,18 @@ def sampled_columns(variant, length, parts):
     return [8 * (fraction * (length // 8) >> 32) + i for fraction in fractions for i in range(8)]
 
 
+@both_dtypes
 @pytest.mark.parametrize(
     ("variant", "parts"), [*((each, 1) for each in VARIANTS if each.stages), (CLUSTERED, 4)], ids=str
 )
-def test_a_misleading_sample_is_noticed(force, device, variant, parts):
+def test_a_misleading_sample_is_noticed(force, device, variant, parts, dtype):
     """In the first row too few scores exceed the sample's bound, and in the second far too many."""
     force(variant, parts)
     length, k, sampled = 40_000, 64, sampled_columns(variant, 40_000, parts)
     scores = torch.randn(2, length, device=device)
     scores[0, sampled[: k - 1]] += 100
     scores[1, sampled] -= 100
-    assert_matches_reference(scores, ints([length] * 2, device), k)
+    assert_matches_reference(scores.to(dtype), ints([length] * 2, device), k)
 
 
 @both_dtypes

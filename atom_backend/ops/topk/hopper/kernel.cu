@@ -1,12 +1,16 @@
 // Exact top-k. A cluster of `parts` blocks serves each row.
 //
-// A row that fits a block's registers goes straight to the selection (select.cuh). A longer one is read once, through
-// a filter that keeps a little more than k candidates (filter.cuh, long_row.cuh), and the selection runs on those.
+// A row of float32 that a large block or a cluster can hold goes to the binned method (binned.cuh). The general method
+// (select.cuh) takes the others, and those on which that gives up. If they do not fit a block's registers, they first
+// pass once through a filter that keeps a little more than k candidates (filter.cuh, long_row.cuh).
 // Entries stay in the order of their positions throughout, which settles ties and sorts the output.
 
 #include "ops/topk/hopper/row.cuh"
 #if STAGES > 0
 #include "ops/topk/hopper/long_row.cuh"
+#endif
+#if BINNED
+#include "ops/topk/hopper/binned.cuh"
 #endif
 
 DEVICE void init_barrier(Barrier& barrier) {
@@ -23,8 +27,15 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(c
     __syncwarp();
 #endif
     const int index = SOLO_COLUMNS ? cluster_index() : blockIdx.x, part = SOLO_COLUMNS ? block_in_cluster() : 0;
+    if (STAGES == 0) prefetch_scores(params, index);
     wait_for_previous_kernel();
     const Row row = read_row(params, index);
+#if BINNED
+    const int holders = SOLO_COLUMNS && row.end > SPREAD_COLUMNS ? cluster_size() : 1;
+    if (part < holders && row.length() > params.k && row.end <= holders * HELD) {
+        if (select_binned(params, row, index, part, holders)) return;
+    }
+#endif
     const int parts = SOLO_COLUMNS && row.end > SOLO_COLUMNS ? cluster_size() : 1;
     if (part >= parts) return;
 

@@ -19,7 +19,8 @@ PARAMS = Struct(  # in row.cuh
     **dict.fromkeys(("draft_rows", "compress_ratio", "lengths_are_ends"), INT),
 )
 _PACKER = Packer(PARAMS, *_ADDRESSES)
-SOLO_COLUMNS = 32_768  # a row of up to this many is left to one block of its cluster
+SOLO_COLUMNS = 32_768  # the filter leaves a row of up to this many to one block of its cluster
+SPREAD_COLUMNS = 12_288  # and the binned method one of up to this many
 MOST_PARTS = 16
 
 
@@ -29,17 +30,22 @@ class Variant:
     quads: int  # a thread holds four times this many entries
     stages: int  # tiles in flight; with none, every row must fit `capacity`
     blocks_per_sm: int
-    solo: int = 0  # if set, rows longer than this are split over a cluster
+    solo: int = 0  # if set, a cluster shares each long row; the filter's are those longer than this
 
     @property
     def capacity(self) -> int:
         return 4 * self.quads * self.threads
 
+    def is_binned(self, score_bytes: int) -> bool:
+        """Whether it tries the binned method first. That needs many bins, and scores that seldom tie."""
+        return score_bytes == 4 and self.threads >= 256
+
     def shared_bytes(self, score_bytes: int) -> int:
         """At least the size of `SharedStorage` in `layout.cuh`, which checks it."""
         chunks = self.stages * self.threads * 32 * score_bytes
         candidates = self.capacity * (8 if self.stages else 4)
-        return chunks + candidates + 16 * self.threads + 448 + 2 * self.threads
+        binned = 14 * self.threads + 544 if self.is_binned(score_bytes) else 0
+        return chunks + candidates + binned + 18 * self.threads + 448
 
 
 # These hold a whole row in registers.
@@ -89,6 +95,8 @@ def kernel_for(variant: Variant, dtype: torch.dtype, device: torch.device, build
         "SCORE_BYTES": dtype.itemsize,
         "SHARED_BYTES": shared_bytes,
         "SOLO_COLUMNS": variant.solo,
+        "BINNED": variant.is_binned(dtype.itemsize),
+        "SPREAD_COLUMNS": SPREAD_COLUMNS,
     }
     return CudaKernel(
         "ops/topk/hopper/kernel.cu",
@@ -127,9 +135,11 @@ class Launch:
         columns = call.longest + (0 if aligned else 16 // size - 1)
         variant = choose_variant(rows, columns, call.k, processor.sm_count)
         self._kernel = kernel_for(variant, scores.dtype, scores.device, only_building())
-        splits = variant.solo and columns > SOLO_COLUMNS and rows < processor.sm_count
+        most_unshared = SPREAD_COLUMNS if variant.is_binned(size) else SOLO_COLUMNS
+        splits = variant.solo and columns > most_unshared and rows < processor.sm_count
         self._parts = _parts_for(self._kernel, rows) if splits else 1
         self._grid, self._readable_bytes = (rows * self._parts, 1), readable_bytes(scores)
+        self._starts_early = call.starts_early
         fields = {
             "score_stride": scores.stride(0),
             "width": width,
@@ -149,4 +159,4 @@ class Launch:
     def __call__(self, addresses: list[int]) -> None:
         """Takes those that `_ADDRESSES` names after its first."""
         vectors_end = (addresses[0] + self._readable_bytes) // 16 * 16
-        self._kernel.launch(self._grid, self._pack((vectors_end, *addresses)), self._parts)
+        self._kernel.launch(self._grid, self._pack((vectors_end, *addresses)), self._parts, self._starts_early)

@@ -8,6 +8,7 @@ constexpr int CAPACITY = THREADS * FRAGMENT_SIZE;    // entries that a block can
 constexpr int CHUNK = 32 * 32;              // scores that a warp filters at a time, 32 to a lane
 constexpr int TILE = WARPS * CHUNK;         // and a block
 constexpr int BINS = 4 * THREADS;
+constexpr int MOST_CONTENDERS = THREADS / 2;  // scores in the k-th best's bin that the binned method can rank
 constexpr int VECTOR = 16 / SCORE_BYTES;    // scores in 16 bytes
 
 DEVICE u32 word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
@@ -40,6 +41,18 @@ struct SharedStorage {
     uint2 margins[WARPS];
     u32 warp_sums[WARPS];
     u32 finalist_count;
+#if BINNED
+    int pages[THREADS];  // entries of the page table
+    float2 scale;        // from scores to bins
+    uint2 contenders[MOST_CONTENDERS];  // columns and keys
+    int winners[MOST_CONTENDERS];
+#if SOLO_COLUMNS
+    uint2 joined[MOST_CONTENDERS];  // the whole cluster's contenders
+    u32 group_counts[32];           // the running count at the end of each 64 bins
+    u32 cluster_counts[3 * 32];     // the sums of those over the cluster, and of one group's even and odd bins
+    u32 earlier_picks;              // the sure picks of the cluster's earlier blocks
+#endif
+#endif
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES, "launch.py must reserve all of Shared");
 
@@ -47,6 +60,8 @@ DEVICE SharedStorage& shared() {
     extern __shared__ __align__(128) unsigned char shared_bytes[];
     return *reinterpret_cast<SharedStorage*>(shared_bytes);
 }
+
+DEVICE float not_a_number() { return __uint_as_float(0x7fffffffu); }
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }

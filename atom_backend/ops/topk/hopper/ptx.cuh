@@ -9,6 +9,15 @@ DEVICE void start_small_copy(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+DEVICE void start_word_copy(void* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Both are multiples of 16.
+DEVICE void prefetch_bytes(u64 address, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 DEVICE void start_copy(void* to, const void* from, int bytes, Barrier& barrier) {
     barrier.arrive_expecting(bytes);
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -58,6 +67,21 @@ DEVICE u32 load_from_block(const void* local, int block) {
     u32 value;
     asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address_in_block(local, block)) : "memory");
     return value;
+}
+
+// Gives zero if there is nothing to read.
+DEVICE u32 load_from_block_if(bool real, const void* local, int block) {
+    u32 value = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared::cluster.u32 %0, [%1]; }"
+                 : "+r"(value) : "r"(address_in_block(local, block)), "r"(u32(real)) : "memory");
+    return value;
+}
+
+DEVICE uint2 load_pair_from_block(const void* local, int block) {
+    uint2 pair;
+    asm volatile("ld.shared::cluster.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(pair.x), "=r"(pair.y) : "r"(address_in_block(local, block)) : "memory");
+    return pair;
 }
 
 // `to` and `barrier` name places in the cluster's first block, which must expect the bytes.

@@ -43,6 +43,18 @@ DEVICE Row read_row(const Params& params, int index) {
     return {first - head, head, head + length, vectors_end, pages, offset};
 }
 
+// In a small batch, all that a row can hold is on its way to L2 while its length is read. This reads no value, so it
+// need not wait for the previous kernel.
+DEVICE void prefetch_scores(const Params& params, int index) {
+    constexpr int MOST_ROWS = 264;  // two for each SM
+    constexpr u64 BYTES = CAPACITY * SCORE_BYTES / WARPS;
+    if (gridDim.x > MOST_ROWS || params.row_starts) return;
+    const Score* first = params.scores + index * params.score_stride;
+    const u64 from = reinterpret_cast<u64>(first) / 16 * 16 + __shfl_sync(ALL_LANES, warp(), 0) * BYTES;
+    const u64 end = reinterpret_cast<u64>(first + params.longest) / 16 * 16;
+    if (from < end && elect_one()) prefetch_bytes(from, min(end - from, BYTES));
+}
+
 // The lookups come last, with nothing to hide them behind. So fetch the start of the table's row now.
 DEVICE void prefetch_pages(const Params& params, const Row& row) {
     const int page = 32 * threadIdx.x;

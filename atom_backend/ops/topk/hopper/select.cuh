@@ -1,4 +1,4 @@
-// Exact selection among the entries, at most CAPACITY, that a block holds in registers.
+// The general method: exact selection among the entries, at most CAPACITY, that a block holds in registers.
 
 #include "ops/topk/hopper/layout.cuh"
 
@@ -59,6 +59,15 @@ DEVICE void tighten(Range& range, const Fragment& fragment) {
     range.low += __reduce_min_sync(ALL_LANES, margins.y);
 }
 
+// Which of a thread's four bins has their `rank`-th entry, in the form of `threshold_bin`.
+DEVICE uint4 own_bin_with(u32 rank, uint4 counts) {
+    uint4 bin = {4 * threadIdx.x, rank, counts.x, 0};
+    if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.y, 0};
+    if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.z, 0};
+    if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.w, 0};
+    return bin;
+}
+
 // Counts the top `span` of the range into bins, and narrows the range to the threshold's bin. Returns at least that
 // bin's count. Where the threshold lies deeper than `span`, which must then fill the bins, narrows it to the rest.
 DEVICE u32 narrow(Range& range, const Fragment& fragment, u32 span) {
@@ -79,11 +88,7 @@ DEVICE u32 narrow(Range& range, const Fragment& fragment, u32 span) {
         return ~0u;
     }
     if (prefix.before < range.need && range.need <= prefix.before + sum) {
-        uint4 bin = {4 * threadIdx.x, range.need - prefix.before, counts.x, 0};
-        if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.y, 0};
-        if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.z, 0};
-        if (bin.y > bin.z) bin = {bin.x + 1, bin.y - bin.z, counts.w, 0};
-        memory.threshold_bin = bin;
+        memory.threshold_bin = own_bin_with(range.need - prefix.before, counts);
         memory.finalist_count = 0;
     }
     __syncthreads();
