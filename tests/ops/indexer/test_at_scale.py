@@ -61,6 +61,18 @@ def test_a_large_mixed_batch(device, tier, heads, k):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("workspace_bytes", [None, 100_000])
+def test_one_token_a_request_with_gaps(device, tier, workspace_bytes):
+    """Hopper guesses each token's request and prefetches its pages. Here requests, rows and pages are missing."""
+    contexts, new_tokens = [3000, 70, 900, 1, 5000, 64, 2000] * 3, [1, 0, 1, 1, 1, 0, 1] * 3
+    batch = random_batch(contexts, new_tokens, device, heads=64)
+    batch["table_rows"] = ints([-1, 1, 99, *range(3, 21)], device)
+    batch["block_table"][4, :3] = ints([-1, 2**30, len(batch["k_cache"])], device)
+    workspace = workspace_bytes and torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+    assert_matches_reference(batch, max_seqlen_q=1, workspace=workspace)
+
+
+@pytest.mark.gpu
 def test_pages_beyond_4_gib(device, tier):
     batch = random_batch([700], [3], device, heads=64)
     pages = batch["k_cache"]

@@ -11,7 +11,6 @@ constexpr int SLOTS = COLUMNS / 4, CHAIN = HEADS / 4;
 constexpr int LANE_TOKENS = (TOKENS + 3) / 4;                     // whose scores a lane has in the end
 constexpr int WGMMA_COLUMNS = 128;
 constexpr int CHUNK = COLUMNS < WGMMA_COLUMNS ? COLUMNS : WGMMA_COLUMNS, CHUNKS = COLUMNS / CHUNK;
-constexpr int QUERIES_BARRIER = 1;  // the first of one for each consumer
 
 // Unlike fmaxf, this keeps NaN.
 DEVICE float relu(float x) {

@@ -9,6 +9,8 @@
 
 constexpr int PRODUCER_REGISTERS = 32, CONSUMER_REGISTERS = 160;
 static_assert((PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS) * WARPGROUP <= 65536);
+// That takes every warp of a warpgroup, and the prefetching one leaves early. Consumers of one token need few.
+constexpr bool MOVES_REGISTERS = !PAGES_AHEAD;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_indexer_hopper(const __grid_constant__ Params params) {
     extern __shared__ __align__(BLOCK_BYTES) char memory[];
@@ -22,13 +24,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) atom_indexer_hopper(con
     if (threadIdx.x == 32) prefetch_tensor_map(params.codes);
     wait_for_previous_kernel();
     let_next_kernel_start();
+    if (PAGES_AHEAD && warp == PREFETCHING_WARP) return prefetch_first_pages(params);
     const Share share = find_share(params, shared);
     if (warp < 4) {
-        lower_registers<PRODUCER_REGISTERS>();
-        if (warp == 0) produce(params, shared, share);
-        if (warp == 1) describe_rows(params, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
+        if constexpr (MOVES_REGISTERS) lower_registers<PRODUCER_REGISTERS>();
+        if (warp == PRODUCER_WARP) produce(params, shared, share);
+        if (warp == DESCRIBING_WARP) describe_rows(params, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
     } else {
-        raise_registers<CONSUMER_REGISTERS>();
+        if constexpr (MOVES_REGISTERS) raise_registers<CONSUMER_REGISTERS>();
         Consumer{params, shared, warp / 4 - 1}.run(share);
     }
 }

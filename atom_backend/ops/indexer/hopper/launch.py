@@ -17,7 +17,7 @@ HEAD_COUNTS = (16, 32, 64)
 PAGE_KEYS = 64
 _CONSUMERS = 3  # warpgroups
 _MOST_COLUMNS = 256  # (token, head) pairs of a consumer
-_STAGES = 12  # pages in shared memory
+_LEAST_SHARED_BYTES = 116 << 10  # over half an SM's, so that no SM takes two blocks while another has none
 _MOST_REQUESTS = 2**20  # slots are counted in 32 bits
 _ADDRESSES = ("k_cache", "q", "weights", "block_table", "lengths", "cu_seqlens_q", "table_rows")
 _OUTPUTS = ("scores", "slab_lengths", "slab_table_rows")
@@ -39,6 +39,16 @@ class Variant:
     tokens: int  # of each consumer warpgroup
     shares_pages: bool  # each consumer has other tokens, and reads every page
 
+    @property
+    def stages(self) -> int:
+        """Pages in shared memory. With one token, 9 were 0.4 microseconds faster than 6 or 12 on an H200."""
+        return 9 if self.tokens == 1 else 12
+
+    @property
+    def pages_ahead(self) -> int:
+        """Those that each block prefetches before the schedule is known."""
+        return 6 if self.tokens == 1 else 0
+
 
 def query_lengths_of_variants(heads: int) -> list[int]:
     """A `max_seqlen_q` that selects each variant."""
@@ -55,13 +65,15 @@ def choose_variant(heads: int, max_seqlen_q: int) -> Variant:
 @functools.cache
 def kernel_for(variant: Variant, device: torch.device, building: bool) -> CudaKernel:
     """`building` keeps a kernel that was only compiled apart from one that was loaded."""
-    shared_bytes = _CONSUMERS * variant.tokens * variant.heads * HEAD_DIM + _STAGES * (PAGE_KEYS * KEY_BYTES + 20) + 128
+    query_bytes = _CONSUMERS * variant.tokens * variant.heads * HEAD_DIM
+    shared_bytes = max(query_bytes + variant.stages * (PAGE_KEYS * KEY_BYTES + 20) + 128, _LEAST_SHARED_BYTES)
     defines = {
         "HEADS": variant.heads,
         "TOKENS": variant.tokens,
         "SHARES_PAGES": variant.shares_pages,
         "CONSUMERS": _CONSUMERS,
-        "STAGES": _STAGES,
+        "STAGES": variant.stages,
+        "PAGES_AHEAD": variant.pages_ahead,
         "SHARED_BYTES": shared_bytes,
     }
     return CudaKernel(

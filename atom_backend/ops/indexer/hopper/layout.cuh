@@ -8,6 +8,9 @@ constexpr int CODE_BYTES = PAGE_KEYS * HEAD_DIM, SCALE_BYTES = PAGE_KEYS * 4;  /
 constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP;
 constexpr int COLUMNS = TOKENS * HEADS;                            // a consumer's (token, head) pairs
 constexpr int TILE_TOKENS = SHARES_PAGES ? CONSUMERS * TOKENS : TOKENS;  // that one read of a page serves
+constexpr int PRODUCER_WARP = 0, DESCRIBING_WARP = 1, PREFETCHING_WARP = 3;  // of the first warpgroup
+constexpr int QUERIES_BARRIER = 1;                                           // the first of one for each consumer
+constexpr int PRICING_BARRIER = QUERIES_BARRIER + CONSUMERS;
 static_assert(STAGES % CONSUMERS == 0, "consumers that take turns with the pages must each keep to their own stages");
 
 struct Params {

@@ -18,6 +18,23 @@ DEVICE void copy_page(const Params& params, SharedStorage& shared, int stage, in
                  "n"(SCALE_BYTES), "r"(landed), "l"(policy) : "memory");
 }
 
+// Memory would idle while the schedule is found. So a warp fetches into L2 some of the first pages of a request, which
+// one block or another will read. It takes each request to have one token; if not, only time is lost.
+DEVICE void prefetch_first_pages(const Params& params) {
+    const int lane = threadIdx.x % 32;
+    if (params.rows == 0 || lane >= PAGES_AHEAD) return;
+    const int row = blockIdx.x % params.rows, column = blockIdx.x / params.rows * PAGES_AHEAD + lane;
+    if (params.first_token + row >= params.requests || column * PAGE_KEYS >= params.width) return;
+    const int keys = load_now(params.lengths + row), table_row = table_row_of(params, params.first_token + row);
+    if (table_row < 0) return;
+    const int page = load_now(params.block_table + table_row * params.table_stride + column * params.table_step);
+    if (keys > max(column * PAGE_KEYS, params.most_unscored) && u32(page) < u32(params.pages)) {
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                     ::"l"(params.k_cache + page * params.page_stride), "n"(CODE_BYTES + SCALE_BYTES),
+                     "l"(evict_first_policy()));
+    }
+}
+
 DEVICE void produce(const Params& params, SharedStorage& shared, Share share) {
     Stage stage = {0, 1};  // the phase before the first has ended from the start
     for (Work work; share.next(params, work);) {

@@ -42,7 +42,10 @@ struct Tile {
 };
 
 DEVICE Tile tile_in(const Params& params, int slot) {
-    const int request = find_request(params, [&](int each) { return slot_of(each, first_row(params, each)) <= slot; });
+    const auto has_begun = [&](int each) { return slot_of(each, first_row(params, each)) <= slot; };
+    const int guess = min(params.first_token + slot, params.requests - 1);  // right if each request has one token
+    const bool is_right = TOKENS == 1 && has_begun(guess) & !has_begun(guess + 1);
+    const int request = is_right ? guess : find_request(params, has_begun);
     const int start = first_row(params, request), index = slot - slot_of(request, start);
     Tile tile = {start + index * TILE_TOKENS, 0, table_row_of(params, request), 0};
     if (index >= 0) tile.tokens = min(first_row(params, request + 1) - tile.first_row, TILE_TOKENS);
@@ -76,10 +79,18 @@ struct Share {
     }
 };
 
-// The whole block calls this. Each thread prices a run of slots.
+constexpr int PRICING_THREADS = PAGES_AHEAD ? THREADS - 32 : THREADS;
+
+DEVICE void wait_for_pricing() {
+    if (PAGES_AHEAD) named_wait(PRICING_BARRIER, PRICING_THREADS);
+    else __syncthreads();
+}
+
+// The whole block calls this, but for a warp that prefetches. Each thread prices a run of slots.
 DEVICE Share find_share(const Params& params, SharedStorage& shared) {
-    const int slots = slot_count(params), each = (slots + THREADS - 1) / THREADS, first = threadIdx.x * each;
-    const int end = min(first + each, slots), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const u32 thread = threadIdx.x - (PAGES_AHEAD && threadIdx.x >= 32 * PREFETCHING_WARP ? 32 : 0);
+    const int slots = slot_count(params), each = (slots + PRICING_THREADS - 1) / PRICING_THREADS, first = thread * each;
+    const int end = min(first + each, slots), lane = thread % 32, warp = thread / 32;
     u32 own = 0;
 #pragma unroll 1
     for (int slot = first; slot < end; ++slot) own += tile_in(params, slot).cost();
@@ -91,9 +102,9 @@ DEVICE Share find_share(const Params& params, SharedStorage& shared) {
     }
     if (lane == 31) shared.warp_costs[warp] = through;
     if (threadIdx.x == 0) shared.first_slot = slots, shared.first_unit = 0;
-    __syncthreads();
+    wait_for_pricing();
 
-    const u32 of_warp = lane < THREADS / 32 ? shared.warp_costs[lane] : 0;
+    const u32 of_warp = lane < PRICING_THREADS / 32 ? shared.warp_costs[lane] : 0;
     const u32 units = (__reduce_add_sync(ALL_LANES, of_warp) + gridDim.x - 1) / gridDim.x;
     u32 unit = blockIdx.x * units - (__reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0) + through - own);
     if (unit < own) {  // the share starts in this thread's slots
@@ -102,7 +113,7 @@ DEVICE Share find_share(const Params& params, SharedStorage& shared) {
         for (u32 cost; slot + 1 < end && unit >= (cost = tile_in(params, slot).cost()); ++slot) unit -= cost;
         shared.first_slot = slot, shared.first_unit = unit;
     }
-    __syncthreads();
+    wait_for_pricing();
     return {uniform(shared.first_slot), uniform(shared.first_unit), uniform(units)};
 }
 
