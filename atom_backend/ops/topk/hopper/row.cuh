@@ -48,7 +48,7 @@ DEVICE Row read_row(const Params& params, int index) {
 DEVICE void prefetch_scores(const Params& params, int index) {
     constexpr int MOST_ROWS = 264;  // two for each SM
     constexpr u64 BYTES = CAPACITY * SCORE_BYTES / WARPS;
-    if (gridDim.x > MOST_ROWS || params.row_starts) return;
+    if (gridDim.x > MOST_ROWS || params.row_starts || params.longest <= params.k) return;
     const Score* first = params.scores + index * params.score_stride;
     const u64 from = reinterpret_cast<u64>(first) / 16 * 16 + __shfl_sync(ALL_LANES, warp(), 0) * BYTES;
     const u64 end = reinterpret_cast<u64>(first + params.longest) / 16 * 16;
