@@ -14,6 +14,11 @@ def run_small_cases():
         for dtype in (torch.float32, torch.bfloat16):
             scores = hard_rows(length, k, "cuda").to(dtype).repeat(copies, 1)
             assert_matches_reference(scores, ints([length] * len(scores), "cuda"), k)
+    # The binned method, in one block and in a cluster, with the page lookup.
+    for length, k, copies in ((3001, 512, 1), (5001, 2048, 1), (5001, 512, 10), (13_001, 512, 1)):
+        scores = hard_rows(length, k, "cuda").repeat(copies, 1)
+        table = torch.randint(1000, (len(scores), -(-length // 64)), dtype=torch.int32, device="cuda")
+        assert_matches_reference(scores, ints([length] * len(scores), "cuda"), k, page_table=table, page_size=64)
 
 
 def test_sanitizer_is_clean(tier, tool):
