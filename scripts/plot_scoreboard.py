@@ -27,8 +27,8 @@ def _cut_off(text: bytes) -> bool:
     return False
 
 
-def read_rows(paths: list[Path]) -> tuple[str, list[Row]]:
-    """The GPU, and the latest row of each case, if our kernel and a peer's were timed in it."""
+def latest_rows(paths: list[Path]) -> tuple[str, list[Row]]:
+    """The GPU, and the latest row of each case, if our kernel was timed in it."""
     gpus, latest = set(), {}
     for path in paths:
         for number, text in enumerate(path.read_bytes().splitlines(), start=1):
@@ -49,10 +49,17 @@ def read_rows(paths: list[Path]) -> tuple[str, list[Row]]:
     for row in latest.values():
         if OURS not in row.times_us:
             print(f"{row.op.name} {row.name} is left out: {OURS} has no time in its latest line", file=sys.stderr)
-    rows = [row for row in latest.values() if row.ratio]
-    if len(gpus) > 1 or not rows:
-        raise ValueError(f"the rows are from {' and '.join(sorted(gpus))}" if rows else "no row has a ratio to a peer")
-    return gpus.pop(), sorted(rows, key=lambda row: list(OPS).index(row.op.name))
+    if len(gpus) > 1:
+        raise ValueError(f"the rows are from {' and '.join(sorted(gpus))}")
+    return next(iter(gpus), ""), [row for row in latest.values() if OURS in row.times_us]
+
+
+def read_rows(paths: list[Path]) -> tuple[str, list[Row]]:
+    """Only those in which a peer's kernel was timed too."""
+    gpu, rows = latest_rows(paths)
+    if not (rows := [row for row in rows if row.ratio]):
+        raise ValueError("no row has a ratio to a peer")
+    return gpu, sorted(rows, key=lambda row: list(OPS).index(row.op.name))
 
 
 def ratios_by_group(rows: list[Row]) -> dict[str, list[float]]:

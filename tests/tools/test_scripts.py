@@ -1,4 +1,4 @@
-"""The script that draws the scoreboard."""
+"""The scripts that draw the scoreboard and the gain of shared prefixes."""
 
 import json
 import runpy
@@ -52,3 +52,22 @@ def test_the_scoreboard_draws_no_older_ratio_for_a_case_that_now_fails(tmp_path,
 def test_the_scoreboard_refuses_rows_that_it_cannot_draw(tmp_path, changes, message):
     with pytest.raises(ValueError, match=message):
         script("plot_scoreboard.py")["read_rows"]([results(tmp_path, *changes)])
+
+
+def test_the_gain_of_sharing_is_drawn_for_the_largest_grid_and_needs_no_peer(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    times = {"4x2 prefix1024": 8, "1x8 prefix1024": 5, "1x8 prefix4096": 4, "1x4 prefix4096": 1}
+    lines = [
+        {"op": "shared_prefix", "case": f"bf16 h16 q1 {batch} own64", "atom": time, "plain": 10, "gpu": "A"}
+        for batch, time in times.items()
+    ]
+    path = results(tmp_path, {})
+    path.write_text(path.read_text() + "\n".join(map(json.dumps, lines)))
+    plot = script("plot_shared_prefixes.py")
+    _, rows = plot["latest_rows"]([path])
+    assert plot["largest_grid"](rows).gains == {(2, 1024): 1.25, (8, 1024): 2, (8, 4096): 2.5}
+    monkeypatch.setattr("sys.argv", ["plot", str(path), str(tmp_path / "gain.svg")])
+    plot["main"]()
+    assert "8 requests with 64 tokens" in (tmp_path / "gain.svg").read_text()
+    with pytest.raises(ValueError, match="no row is a case of `bench shared_prefix`"):
+        plot["largest_grid"](rows[:1])
