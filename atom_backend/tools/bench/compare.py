@@ -10,6 +10,10 @@ ROW_TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 LSE_TOLERANCE = 1e-3
 
 
+class Fp8Slack(float):
+    """Counts twice for the LSE. fp8 products keep 14 bits of a logit, which moves a dominant key's by up to 1e-2."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     passed: bool
@@ -24,7 +28,8 @@ def compare_attention(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor],
         return Verdict(False, "shapes {} and {}; expected {} and {}".format(*shapes))
     out_error = float(((out - want_out).norm(dim=-1) / want_out.norm(dim=-1)).max())
     lse_error = float((lse - want_lse).abs().max())
-    out_limit, lse_limit = ROW_TOLERANCE[out.dtype] * slack, LSE_TOLERANCE * slack
+    out_limit = ROW_TOLERANCE[out.dtype] * slack
+    lse_limit = LSE_TOLERANCE * slack * (2 if isinstance(slack, Fp8Slack) else 1)
     return Verdict(
         out_error <= out_limit and lse_error <= lse_limit,
         f"output error {out_error:.1e} (limit {out_limit:.1e}), LSE error {lse_error:.1e} (limit {lse_limit:.1e})",

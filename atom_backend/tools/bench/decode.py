@@ -9,6 +9,7 @@ import triton
 
 import atom_backend
 from atom_backend.runtime.devices import processor_of
+from atom_backend.tools.bench.compare import Fp8Slack
 from atom_backend.tools.bench.decode_cases import KV_LORA_RANK, ROPE_DIM, SCALE, DecodeInputs, parse_decode
 from atom_backend.tools.bench.inputs import offsets
 from atom_backend.tools.bench.op import OURS, Contender, Op, Outputs
@@ -16,9 +17,6 @@ from atom_backend.tools.bench.prefix_cases import parse_shared_prefix
 
 # A server sizes its block table and its plan for its limits, whatever the batch at hand.
 SERVER_CONTEXT, SERVER_REQUESTS, SERVER_STEP_TOKENS = 160 * 1024, 256, 8192
-# For every kernel that multiplies in fp8. The tensor cores keep 14 bits of a logit, which moves the LSE of a row with a
-# dominant key by up to 1e-2. FlashMLA also rounds the softmax weights to e4m3, which has four bits fewer than bfloat16.
-FP8_SLACK = 16
 
 
 def ours(
@@ -34,7 +32,7 @@ def ours(
     tables = torch.nn.functional.pad(inputs.tables, (0, spare_columns))
     seq_lens = torch.full_like(inputs.seq_lens, case.seqlen_q)
     kv_scale = torch.ones(1, device=device) if case.kv_format == "fp8" else None
-    q, slack = (inputs.q.to(inputs.cache.dtype), FP8_SLACK) if fp8_q else (inputs.q, 1)
+    q, slack = (inputs.q.to(inputs.cache.dtype), Fp8Slack(8)) if fp8_q else (inputs.q, 1)
     plan = atom_backend.DecodePlan(
         max_requests=max(len(seq_lens), SERVER_REQUESTS),
         heads=case.heads,
@@ -84,7 +82,7 @@ def flashmla(inputs: DecodeInputs) -> Contender | None:
     return Contender(
         lambda copy: attend(q, cache, inputs.tables[copy], seq_lens, KV_LORA_RANK, *schedule),
         arrange,
-        slack=FP8_SLACK,
+        slack=16,  # it rounds the softmax weights to e4m3, which has four bits fewer than bfloat16
     )
 
 

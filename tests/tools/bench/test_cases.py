@@ -124,3 +124,11 @@ def test_our_decode_is_captured_at_dummy_lengths_with_a_servers_table(device, mo
     contender.after_capture()
     contender.call(0)
     assert seen == [((2, 2560), [2, 2]), ((2, 2560), [100, 7])]
+
+
+def test_our_fp8_arithmetic_gets_more_slack_for_its_lse_than_for_its_output():
+    inputs = parse_decode("fp8 h16 q1 70").build(RandomPool(torch.device("cpu")), 1)
+    (out, lse), slack = inputs._reference, decode.ours(inputs, fp8_q=True).slack
+    assert inputs.judge(((out * 1.08).bfloat16(), lse + 1.5e-2), slack).passed
+    assert not inputs.judge(((out * 1.11).bfloat16(), lse), slack).passed
+    assert not inputs.judge((out.bfloat16(), lse + 1.7e-2), slack).passed
