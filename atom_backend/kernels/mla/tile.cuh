@@ -66,6 +66,11 @@ DEVICE int own_row(int index) {
 DEVICE constexpr int row_index(int element) { return WIDE ? element / 2 % 2 : element / 4 * 2 + element % 2; }
 
 // The key of the tile that an element of the logits belongs to. The step from the thread's first key is a constant.
+#if PAIRED_KEYS  // see ops/decode/hopper/fp8/shared_storage.cuh
+DEVICE int first_own_key() { return 16 * warp_in_group() + threadIdx.x % 32 / 4 * 2; }
+DEVICE constexpr int key_step(int element) { return element / 2 % 2; }
+#else
 DEVICE int first_own_key() { return WIDE ? 2 * (threadIdx.x % 4) : 16 * warp_in_group() + threadIdx.x % 32 / 4; }
 DEVICE constexpr int key_step(int element) { return WIDE ? element / 4 * 8 + element % 2 : element / 2 % 2 * 8; }
+#endif
 DEVICE int own_key(int element) { return first_own_key() + key_step(element); }

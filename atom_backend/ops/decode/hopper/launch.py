@@ -14,7 +14,7 @@ from atom_backend.ops.decode.sharing.kernels import BUNDLE_ROWS
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import H100, only_building
 from atom_backend.runtime.structs import DIVISOR, I64, INT, POINTER, TENSOR_MAP, Packer, Struct, divisor_fields
-from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, plain_tensor_map, swizzled_tensor_map
+from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 
 DECODE_CALL = Struct(  # in call.cuh
     "DecodeCall",
@@ -39,7 +39,6 @@ _PACKER = Packer(
 )
 _STAGE_META_BYTES, _SOFTMAX_SCRATCH_BYTES = 1280, 2560  # bound the rest of `SharedStorage`
 _MOST_FP8_STAGES = 5
-_FP8_ROW_PADDING = 16  # see fp8/shared_storage.cuh
 
 
 def has_variant(out_dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope: int) -> bool:
@@ -66,9 +65,10 @@ class _Variant(NamedTuple):
         latent, meta_bytes = self.latent, _STAGE_META_BYTES + 8 * tile_rows * bool(self.split_tiles)
         if self.fp8:
             query_bytes = tile_rows * (latent + 128 if self.fp8_queries else 2 * (latent + 64))
-            stage_bytes = 64 * (latent + self.rope + _FP8_ROW_PADDING) + tile_rows * 128 + meta_bytes
+            stage_bytes = 64 * (latent + self.rope) + tile_rows * 128 + meta_bytes
             stages = min((H100.shared_bytes - query_bytes - _SOFTMAX_SCRATCH_BYTES) // stage_bytes, _MOST_FP8_STAGES)
             roles = {"STAGES": stages, "FP8_QUERIES": self.fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
+            roles["PAIRED_KEYS"] = True
         else:
             query_bytes = tile_rows * (latent + 64) * 2
             stages, stage_bytes, wide = 2, 64 * (latent + 64) * 2 + meta_bytes, tile_rows == 64
@@ -109,14 +109,16 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
 def _cache_maps(
     start: int, device: int, shape: tuple[int, ...], strides: tuple[int, ...], is_fp8: bool, latent: int, building: bool
 ) -> tuple[bytes, bytes] | None:
-    """TMA descriptors for 16 keys: padded rows of fp8, or the front and the back of kernels/mla/shared_storage.cuh."""
+    """TMA descriptors for 16 keys: pairs of fp8 keys, or the front and the back of kernels/mla/shared_storage.cuh."""
     (pages, page_size, width), (page_stride, slot_stride, _) = shape, strides
     if page_size % 16 or 0 in (pages, page_stride, slot_stride):
         return None
     if is_fp8:
-        words, box = (width // 4, page_size, pages), ((width + _FP8_ROW_PADDING) // 4, 16, 1)
-        rows = plain_tensor_map(device, start, words, (slot_stride, page_stride), box)
-        return rows, NO_TENSOR_MAP
+        if slot_stride != width:  # a line may hold parts of both keys; see fp8/shared_storage.cuh
+            return None
+        lines = 2 * width // 128
+        pairs, steps = (64, page_size // 2, lines, pages), (2 * width, 128, page_stride)
+        return swizzled_tensor_map(device, start, pairs, steps, (64, 8, lines, 1)), NO_TENSOR_MAP
     sizes = (64, 8, width // 64, page_size // 8, pages)
     byte_strides = (2 * slot_stride, 128, 16 * slot_stride, 2 * page_stride)
     map_for = functools.partial(swizzled_tensor_map, device, start, sizes, byte_strides)

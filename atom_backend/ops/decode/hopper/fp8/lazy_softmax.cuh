@@ -1,11 +1,11 @@
 // The online softmax with a short way for the usual tile, which hides no key and moves no row's max: one FMA scales a
-// logit and subtracts the max. The maxima stay in `scratch` between tiles, which leaves registers for the wgmmas.
+// logit and subtracts the max, and the weights' size shows afterwards whether the max should have moved.
+// The maxima stay in `scratch` between tiles, which leaves registers for the wgmmas.
 
 #include "kernels/mla/online_softmax.cuh"
 #include "ops/decode/hopper/call.cuh"
 
 struct LazySoftmax : OnlineSoftmax {
-    float exponents[LOGITS];  // of a tile's weights
     int tile_flags;
 
     // A barrier must lie between this and the split's first tile.
@@ -28,17 +28,6 @@ struct LazySoftmax : OnlineSoftmax {
         return fmaf(logits[i], factor, -softmax.row_maxes[row_index(i)]);
     }
 
-    // Positive floats have the order of their bits, and integers have a maximum of three.
-    METHOD bool passes_headroom(float factor) const {
-        int highest[2] = {};
-#pragma unroll
-        for (int i = 0; i < LOGITS; i += 2) {
-            int& own = highest[i / 2 % 2];
-            own = __vimax3_s32(own, __float_as_int(exponent(i, factor)), __float_as_int(exponent(i + 1, factor)));
-        }
-        return max(highest[0], highest[1]) > __float_as_int(HEADROOM);
-    }
-
     // For any other tile, once its logits are scaled and masked.
     METHOD void move_row_maxes(StageMeta& meta) {
         read_row_maxes();
@@ -51,25 +40,35 @@ struct LazySoftmax : OnlineSoftmax {
         if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile_flags & STARTS_SPLIT);
     }
 
-    METHOD void find_exponents(float factor) {
-        asm volatile("" : "+f"(factor));  // or the compiler keeps the exponents of `passes_headroom` in registers
-        pin(softmax.row_maxes);           // or it negates them apart from the FMAs
-#pragma unroll
-        for (int i = 0; i < LOGITS; ++i) exponents[i] = exponent(i, factor);
-    }
-
-    // Takes 16 query rows at a time.
-    METHOD void store_and_count_weights(u32 weights) {
+    // Takes 16 query rows at a time, and leaves the logits and the row sums as they are. A thread holds two keys of
+    // each of its rows.
+    METHOD void write_weights(u32 weights, float factor, float (&tile_sums)[OWN_ROWS]) const {
 #pragma unroll
         for (int first = 0; first < LOGITS; first += 8, weights += 2 * BLOCK_BYTES) {
             float own[8];
 #pragma unroll
-            for (int i = 0; i < 8; ++i) own[i] = exponents[first + i];
-            pin(own);
+            for (int i = 0; i < 8; ++i) own[i] = fast_exp2(exponent(first + i, factor));
 #pragma unroll
-            for (int i = 0; i < 8; ++i) softmax.row_sum_of(first + i) += own[i] = fast_exp2(own[i]);
+            for (int i = 0; i < 8; ++i)
+                if (key_step(i) == 0) tile_sums[row_index(first + i)] = own[i] + own[i + 2];
             store_transposed<false, 16>(weights, BLOCK_BYTES, own);
         }
-        fence_async_proxy();
+    }
+
+    // If so, one of two weights passes the headroom. If not, float16 holds both.
+    // Positive floats have the order of their bits, and integers have a maximum of three.
+    static METHOD bool are_too_large(const float (&tile_sums)[OWN_ROWS]) {
+        int highest[2] = {};
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; i += 2) {
+            int& own = highest[i / 2 % 2];
+            own = __vimax3_s32(own, __float_as_int(tile_sums[i]), __float_as_int(tile_sums[i + 1]));
+        }
+        return max(highest[0], highest[1]) > __float_as_int(float(2 << int(HEADROOM)));
+    }
+
+    METHOD void add_to_row_sums(const float (&tile_sums)[OWN_ROWS]) {
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) softmax.row_sums[i] += tile_sums[i];
     }
 };

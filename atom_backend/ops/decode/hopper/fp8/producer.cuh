@@ -28,23 +28,33 @@ struct Producer {
         const int first_byte = threadIdx.x % 8 * 16;
 #pragma unroll
         for (int pass = 0; pass < KEY_PASSES; ++pass) {
-            const u32 to = shared_address(shared.keys[stage()]) + row_of_pass(pass) * ROW_BYTES + first_byte;
+            const u32 to = shared_address(shared.keys[stage()]) + key_offset(row_of_pass(pass), first_byte);
 #pragma unroll
             for (int line = 0; line < WIDTH; line += 128)
                 if (line + 128 <= WIDTH || line + first_byte < WIDTH)
-                    copy_vector(to + line, rows.start[pass] + first_byte + line, rows.real[pass]);
+                    copy_vector(to + line / 128 * BLOCK_BYTES, rows.start[pass] + first_byte + line, rows.real[pass]);
         }
     }
 
     METHOD void copy_by_tma(const TmaPass& own) {
         if (!elect_one()) return;
-        const u32 to = shared_address(shared.keys[stage()]) + own.pass * PASS_ROWS * ROW_BYTES;
+        const u32 to = shared_address(shared.keys[stage()]) + own.pass * PASS_ROWS * WIDTH;
         Barrier& loaded = shared.loaded[stage()];
-        loaded.expect(PASS_ROWS * ROW_BYTES);
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1, {0, %2, %3}], [%4], %5;"
-                     ::"r"(to), "l"(call.cache_maps), "r"(own.slot), "r"(own.page), "r"(shared_address(&loaded)),
+        loaded.expect(PASS_ROWS * WIDTH);
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {0, %2, 0, %3}], [%4], %5;"
+                     ::"r"(to), "l"(call.cache_maps), "r"(own.slot / 2), "r"(own.page), "r"(shared_address(&loaded)),
                      "l"(own.policy) : "memory");
+    }
+
+    // A tile that comes by TMA needs only the page of this warp's pass. The length keeps it within the table.
+    METHOD Pages pages_of_next(const Tile& tile, int table_row) const {
+        const int first_key = tile.first_key + TILE_KEYS;
+        if (!call.has_cache_maps || first_key + TILE_KEYS > tile.length)
+            return look_up_pages(call, table_row, first_key);
+        const int column = call.page_size.quotient(first_key + warp_in_group() * PASS_ROWS);
+        const int page = call.table[table_row * call.table_row + column * call.table_step];
+        return {page, page, page, page};
     }
 
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
@@ -59,7 +69,7 @@ struct Producer {
                 gather(key_rows(call, pages, tile.first_key, tile.length));
                 shared.loaded[stage()].arrive_after_copies();
             }
-            pages = look_up_pages(call, table_row, tile.first_key + TILE_KEYS);
+            pages = pages_of_next(tile, table_row);
         }
     }
 

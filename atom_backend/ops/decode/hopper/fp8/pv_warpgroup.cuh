@@ -14,18 +14,33 @@ struct alignas(4 * COUNT) Words {
     u32 words[COUNT];
 };
 
+using Carried = CarriedSums<MMAS, TILE_ROWS / 2>;
+
 struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
     const Call& call;
     SharedStorage& shared;
+    u32 value_offsets[4];  // in a stage, of this thread's four of the first 16 keys
+    u32 warp;
 
     static METHOD int first_column() { return threadIdx.x % (2 * WARPGROUP) / 4 * OWN_COLUMNS; }
 
-    // This thread's four of the k-th 16 keys.
-    METHOD void read_values(Words<WORDS> (&values)[4], int stage, int k) const {
-        const char* first = shared.keys[stage] + 2 * (threadIdx.x % 4) * ROW_BYTES + first_column();
+    METHOD void find_offsets() {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            values[i] = *reinterpret_cast<const Words<WORDS>*>(first + (16 * k + i / 2 * 8 + i % 2) * ROW_BYTES);
+            value_offsets[i] = key_offset(key_in_place(2 * (threadIdx.x % 4) + i / 2 * 8 + i % 2), first_column());
+        if constexpr (HAS_SHORT_WAY) {  // or the compiler works them out anew for each tile, while tensor cores wait
+            value_offsets[0] = __shfl_sync(ALL_LANES, value_offsets[0], threadIdx.x % 32);
+            warp = __shfl_sync(ALL_LANES, u32(warp_in_group()), 0);
+#pragma unroll
+            for (int i = 1; i < 4; ++i) value_offsets[i] = __shfl_sync(ALL_LANES, value_offsets[i], threadIdx.x % 32);
+        }
+    }
+
+    // This thread's four of the k-th 16 keys.
+    METHOD void read_values(Words<WORDS> (&values)[4], int stage, int k) const {
+        const char* group = shared.keys[stage] + 16 * k * WIDTH;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values[i] = *reinterpret_cast<const Words<WORDS>*>(group + value_offsets[i]);
     }
 
     // Two columns of four keys become the operand of one wgmma.
@@ -37,11 +52,11 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
         }
     }
 
-    METHOD void add_tile(int stage) {
+    // On the short way, `run` has read the first values, and has applied any decay unless sums are carried.
+    METHOD void add_tile(int stage, Words<WORDS> (&values)[4]) {
         const u64 weights = operand(shared_address(shared.weights[stage]), BLOCK_BYTES);
-        Words<WORDS> values[4];
-        read_values(values, stage, 0);
-        decay(shared.meta[stage]);
+        if (!HAS_SHORT_WAY) read_values(values, stage, 0);
+        if (!HAS_SHORT_WAY || Carried::NEEDED) decay(shared.meta[stage]);
         pin_acc();
 #pragma unroll
         for (int step = 0; step < TILE_KEYS / 16 * MMAS / 2; ++step) {
@@ -89,17 +104,28 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
 
     template <class Combine = NoInlineCombine>
     METHOD void run() {
+        find_offsets();
         for (u32 step = 0, splits = 0;; ++splits) {
             clear();
             float sums[MMAS * TILE_ROWS / 2];
-            CarriedSums<MMAS, TILE_ROWS / 2> carried{sums};
+            Carried carried{sums};
             for (;; ++step) {
                 const int stage = step % STAGES;
                 shared.weights_ready[stage].wait(step / STAGES);
                 const int flags = shared.meta[stage].tile.flags;
-                if (flags & NO_MORE_TILES) return;
+                Words<WORDS> values[4];
+                if constexpr (HAS_SHORT_WAY) {  // one branch for all that is rare, after all the reads
+                    const bool has_decay = shared.meta[stage].has_decay[warp];
+                    read_values(values, stage, 0);
+                    if (__builtin_expect(has_decay | (flags & NO_MORE_TILES), 0)) {
+                        if (flags & NO_MORE_TILES) return;
+                        if (!Carried::NEEDED) decay(shared.meta[stage]);
+                    }
+                } else if (flags & NO_MORE_TILES) {
+                    return;
+                }
                 carried.before_tile(acc, shared.meta[stage]);
-                add_tile(stage);
+                add_tile(stage, values);
                 if (flags & ENDS_SPLIT) break;
                 shared.empty[stage].arrive();
             }

@@ -2,8 +2,24 @@
 
 #include "kernels/mla/tile.cuh"
 
-// Keys stay in fp8, row by row. The padding puts neighbouring rows in different banks.
-constexpr int WIDTH = LATENT + ROPE, ROW_BYTES = WIDTH + 16;
+// Whether the usual tile takes a short way through the QK and PV warpgroups. Only at 64 rows do they set the pace. The
+// lazy softmax's FMA saves a rounding in some tiles and not in others, so a row's bits depend on its neighbours; and it
+// knows nothing of a bundle's mask.
+constexpr bool HAS_SHORT_WAY = TILE_ROWS == 64 && !BATCH_INVARIANT && !BUNDLED;
+
+// Keys stay in fp8. A key of 576 bytes ends within a line of 128, but a pair of keys does not, so TMA copies pairs:
+// [group of 16 keys][line of a pair][swizzled block of 8 pairs]. A wgmma takes a group's even keys, then its odd ones.
+constexpr int WIDTH = LATENT + ROPE;
+static_assert(PAIRED_KEYS && 2 * WIDTH % 128 == 0);
+
+// In a stage. The same key's next 128 bytes lie BLOCK_BYTES further on.
+DEVICE u32 key_offset(u32 key, u32 byte) {
+    const u32 in_pair = key % 2 * WIDTH + byte;
+    return key / 16 * 16 * WIDTH + in_pair / 128 * BLOCK_BYTES + swizzled_offset(key % 16 / 2, in_pair % 128 / 16) +
+           byte % 16;
+}
+
+DEVICE u32 key_in_place(u32 place) { return place % 8 * 2 + place / 8; }  // of a wgmma's 16
 
 // Queries lie in float16, unless they come in fp8, as [group of 8 rows][chunk of 128 bytes][swizzled block].
 constexpr int QUERY_COLUMNS = FP8_QUERIES ? 128 : 64;  // in a chunk
@@ -13,7 +29,7 @@ constexpr int QUERY_GROUP_BYTES = QUERY_CHUNKS * BLOCK_BYTES;
 struct SharedStorage {
     char queries[TILE_ROWS / 8 * QUERY_GROUP_BYTES];
     char weights[STAGES][TILE_ROWS / 8 * BLOCK_BYTES];
-    char keys[STAGES][TILE_KEYS * ROW_BYTES];
+    char keys[STAGES][TILE_KEYS * WIDTH];
     StageMeta meta[STAGES];
     SoftmaxScratch scratch;
     u32 warp_largest[STAGES][PV_WARPS];
