@@ -47,7 +47,7 @@ struct WeightedSum {
     // Adds up the sums of the teams, which are `team_size` lanes apart.
     METHOD void join_teams(int team_size) {
         raise_max(from_ordered(__reduce_max_sync(ALL_LANES, to_ordered(max_lse))));
-#pragma unroll
+#pragma unroll 1
         for (int distance = team_size; distance < 32; distance *= 2) {
             weight_sum += __shfl_xor_sync(ALL_LANES, weight_sum, distance);
 #pragma unroll
@@ -69,15 +69,18 @@ struct WeightedSum {
     }
 };
 
-// A lane has VECTORS vectors of BATCH splits in flight, and TEAMS teams of lanes divide the splits among them.
-template <int VECTORS, int BATCH, int TEAMS>
-DEVICE void combine(const Call& call, const SplitItem& item) {
-    constexpr int SPACING = ROW_VECTORS / VECTORS, TEAM_SIZE = 32 / TEAMS;  // SPACING lies between a lane's vectors
+// A lane has VECTORS vectors of BATCH splits in flight, and teams of lanes divide the splits among them.
+// Their number is no template argument, since the copies would more than double the code.
+template <int VECTORS, int BATCH>
+DEVICE void combine(const Call& call, const SplitItem& item, int log2_teams = 0) {
+    constexpr int SPACING = ROW_VECTORS / VECTORS;  // between a lane's vectors
+    const int teams = 1 << log2_teams, team_size = 32 >> log2_teams;
+    const int team = threadIdx.x % 32 >> (5 - log2_teams), in_team = threadIdx.x & (team_size - 1);
     constexpr int SLOT_VECTORS = TILE_ROWS * ROW_VECTORS;
-    const int team = threadIdx.x % 32 / TEAM_SIZE, turn = threadIdx.x / 32 * item.boundaries + item.rank;
+    const int turn = threadIdx.x / 32 * item.boundaries + item.rank;
 #pragma unroll 1
-    for (int place = turn * TEAM_SIZE + threadIdx.x % TEAM_SIZE; place < item.rows * SPACING;
-         place += WARPS * item.boundaries * TEAM_SIZE) {
+    for (int place = turn * team_size + in_team; place < item.rows * SPACING;
+         place += WARPS * item.boundaries * team_size) {
         const int row = u32(place) / SPACING, vector = u32(place) % SPACING, slot = item.first_boundary - 1 + team;
         const uint4* values_at = reinterpret_cast<const uint4*>(partial_row(call, slot, row)) + vector;
         const PartialStats* stats_at = partial_stats(call, slot, row);
@@ -92,11 +95,11 @@ DEVICE void combine(const Call& call, const SplitItem& item) {
             uint4 values[BATCH][VECTORS];
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
-                const i64 ahead = i == 0 ? first_split_apart : i * TEAMS;
-                stats[i] = load_if(i * TEAMS < left, stats_at + ahead);
+                const i64 ahead = i == 0 ? first_split_apart : i * teams;
+                stats[i] = load_if(i * teams < left, stats_at + ahead);
 #pragma unroll
                 for (int v = 0; v < VECTORS; ++v)
-                    values[i][v] = load_if(i * TEAMS < left, values_at + ahead * SLOT_VECTORS + v * SPACING);
+                    values[i][v] = load_if(i * teams < left, values_at + ahead * SLOT_VECTORS + v * SPACING);
             }
             float max_lse = combined.max_lse;
 #pragma unroll
@@ -105,11 +108,11 @@ DEVICE void combine(const Call& call, const SplitItem& item) {
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) combined.add(stats[i], values[i]);
             first_split_apart = 0;
-            stats_at += BATCH * TEAMS;
-            values_at += BATCH * TEAMS * SLOT_VECTORS;
-            left -= BATCH * TEAMS;
-        } while (TEAMS == MOST_TEAMS && left > 0);
-        if constexpr (TEAMS > 1) combined.join_teams(TEAM_SIZE);
+            stats_at += BATCH * teams;
+            values_at += BATCH * teams * SLOT_VECTORS;
+            left -= BATCH * teams;
+        } while (teams == MOST_TEAMS && left > 0);
+        if (teams > 1) combined.join_teams(team_size);
         if (team > 0 || !row_place.exists) continue;
         const Destination to = destination_of(call, row_place.first_token, row_place.row);
 #pragma unroll
@@ -119,16 +122,13 @@ DEVICE void combine(const Call& call, const SplitItem& item) {
 }
 
 // Takes as few teams as can ask for all splits at once.
-template <int TEAMS = 1>
 DEVICE void combine_many(const Call& call, const SplitItem& item) {
-    if constexpr (TEAMS < MOST_TEAMS)
-        if (item.boundaries >= MANY * TEAMS) return combine_many<2 * TEAMS>(call, item);
-    combine<1, MANY, TEAMS>(call, item);
+    combine<1, MANY>(call, item, 32 - __clz(min(item.boundaries / MANY, MOST_TEAMS - 1)));
 }
 
 DEVICE void combine_item(const Call& call, const SplitItem& item) {
-    if (item.boundaries >= 8) combine_many(call, item);
-    else if (item.boundaries >= 4) combine<MOST_VECTORS / 2, 8, 1>(call, item);
-    else if (item.boundaries >= 2) combine<MOST_VECTORS, 4, 1>(call, item);
-    else if (item.boundaries == 1) combine<MOST_VECTORS, 2, 1>(call, item);
+    if (item.boundaries >= (MOST_VECTORS == 2 ? 4 : 8)) combine_many(call, item);
+    else if (item.boundaries >= 4) combine<MOST_VECTORS / 2, 8>(call, item);
+    else if (item.boundaries >= 2) combine<MOST_VECTORS, 4>(call, item);
+    else if (item.boundaries == 1) combine<MOST_VECTORS, 2>(call, item);
 }
