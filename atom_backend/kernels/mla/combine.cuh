@@ -14,7 +14,16 @@ constexpr float NO_MAX = -3e38f;  // finite, so that empty splits make no NaN
 // One row tile of a split work item, and this block's place among those that combine it.
 struct SplitItem {
     int first_boundary, boundaries, rank, first_token, first_row, rows;
+    int slot_tiles = 1;                  // a bundle's slot is as large as several plain ones
+    const int* member_tokens = nullptr;  // a bundle's; one outside [0, tokens) stands for none
+    int tokens = 0;
 };
+
+DEVICE RowPlace place_of(const Call& call, const SplitItem& item, int row) {
+    if (!item.member_tokens) return {item.first_token, item.first_row + row, true};
+    const int token = item.member_tokens[item.first_token + call.heads.quotient(row)];
+    return {token, call.heads.remainder(row), u32(token) < item.tokens};
+}
 
 // VECTORS output vectors of one row, as sums of partial results that are weighted by exp(their LSE - max_lse).
 template <int VECTORS>
@@ -76,16 +85,17 @@ DEVICE void combine(const Call& call, const SplitItem& item, int log2_teams = 0)
     constexpr int SPACING = ROW_VECTORS / VECTORS;  // between a lane's vectors
     const int teams = 1 << log2_teams, team_size = 32 >> log2_teams;
     const int team = threadIdx.x % 32 >> (5 - log2_teams), in_team = threadIdx.x & (team_size - 1);
-    constexpr int SLOT_VECTORS = TILE_ROWS * ROW_VECTORS;
+    const int slot_vectors = item.slot_tiles * TILE_ROWS * ROW_VECTORS;
     const int turn = threadIdx.x / 32 * item.boundaries + item.rank;
 #pragma unroll 1
     for (int place = turn * team_size + in_team; place < item.rows * SPACING;
          place += WARPS * item.boundaries * team_size) {
         const int row = u32(place) / SPACING, vector = u32(place) % SPACING, slot = item.first_boundary - 1 + team;
-        const uint4* values_at = reinterpret_cast<const uint4*>(partial_row(call, slot, row)) + vector;
+        const Element* first_values = partial_row(call, slot * item.slot_tiles, row);
+        const uint4* values_at = reinterpret_cast<const uint4*>(first_values) + vector;
         const PartialStats* stats_at = partial_stats(call, slot, row);
         int first_split_apart = team == 0 ? call.workers : 0;  // see ops/decode/schedule.py
-        const RowPlace row_place = place_of(call, item.first_token, item.first_row + row);
+        const RowPlace row_place = place_of(call, item, row);
         wait_for_previous_kernel();
 
         WeightedSum<VECTORS> combined;
@@ -99,7 +109,7 @@ DEVICE void combine(const Call& call, const SplitItem& item, int log2_teams = 0)
                 stats[i] = load_if(i * teams < left, stats_at + ahead);
 #pragma unroll
                 for (int v = 0; v < VECTORS; ++v)
-                    values[i][v] = load_if(i * teams < left, values_at + ahead * SLOT_VECTORS + v * SPACING);
+                    values[i][v] = load_if(i * teams < left, values_at + ahead * slot_vectors + v * SPACING);
             }
             float max_lse = combined.max_lse;
 #pragma unroll
@@ -109,7 +119,7 @@ DEVICE void combine(const Call& call, const SplitItem& item, int log2_teams = 0)
             for (int i = 0; i < BATCH; ++i) combined.add(stats[i], values[i]);
             first_split_apart = 0;
             stats_at += BATCH * teams;
-            values_at += BATCH * teams * SLOT_VECTORS;
+            values_at += BATCH * teams * slot_vectors;
             left -= BATCH * teams;
         } while (teams == MOST_TEAMS && left > 0);
         if (teams > 1) combined.join_teams(team_size);

@@ -3,7 +3,7 @@
 #include "kernels/mla/rows.cuh"
 #include "ops/decode/hopper/call.cuh"
 
-constexpr int MOST_MEMBERS = 8;
+constexpr int BUNDLE_ROWS = 64, MOST_MEMBERS = 8;
 
 DEVICE Member load_member(const DecodeCall& call, int place) {
     const int4 fields = load_four_now(call.members + place);
