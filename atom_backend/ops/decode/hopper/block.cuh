@@ -27,18 +27,24 @@ DEVICE void retire_block() {
     __syncthreads();
 }
 
-DEVICE void run_roles(const DecodeCall& call) {
+// Each role first calls may_start(), on which the block must agree. Returns whether they ran.
+template <class MayStart>
+DEVICE bool run_roles(const DecodeCall& call, MayStart may_start) {
     SharedStorage& shared = shared_storage();
     const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
     if (role == 0) {
+        if (!may_start()) return false;
         if constexpr (ACC_NEEDS_REGISTERS) lower_registers<PRODUCER_REGISTERS>();
         Producer{call, shared}.run();
     } else if (role == 1) {
+        if (!may_start()) return false;
         if constexpr (ACC_NEEDS_REGISTERS) lower_registers<QK_REGISTERS>();
         QkWarpgroup qk{{call, shared.scratch}, shared};
         qk.run([&](const Tile& tile, int stage) { mask_unseen_keys(call, qk.logits, tile, shared.keys[stage]); });
     } else {
+        if (!may_start()) return false;
         if constexpr (ACC_NEEDS_REGISTERS) raise_registers<PV_REGISTERS>();
         pv_warpgroup(call, shared, role - 2).run<InlineCombine>();
     }
+    return true;
 }

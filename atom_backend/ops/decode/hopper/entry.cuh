@@ -3,12 +3,16 @@
 
 DEVICE void run_block(const DecodeCall& call) {
     plain::set_up_block(call);
-    wait_for_previous_kernel();
-    let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own wait
-    if (is_plain(call)) return plain::run_roles(call);
+    // Each role waits by itself, so that its first instructions are fetched meanwhile.
+    const auto step_is_plain = [&] {
+        wait_for_previous_kernel();
+        let_next_kernel_start();  // after the wait, since the combine reads the schedule before its own wait
+        return is_plain(call);
+    };
+    if (plain::run_roles(call, step_is_plain)) return;
 #if SHARES_PREFIXES
     plain::retire_block();
     bundled::set_up_block(call);
-    bundled::run_roles(call);
+    bundled::run_roles(call, [] { return true; });
 #endif
 }
