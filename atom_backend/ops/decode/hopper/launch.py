@@ -94,7 +94,7 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         threads=512,
         shared_bytes=max(plain["SHARED_BYTES"], bundled.get("SHARED_BYTES", 0)),
     )
-    threads = 512 if variant.tile_rows == 64 or variant.split_tiles else 256
+    threads = 512 if variant.tile_rows == 64 or variant.split_tiles or variant.shares_prefixes else 256
     combine = build(
         "ops/decode/hopper/invariant/combine.cu" if variant.split_tiles else "ops/decode/hopper/combine.cu",
         "atom_decode_hopper_invariant_combine" if variant.split_tiles else "atom_decode_hopper_combine",

@@ -1,6 +1,7 @@
 // While the kernel before this one drains, brings what a plain step's producer will first read into L2.
 // The schedule and the table may still be changing, so every index is checked, and a wrong one only wastes a prefetch.
 
+#include "kernels/pipeline.cuh"
 #include "ops/decode/hopper/call.cuh"
 
 // Leaves nothing in L1, where a later load could find it stale.
@@ -24,5 +25,6 @@ DEVICE void look_ahead(const DecodeCall& call, int key_in_tile, int key_bytes) {
     const int page = peek(entry);
     if (key >= length || u32(page) >= call.pages) return;
     const char* row = call.cache + page * call.cache_page + call.page_size.remainder(key) * call.cache_slot;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(key_bytes) : "memory");
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(row), "r"(key_bytes),
+                 "l"(evict_first_policy()) : "memory");
 }

@@ -76,7 +76,8 @@ def variants_for(k: int) -> list[Variant]:
 
 def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
     """`columns` bounds a window together with the scores between it and the 16-byte boundary before it."""
-    for variant in _holding(k):
+    # While each row has an SM to itself, the smallest block is the slowest.
+    for variant in _holding(k)[1 if rows <= sm_count else 0 :]:
         if columns <= variant.capacity:
             return variant
     filtering = _filtering(k)
