@@ -12,6 +12,7 @@ from atom_backend.runtime.devices import only_building
 NO_TENSOR_MAP = bytes(128)
 
 
+@functools.lru_cache(maxsize=1024)
 def swizzled_tensor_map(
     device: int, address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
@@ -19,46 +20,25 @@ def swizzled_tensor_map(
 
     Dimensions run from the innermost, which is contiguous and has no entry in `byte_strides`.
     """
-    return _encode("UINT16", "128B", device, address, sizes, byte_strides, box)
-
-
-def plain_tensor_map(
-    device: int, address: int, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]
-) -> bytes:
-    """Likewise for 32-bit elements, and without swizzling."""
-    return _encode("UINT32", "NONE", device, address, sizes, byte_strides, box)
-
-
-@functools.lru_cache(maxsize=1024)
-def _encode(
-    element: str,
-    swizzle: str,
-    device: int,
-    address: int,
-    sizes: tuple[int, ...],
-    byte_strides: tuple[int, ...],
-    box: tuple[int, ...],
-) -> bytes:
     if only_building():
         return NO_TENSOR_MAP
-    data_type, geometry = _geometry(element, swizzle, sizes, byte_strides, box)
+    data_type = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
+    geometry = _geometry(sizes, byte_strides, box)
     with current(primary_context(device)):
         tensor_map = checked(driver.cuTensorMapEncodeTiled(data_type, len(sizes), address, *geometry))
     return ctypes.string_at(tensor_map.getPtr(), len(NO_TENSOR_MAP))
 
 
 @functools.lru_cache(maxsize=256)
-def _geometry(
-    element: str, swizzle: str, sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]
-) -> tuple[Any, tuple[Any, ...]]:
-    """The driver's arguments before and after the address. Activations move from step to step, but keep these."""
-    return getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"), (
+def _geometry(sizes: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...]) -> tuple[Any, ...]:
+    """The driver's arguments after the address. Activations move from step to step, but keep these."""
+    return (
         [driver.cuuint64_t(size) for size in sizes],
         [driver.cuuint64_t(stride) for stride in byte_strides],
         [driver.cuuint32_t(size) for size in box],
         [driver.cuuint32_t(1) for _ in sizes],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
