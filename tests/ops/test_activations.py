@@ -75,6 +75,47 @@ def test_float16_weights_stay_finite_at_huge_logits(device, tier, operation):
     assert row_errors(out, want).max() <= ROW_TOLERANCE[FP16]
 
 
+def logits_in_steps(step, device):
+    """From each tile to the next, row r's logits rise by (r + 1) / 64 of `step`, in nats."""
+    q, k = activations.noise(64, 1024, 576, device)
+    q[:, -1] = torch.arange(1, 65, device=device) / 64
+    k[:, -1] = torch.arange(1024, device=device) // 64 * step
+    return q, k
+
+
+WIDE_OPERATIONS = pytest.mark.parametrize(("operation", "options"), [(decode, {"num_splits": 1}), (sparse, {})])
+
+
+@pytest.mark.hopper
+@WIDE_OPERATIONS
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_rising_logits_in_a_wide_tile(device, operation, options, dtype):
+    """The old max serves some tiles and not others, whose weights would overflow float16, or even float32."""
+    for step in (0.5, 2, 4, 8, 16, 128, -8):
+        assert_within_tolerance(*operation(*logits_in_steps(step, device), dtype, **options))
+
+
+@pytest.mark.hopper
+@WIDE_OPERATIONS
+def test_a_row_of_nan_does_not_hide_its_neighbours_rising_logits(device, operation, options):
+    q, k = logits_in_steps(16, device)
+    q[::5, 0] = torch.nan
+    is_real = ~q[:, 0].isnan()
+    got, want = operation(q, k, FP16, **options)
+    assert_within_tolerance(*([each[:, is_real] for each in result] for result in (got, want)))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("scale", [1.0, -1.0, 0.0])
+def test_a_wide_tiles_first_keys_come_after_masked_tiles(device, scale):
+    """The second token has no keys at all."""
+    q, k = logits_in_steps(2, device)
+    picks = torch.arange(1024, dtype=torch.int32, device=device).repeat(2, 1)
+    picks[0, :200] = picks[0, 500:700] = picks[1] = -1
+    call = (q.to(FP16).repeat(2, 1, 1), k.to(FP16)[None], picks)
+    assert_attention_close(*sparse_mla(*call, scale=scale, batch_invariant=True), *sparse_reference(*call, scale=scale))
+
+
 def test_small_weights_in_the_backward(device):
     """The other keys' gradients are all small, so they are judged apart from the first's."""
     q, k = activations.dominant_first_token(64, 128, 64, device)

@@ -29,7 +29,43 @@ struct OnlineSoftmax {
         for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], factor);
     }
 
-    // The weights take the place of the logits. No QK warp reads the stage's keys afterwards.
+    // Has no branch, after which the warp would have to meet again.
+    static METHOD void tell_decay(StageMeta& meta, bool has_decay) {
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p st.shared.u32 [%0], %1; }"
+                     ::"r"(shared_address(meta.has_decay + warp_in_group())), "r"(u32(has_decay)), "r"(threadIdx.x % 32)
+                     : "memory");
+    }
+
+#if LAZY_MAX
+    // Stores and counts the weights of unscaled logits without looking for a new max. No weight exceeds its thread's
+    // sum, so the sums show whether one was needed. Then, or for a NaN, this returns false in the whole warp, with the
+    // logits and the rows' sums as they were. `factor` must be positive.
+    METHOD bool try_old_max(StageMeta& meta, float factor, u32 to, u32 group_bytes) {
+        constexpr float LARGEST_SUM = 4 << int(HEADROOM);
+        static_assert(LARGEST_SUM <= 65504.0f, "float16 must hold every weight");
+        float sums[OWN_ROWS];
+        tell_decay(meta, false);
+#pragma unroll
+        for (int k = 0; k < LOGITS / 8; ++k) {
+            float weights[8];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const int row = row_index(i);
+                weights[i] = fast_exp2(fmaf(logits[8 * k + i], factor, -softmax.row_maxes[row]));
+                sums[row] = k == 0 && i == 2 * row ? weights[i] : sums[row] + weights[i];
+            }
+            store_16x16<BFLOAT16_WEIGHTS>(to + offset_of_16x16(k, group_bytes), weights);
+        }
+        const bool fits = __all_sync(ALL_LANES, (sums[0] <= LARGEST_SUM) & (sums[1] <= LARGEST_SUM));
+        fence_async_proxy();
+        if (__builtin_expect(!fits, 0)) return false;
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; ++i) softmax.row_sums[0][i] += sums[i];
+        return true;
+    }
+#endif
+
+    // The weights take the place of the logits. Without LAZY_MAX, no QK warp reads the stage's keys afterwards.
     METHOD void update_softmax(const Tile& tile, StageMeta& meta) {
         float highest[OWN_ROWS];
 #pragma unroll
@@ -37,10 +73,10 @@ struct OnlineSoftmax {
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) highest[row_index(i)] = fmaxf(highest[row_index(i)], logits[i]);
         const bool moved = softmax.update_max(scratch, meta, highest);
-        if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_SPLIT);
+        if constexpr (THIRD_BACK && !WIDE) tell_decay(meta, moved & !(tile.flags & STARTS_SPLIT));
+        else if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_SPLIT);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.row_maxes[row_index(i)]);
-        if constexpr (LAZY_MAX) named_wait(QK_BARRIER, WARPGROUP);
     }
 
     // Stores the weights as an operand of TILE_ROWS rows, whose blocks lie `group_bytes` apart.

@@ -8,6 +8,7 @@ constexpr int OWN_CHUNKS = LATENT_CHUNKS / 2, PART_CHUNKS = OWN_CHUNKS / 2;  // 
 constexpr int MMA_CHUNKS = WIDE ? PART_CHUNKS : 1;
 constexpr int MMAS = OWN_CHUNKS / MMA_CHUNKS;
 constexpr int ACC_SIZE = MMA_CHUNKS * TILE_ROWS / 2;  // that one thread holds of each
+constexpr bool READS_DECAY_EARLY = LAZY_MAX || THIRD_BACK;  // beside the flags, since the tensor cores wait for both
 
 struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
     const Call& call;
@@ -138,12 +139,11 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
                 const int stage = in.stage;
                 shared.weights_ready[stage].wait(at.phase(FRONT));
                 flags = shared.meta[stage].tile.flags;
-                // With LAZY_MAX this is asked for beside the flags, since the tensor cores wait for both.
                 const volatile int* by_warp = shared.meta[stage].has_decay;
-                const bool has_decay = LAZY_MAX && by_warp[warp_in_group()];
+                const bool has_decay = READS_DECAY_EARLY && by_warp[warp_in_group()];
                 if (flags & NO_MORE_TILES) return;
                 carried.before_tile(acc, shared.meta[stage]);
-                if constexpr (LAZY_MAX) decay_if(has_decay, shared.meta[stage]);
+                if constexpr (READS_DECAY_EARLY) decay_if(has_decay, shared.meta[stage]);
                 else decay(shared.meta[stage]);
                 add_tile(in, flags & ENDS_SPLIT);
             }

@@ -6,6 +6,7 @@
 struct QkWarpgroup : OnlineSoftmax {
     SharedStorage& shared;
     Cursor at;
+    u32 splits;
     u32 front_of_queries[HALF_CHUNKS * 16];  // with FRONT_IN_REGISTERS
 
     // No PV warpgroup sees this buffer, so its arrivals are made here.
@@ -33,14 +34,15 @@ struct QkWarpgroup : OnlineSoftmax {
         else wgmma_ss<BFLOAT16, NEITHER, ADD>(logits, first, second);
     }
 
-    // `has_waited` for a load since the last call.
+    // `has_waited` for a load since the last call. With THIRD_BACK both parts have arrived, and make one chain.
     template <int PART>
     METHOD void multiply(const Tile& tile, bool has_waited) {
         const u64 keys = operand(shared.address_in(at.buffers(), PART), group_bytes(PART));
-        const u64 queries = operand(shared_address(shared.queries) + part_offset(PART, FRONT_ROWS), group_bytes(PART));
+        const u64 queries =
+            operand(shared_address(shared.queries_of(splits)) + part_offset(PART, FRONT_ROWS), group_bytes(PART));
         const bool threads_wrote = (tile.flags & (BY_TMA | STARTS_SPLIT)) != BY_TMA;  // and not just TMA
         if (threads_wrote && has_waited) fence_async_proxy();
-        wgmma_fence();
+        if constexpr (PART == FRONT || !THIRD_BACK) wgmma_fence();
         multiply_step<PART, PART != FRONT>(0, queries, keys);
 #pragma unroll
         for (int k = 1; k < 4 * (end_chunk(PART) - first_chunk(PART)); ++k) multiply_step<PART, true>(k, queries, keys);
@@ -49,24 +51,32 @@ struct QkWarpgroup : OnlineSoftmax {
             if constexpr (THIRD_BACK) shared.logits_issued[at.stage()].arrive();
             else shared.logits_issued[0].arrive_if(!(tile.flags & STARTS_SPLIT));
         }
-        wgmma_commit();
+        if constexpr (PART == BACK || !THIRD_BACK) wgmma_commit();
     }
 
     template <class MaskKeys>
     METHOD void take_tile(const Tile& tile, float factor, MaskKeys mask_keys) {
         const int stage = at.stage();
-        const bool back_first = comes_back_first(tile.flags);
-        if (back_first) shared.wait_until_loaded(at, BACK);
+        if constexpr (THIRD_BACK) shared.wait_until_loaded(at, BACK);
         pin(logits);
         multiply<FRONT>(tile, true);
-        if (!back_first) shared.wait_until_loaded(at, BACK);
-        multiply<BACK>(tile, !back_first);
+        if constexpr (!THIRD_BACK) shared.wait_until_loaded(at, BACK);
+        multiply<BACK>(tile, !THIRD_BACK);
         wgmma_wait();
         pin(logits);
-        if (tile.flags & ENDS_SPLIT) shared.queries_free.arrive();
+        if (tile.flags & ENDS_SPLIT) shared.queries_free_of(splits).arrive();
+        const u32 weights = shared.address_in(at.buffers(), BACK) + WEIGHTS_OFFSET;  // in place of the rope
+#if LAZY_MAX
+        if (__builtin_expect(!(factor > 0.0f), 0)) scale_logits(factor), factor = 1.0f;  // so that -inf stays -inf
+        mask_keys(tile, stage);
+        named_wait(QK_BARRIER, WARPGROUP);  // no QK warp reads the stage's keys any more
+        if (!(tile.flags & STARTS_SPLIT) && try_old_max(shared.meta[stage], factor, weights, group_bytes(BACK)))
+            return shared.weights_ready[stage].arrive();
+        scale_logits(factor);
+#else
         scale_logits(factor);
         mask_keys(tile, stage);
-        const u32 weights = shared.address_in(at.buffers(), BACK) + WEIGHTS_OFFSET;  // in place of the rope
+#endif
         store_weights(tile, shared.meta[stage], weights, group_bytes(BACK));
         shared.weights_ready[stage].arrive();
         count_weights();
@@ -82,7 +92,7 @@ struct QkWarpgroup : OnlineSoftmax {
     METHOD void run(MaskKeys mask_keys) {
         const Factors factors = factors_of(call);
         softmax.start();
-        for (u32 splits = 0;; at.advance()) {
+        for (;; at.advance()) {
             Tile tile = next_tile();
             if (tile.flags & NO_MORE_TILES) return shared.weights_ready[at.stage()].arrive();
 

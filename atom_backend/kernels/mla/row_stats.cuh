@@ -4,7 +4,7 @@
 
 constexpr float NO_MAX = -1e30f;  // finite, so that a row without keys makes no NaN
 // A row's max moves only once a logit passes it by this much, in log2, so that the accumulator is seldom rescaled.
-// Each row decides for itself, so its bits do not depend on the others.
+// Each row decides for itself, so without LAZY_MAX its bits do not depend on the others.
 // For float16 weights the max is also set LIFT below the logit, so that small weights stay above the subnormals.
 constexpr float LIFT = BFLOAT16_WEIGHTS ? 0.0f : 7.0f, HEADROOM = LIFT + 6.0f;
 
@@ -35,8 +35,8 @@ struct WideSoftmax {
         return row_sums[(key_step(element) / 16 * 2 + key_step(element) % 2) % PARTS][row_index(element)];
     }
 
-    // Returns whether the max of any of this warp's rows moved. With LAZY_MAX the lanes first vote on that, which
-    // spares most tiles the rest. Without it, no QK warp reads the stage afterwards.
+    // Returns whether the max of any of this warp's rows moved. With LAZY_MAX the lanes first vote on that.
+    // Without it, no QK warp reads the stage afterwards.
     METHOD bool update_max(SoftmaxScratch&, StageMeta& meta, float (&highest)[OWN_ROWS]) {
         if constexpr (LAZY_MAX) {
             const bool passes = (highest[0] - row_maxes[0] > HEADROOM) | (highest[1] - row_maxes[1] > HEADROOM);

@@ -14,7 +14,10 @@
 #ifndef THIRD_BACK  // see shared_storage.cuh
 #define THIRD_BACK 0
 #endif
-#ifndef LAZY_MAX  // see `WideSoftmax` in row_stats.cuh
+#ifndef TWO_QUERIES  // likewise
+#define TWO_QUERIES 0
+#endif
+#ifndef LAZY_MAX  // see `try_old_max` in online_softmax.cuh
 #define LAZY_MAX 0
 #endif
 

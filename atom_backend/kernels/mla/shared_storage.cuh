@@ -27,8 +27,11 @@ constexpr int BACKS = STAGES + THIRD_BACK;
 constexpr bool FRONT_IN_REGISTERS = THIRD_BACK && WIDE;
 constexpr int FRONT_ROWS = FRONT_IN_REGISTERS ? 0 : TILE_ROWS;  // of the queries, in `SharedStorage::queries`
 
-// Within a split, the third buffer lets a tile's back start before its front.
-DEVICE bool comes_back_first(int flags) { return THIRD_BACK && !(flags & STARTS_SPLIT); }
+// With TWO_QUERIES, even and odd splits each have a buffer of queries, so that none waits for the one before to end.
+constexpr int QUERY_BUFFERS = 1 + TWO_QUERIES;
+
+// The third buffer lets a tile's back start before its front, unless the tile must wait for its queries.
+DEVICE bool comes_back_first(int flags) { return THIRD_BACK && (TWO_QUERIES || !(flags & STARTS_SPLIT)); }
 
 // Where a tile lies.
 struct Buffers {
@@ -62,7 +65,7 @@ struct SharedStorage {
         SoftmaxScratch scratch;  // which wide tiles do not use, and have no room for
     };
 #else
-    char queries[TILE_ROWS * ROW_BYTES];
+    char queries[QUERY_BUFFERS * TILE_ROWS * ROW_BYTES];
     StageMeta meta[STAGES];
     SoftmaxScratch scratch;
 #endif
@@ -73,6 +76,14 @@ struct SharedStorage {
     Barrier logits_issued[1 + THIRD_BACK];  // QK warpgroup to PV warpgroups, with HOLDS_BACK; see pv_warpgroup.cuh
     Barrier queries_free;                   // QK warpgroup to producer, once a split
     Barrier factors_ready[STAGES];          // QK warpgroup to PV warpgroups, for even and odd splits
+#if TWO_QUERIES
+    Barrier odd_queries_free;
+
+    METHOD Barrier& queries_free_of(u32 split) { return split % 2 ? odd_queries_free : queries_free; }
+#else
+    METHOD Barrier& queries_free_of(u32) { return queries_free; }
+#endif
+    METHOD char* queries_of(u32 split) { return queries + split % QUERY_BUFFERS * TILE_ROWS * ROW_BYTES; }
 
 #if THIRD_BACK
     METHOD char* keys_in(Buffers in, int part) { return part == FRONT ? fronts[in.stage] : backs[in.back]; }

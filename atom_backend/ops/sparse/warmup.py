@@ -5,7 +5,9 @@ import functools
 import torch
 
 from atom_backend.ops.sparse.api import sparse_mla
+from atom_backend.ops.sparse.args import TILE_KEYS
 from atom_backend.ops.sparse.formats import FORMATS, PACKINGS
+from atom_backend.ops.sparse.hopper.long_calls import least_long_tiles
 from atom_backend.ops.sparse.hopper.sliding.teams import least_team_tokens
 from atom_backend.ops.sparse.hopper.unpacking import least_tokens
 from atom_backend.runtime.checks import check_choice
@@ -37,13 +39,19 @@ def warm_up_sparse(
     attend = functools.partial(
         sparse_mla, kv_cache=kv_cache, indices=indices, scale=1.0, kv_format=kv_format, kv_lora_rank=kv_lora_rank
     )
+
+    def attend_short_and_long(tokens: int, sliding: bool = False) -> None:
+        for tiles in 2, least_long_tiles(tokens, heads, processor_of(device).sm_count):
+            picks = indices.new_full((1, tiles * TILE_KEYS), -1)
+            attend(q.expand(tokens, -1, -1), indices=picks.expand(tokens, -1), sliding=sliding)
+
     out, _ = attend(q)
-    attend(q, batch_invariant=True)  # which takes the tiles of a large batch
+    attend(q, batch_invariant=True)  # which takes the tiles and the main loop of a large batch
     if kv_cache.element_size() == 1 and hopper_tier_allowed(processor_of(device)):  # a prefill may unpack its keys
-        attend(q.expand(least_tokens(heads), -1, -1), indices=indices.expand(least_tokens(heads), -1))
+        attend_short_and_long(least_tokens(heads))
     if sliding and hopper_tier_allowed(processor_of(device)):
         for tokens in least_team_tokens(heads, processor_of(device).sm_count), least_tokens(heads):
-            attend(q.expand(tokens, -1, -1), indices=indices.expand(tokens, -1), sliding=True)
+            attend_short_and_long(tokens, sliding=True)
     # A strided input selects the general variant of the first kernel only; a strided output, that of both.
     attend(q.repeat(1, 1, 2)[..., ::2])
     attend(q, out=out.repeat(1, 1, 2)[..., ::2])

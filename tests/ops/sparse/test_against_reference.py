@@ -58,10 +58,13 @@ def test_every_way_of_sharing_the_device(device, tier, name, heads):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("heads", "width"), [(16, 576), (16, 512), (32, 576), (64, 576), (64, 512)])
+@pytest.mark.parametrize(("heads", "width"), [(16, 576), (16, 512), (32, 576), (32, 512), (64, 576), (64, 512)])
 def test_short_tokens_start_at_every_place_in_the_rings_of_buffers(device, heads, width):
-    """Each SM takes several tokens, of one to four tiles."""
-    assert_matches_reference(random_batch("bf16", device, tokens=1100, heads=heads, k=256, width=width))
+    """Each SM takes several tokens, of one to four tiles. The indices' width chooses the main loop."""
+    batch = random_batch("bf16", device, tokens=1100, heads=heads, k=192, width=width)
+    assert_matches_reference(batch)
+    batch = random_batch("bf16", device, tokens=1100, heads=heads, k=256, width=width)
+    assert_matches_reference(batch | {"indices": torch.nn.functional.pad(batch["indices"], (0, 256), value=-1)})
 
 
 @pytest.mark.parametrize("name", ["v32", "v4"])

@@ -22,6 +22,25 @@ with devices.building_for({processor}):
 print(json.dumps([(build.kernel, build.shared_bytes, len(build.binary)) for build in builds.history]))
 """
 
+CALL_AFTER_WARM_UP = """
+import itertools, torch
+from atom_backend import sparse_mla
+from atom_backend.ops.sparse.warmup import warm_up_sparse
+from atom_backend.runtime import builds, devices
+from tests.ops.sparse.batches import CACHES, random_batch
+name, heads, cpu = {name!r}, {heads}, torch.device("cpu")
+kv_format, dtype, kv_dtype, _ = CACHES[name]
+with devices.building_for(devices.H100):
+    warm_up_sparse(cpu, heads=heads, dtype=dtype, kv_format=kv_format, kv_dtype=kv_dtype, sliding=True)
+    before = len(builds.history)
+    for tokens, k in itertools.product((1, 40, 300, 600, 1025, 4099), (128, 256, 2048)):
+        batch = random_batch(name, cpu, tokens=1, heads=heads, k=k, ragged=False)
+        batch |= {{"q": batch["q"].expand(tokens, -1, -1), "indices": batch["indices"].expand(tokens, -1)}}
+        for options in {{}}, {{"sliding": True}}, {{"batch_invariant": True}}:
+            sparse_mla(**batch, **options)
+print(len(builds.history) - before)
+"""
+
 
 def built_for(processor, models, tokens=2, invariant=True):
     script = BUILD_FOR.format(processor=processor, models=models, tokens=tokens, invariant=invariant)
@@ -46,6 +65,11 @@ def test_the_kernels_that_unpack_a_prefills_keys_compile():
     built = built_for("devices.H100", [("v4", 16, 512)], tokens=1025, invariant=False)
     kernels = {kernel.removeprefix("atom_sparse_hopper") for kernel, _, size in built if size}
     assert kernels == {"_mark", "_place", "_fill", "", "_fp8", "_combine"}
+
+
+@pytest.mark.parametrize(("name", "heads"), [("v4", 8), in_full("bf16", 16), in_full("v32", 64)])
+def test_warm_up_builds_the_hopper_kernels_of_short_and_of_long_calls(name, heads):
+    assert int(run_without_interpreter(CALL_AFTER_WARM_UP.format(name=name, heads=heads))) == 0
 
 
 @pytest.mark.parametrize(

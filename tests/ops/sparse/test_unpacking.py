@@ -38,6 +38,8 @@ def groups_in(source):
 @pytest.mark.parametrize(
     ("name", "heads", "width", "dtype"),
     [
+        ("v4", 8, 512, BF16),
+        ("v32", 3, 576, BF16),
         ("v4", 16, 512, BF16),
         ("v4", 64, 512, BF16),
         ("v32", 20, 576, BF16),
@@ -56,9 +58,19 @@ def test_the_copy_holds_the_picked_groups_of_both_caches(device, copies, name, h
     assert all(map(torch.equal, run(batch, workspace=None), run(batch, workspace=None)))
 
 
-def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies):
+@pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 8), ("v32", 32)])
+def test_a_long_prefill_with_a_copy_and_in_a_workspace_without_room(device, copies, name, heads):
+    batch = random_batch(name, device, tokens=1100, heads=heads, k=512)
+    assert_matches_reference(batch)
+    assert not copies
+    assert_matches_reference(batch, workspace=None)
+    assert copies
+
+
+@pytest.mark.parametrize("heads", [8, 16])
+def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies, heads):
     tokens, k = 1100, 128
-    batch = random_batch("v4", device, tokens=tokens, k=k, ragged=False)
+    batch = random_batch("v4", device, tokens=tokens, heads=heads, k=k, ragged=False)
     batch["kv_cache"] = cache_of(torch.randn(400, GROUP_KEYS, 512, device=device), "v4")
     sparse_mla(**batch)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -97,7 +109,7 @@ def test_no_copy_is_made_for_decode_in_invariant_mode_or_in_a_workspace_without_
     assert copies
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(1100, 16), (1024, 64), (1000, 128)], ids=["whole", "glm", "v32"])
+@pytest.mark.parametrize(("tokens", "heads"), [(1100, 8), (1100, 16), (1024, 64), (1000, 128)])
 def test_reserved_scratch_holds_the_copy_of_a_prefill_or_of_a_ranks_shard(device, copies, monkeypatch, tokens, heads):
     monkeypatch.setattr(scratch, "_buffers", {})
     batch = random_batch("v32", device, tokens=tokens, heads=heads)

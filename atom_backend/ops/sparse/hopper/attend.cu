@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
             shared.empty[BACKS - 1][BACK].init(PV_THREADS);
         }
         for (Barrier& issued : shared.logits_issued) issued.init(QK_THREADS);
-        shared.queries_free.init(QK_THREADS);
+        for (int split = 0; split < QUERY_BUFFERS; ++split) shared.queries_free_of(split).init(QK_THREADS);
     }
     if (role == 0) TileScheduler(call).prefetch_first_indices();
     __syncthreads();

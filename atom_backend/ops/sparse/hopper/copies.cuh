@@ -21,3 +21,29 @@ DEVICE void copy_chunks(const Located& tile, u32 buffer, int first, int end, int
             copy_key_vector(to + (chunk - first) * BLOCK_BYTES, start + 128 * (chunk - first), key, policy);
     }
 }
+
+// This thread's vector of the first chunk of its key in each pass, found once for both parts.
+struct OwnVectors {
+    u64 starts[PASSES];
+    bool real[PASSES];
+
+    METHOD explicit OwnVectors(const Located& tile) {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+            const u64 key = of_pass(tile.key, pass);
+            starts[pass] = key + threadIdx.x % 8 * 16, real[pass] = key;
+        }
+    }
+
+    // `to` is where the first pass's vector of the part's first chunk goes. Skipped keys arrive as zeros.
+    METHOD void copy(int part, u32 to, u64 policy) const {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+            const u32 pass_to = (to ^ swizzled_offset(pass % 2 * 4, 0)) + pass / 2 * group_bytes(part);
+#pragma unroll
+            for (int chunk = first_chunk(part); chunk < end_chunk(part); ++chunk)
+                copy_key_vector(pass_to + (chunk - first_chunk(part)) * BLOCK_BYTES, starts[pass] + 128 * chunk,
+                                real[pass], policy);
+        }
+    }
+};

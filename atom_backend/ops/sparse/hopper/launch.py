@@ -7,6 +7,7 @@ import torch
 
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.formats import KvFormat
+from atom_backend.ops.sparse.hopper.long_calls import is_long
 from atom_backend.ops.sparse.hopper.parameter import NO_COPY, PACKER, SPARSE_CALL, schedule_fields, shape_fields
 from atom_backend.ops.sparse.hopper.schedule import TokenSchedule, schedule_tokens
 from atom_backend.ops.sparse.hopper.sliding.teams import MOST_TEAM_TOKENS, TEAM_ROWS, slides, team_tokens
@@ -33,24 +34,35 @@ class _Variant(NamedTuple):
     tile_heads: int  # 8 only for fp8, in a tile of 16 rows
     reads_copy: bool = False
     sliding: bool = False
+    third_back: bool = False  # see kernels/mla/shared_storage.cuh
 
     @property
     def tile_rows(self) -> int:
         return max(self.tile_heads, 16)
 
     @property
-    def has_third_back(self) -> bool:
-        """See kernels/mla/shared_storage.cuh. Narrow tiles lose by it on V4's short lists, those without a rope."""
-        return not self.fp8 and (self.tile_rows == 64 or self.rope > 0)
+    def two_queries(self) -> bool:
+        """Only the narrowest tile has room for them."""
+        return self.third_back and self.tile_rows == 16
+
+    @property
+    def main_loop_macros(self) -> dict[str, int]:
+        wide = self.tile_rows == 64 and not self.fp8
+        return {
+            "THIRD_BACK": self.third_back,
+            "TWO_QUERIES": self.two_queries,
+            "LAZY_MAX": wide and self.third_back,
+            "HOLDS_BACK": wide and (self.third_back or self.rope > 0),  # V4's short lists gain nothing by it
+        }
 
     @property
     def main_loop_bytes(self) -> int:
         """Bounds `SparseSharedStorage`."""
         front, back, rows = self.latent, self.latent + 128, self.tile_rows  # bytes of a row
-        keys = 64 * (2 * front + (2 + self.has_third_back) * back)
-        if self.has_third_back and rows == 64:
+        keys = 64 * (2 * front + (2 + self.third_back) * back)
+        if self.third_back and rows == 64:
             return keys + rows * back + _STAGE_META_BYTES
-        return keys + rows * (front + back) + _STAGE_META_BYTES + _SOFTMAX_SCRATCH_BYTES
+        return keys + (1 + self.two_queries) * rows * (front + back) + _STAGE_META_BYTES + _SOFTMAX_SCRATCH_BYTES
 
     @property
     def macros(self) -> dict[str, int]:
@@ -74,6 +86,7 @@ def _variant_for(call: SparseCall, sm_count: int) -> _Variant:
     if fp8 and (heads <= 32 or is_small):
         tile_heads = 8 if heads <= 8 else 16
     variant = _Variant(call.out.dtype, call.kv_format, fp8, latent, call.q_rope.shape[2], tile_heads)
+    variant = variant._replace(third_back=not fp8 and is_long(call, sm_count))
     return variant._replace(tile_heads=TEAM_ROWS, sliding=True) if team_tokens(call, sm_count) > 1 else variant
 
 
@@ -90,8 +103,7 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         roles["MMA_HEADS"] = variant.tile_heads
     else:
         path, name = "ops/sparse/hopper/attend.cu", "atom_sparse_hopper"
-        roles |= {"READS_COPY": variant.reads_copy, "SLIDING": variant.sliding, "THIRD_BACK": variant.has_third_back}
-        roles |= dict.fromkeys(("HOLDS_BACK", "LAZY_MAX"), rows == 64 and not variant.fp8)
+        roles |= {"READS_COPY": variant.reads_copy, "SLIDING": variant.sliding, **variant.main_loop_macros}
         shared_bytes = variant.main_loop_bytes
     build = functools.partial(CudaKernel, parameter=SPARSE_CALL, device=device)
     macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
@@ -187,6 +199,7 @@ def launch_with_copy(call: SparseCall) -> bool:
     sm_count = processor_of(device).sm_count
     variant, tile_heads = _variant_for(call, sm_count), widest_tile(call.out.shape[1])
     unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
+    unpacked = unpacked._replace(third_back=is_long(call, sm_count))
     fields, addresses = {**shape_fields(call), **copy.fields}, list(map(address, (*call.inputs, call.out, call.lse)))
     over_copy, over_cache = _Attention(call, unpacked, sm_count, fields), _Attention(call, variant, sm_count, fields)
     unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())

@@ -29,8 +29,8 @@ struct GatheringProducer {
     }
 
     METHOD void load_queries(int token) {
-        shared.queries_free.wait(splits++ - 1);
-        copy_queries(call, shared.queries, description(call, token, 0));
+        shared.queries_free_of(splits).wait(splits / QUERY_BUFFERS - 1);
+        copy_queries(call, shared.queries_of(splits++), description(call, token, 0));
     }
 
     METHOD void load_front_of_queries(int token) {
@@ -60,14 +60,19 @@ struct GatheringProducer {
         return step;
     }
 
-    // Calls fill(part) as each part falls empty. A split's queries come last, since their buffer frees last.
+    // Calls fill(part, to) as each part falls empty. With THIRD_BACK the copies start at once then: `to` is their first
+    // place, found before the wait. A split's queries come last if they have one buffer, since that frees last.
     template <class Fill>
     METHOD void load_tile(const Located& tile, Fill fill) {
-        const bool awaits_queries = tile.flags & STARTS_SPLIT && at.tiles > 0;
+        const bool needs_queries = tile.flags & STARTS_SPLIT && at.tiles > 0;
+        const bool awaits_queries = needs_queries && !TWO_QUERIES;
+        if (TWO_QUERIES && needs_queries) load_queries(tile.token);
         const auto load_part = [&](int part) {
+            const u32 to = THIRD_BACK ? in_one_register(place_in(buffer(part), first_chunk(part), 0)) : 0;
             shared.wait_until_empty(at, part);
-            if (part == FRONT) describe(tile);
-            fill(part);
+            if (part == FRONT && !THIRD_BACK) describe(tile);
+            fill(part, to);
+            if (part == FRONT && THIRD_BACK) describe(tile);
             if (part != PART_WITH_QUERIES || !awaits_queries) hand_over(part);
         };
         if (awaits_queries) load_front_of_queries(tile.token);
@@ -83,10 +88,15 @@ struct GatheringProducer {
     }
 
     METHOD void copy_tile(const Located& tile) {
-        load_tile(tile, [&](int part) {
-            const int first = first_chunk(part);
-            copy_chunks(tile, buffer(part), first, end_chunk(part), 128 * first, call.key_policy);
-        });
+        if constexpr (THIRD_BACK) {
+            const OwnVectors own(tile);
+            load_tile(tile, [&](int part, u32 to) { own.copy(part, to, call.key_policy); });
+        } else {
+            load_tile(tile, [&](int part, u32) {
+                const int first = first_chunk(part);
+                copy_chunks(tile, buffer(part), first, end_chunk(part), 128 * first, call.key_policy);
+            });
+        }
     }
 
     // Loads come back in order, so the next tile's indices are asked for ahead of this tile's keys.
@@ -129,7 +139,7 @@ struct GatheringProducer {
             back.read(call, tile);
             pending = look_ahead();
             next.prefetch();
-            load_tile(tile, [&](int part) {
+            load_tile(tile, [&](int part, u32) {
                 if (part == FRONT) return front.write(tile, buffer(FRONT));
                 if (FORMAT != PLAIN)
                     copy_chunks(tile, buffer(BACK), FP8_CHUNKS, CHUNKS, PACKED_ROPE_OFFSET, call.key_policy);

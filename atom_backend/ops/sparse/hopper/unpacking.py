@@ -6,7 +6,6 @@ from atom_backend.ops.sparse.args import Source, SparseCall
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 
 GROUP_KEYS = 64
-_LEAST_HEADS = 9  # with fewer, widening a key costs no more than gathering twice its bytes
 _LEAST_READS_A_KEY = 16  # from which unpacking it pays
 _MOST_KEYS = 2**18
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
@@ -23,7 +22,7 @@ def groups_of(source: Source) -> int:
 
 def useful_capacity(tokens: int, heads: int, picks: int) -> int:
     """The groups that a copy should have room for, if each token picks that many fp8 keys."""
-    if tokens < least_tokens(heads) or heads < _LEAST_HEADS:
+    if tokens < least_tokens(heads):
         return 0
     reads = tokens * picks * -(-heads // widest_tile(heads))
     return min(reads // _LEAST_READS_A_KEY, _MOST_KEYS) // GROUP_KEYS
