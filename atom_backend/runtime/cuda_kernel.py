@@ -57,8 +57,9 @@ class CudaKernel:
     """One variant, on one device, of an sm_90a kernel whose only parameter is a struct.
 
     The build fails unless the C++ struct is as `parameter` declares it, and `defines` become macros. A kernel that
-    `starts_early` (programmatic dependent launch) must call `wait_for_previous_kernel()` before it touches global
-    memory. After a kernel that gives no early signal, that costs up to 0.6 microseconds more than a plain launch.
+    `starts_early` (programmatic dependent launch) must call `wait_for_previous_kernel()` before it writes global
+    memory or trusts what it reads there. After a kernel that gives no early signal, that costs up to 0.6 microseconds
+    more than a plain launch.
     """
 
     def __init__(
