@@ -9,7 +9,7 @@ pytestmark = UNDER_EACH_TOOL
 def run_small_cases():
     for heads in 16, 32, 64:
         assert_matches_reference(random_batch([1500, 9, 0, 700], [1, 0, 1, 70], "cuda", heads, k=512))
-        assert_matches_reference(random_batch([700, 70, 13_000], [1, 1, 1], "cuda", heads, k=512))
+        assert_matches_reference(random_batch([700, 70, 13_000], [1, 1, 1], "cuda", heads, k=512), max_seqlen_q=1)
         assert_matches_reference(random_batch([5001, 64], [4, 4], "cuda", heads, k=512) | {"cu_seqlens_q": None})
     assert_matches_reference(random_batch([300], [3], "cuda", heads=3, keys_per_page=1))
 
