@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from atom_backend import mla_decode, mla_prefill, sparse_mla
+from atom_backend import mla_decode, mla_prefill, sparse_mla, topk_transform
 from tests.ops.decode import batches as dense
 from tests.ops.decode.forests import forest, sharing_plan
 from tests.ops.indexer import batches as indexer
@@ -59,8 +59,15 @@ def sliding(device):
     return functools.partial(sparse_mla, **sliding_batch("v4", device, 16), sliding=True)
 
 
-def index(device, **changes):
-    batch = indexer.random_batch([1500] * 7 + [70001], [4] * 8, device, heads=64, k=512) | changes
+def select(device):
+    """Rows that one block bins, and rows that a cluster does."""
+    scores = torch.randn(6, 70_001, device=device)
+    lengths = torch.tensor([600, 12_288, 12_289, 20_000, 40_000, 70_001], dtype=torch.int32, device=device)
+    return lambda: (topk_transform(scores, lengths, 512),)
+
+
+def index(device, tokens=4, **changes):
+    batch = indexer.random_batch([1500] * 7 + [70001], [tokens] * 8, device, heads=64, k=512) | changes
     return functools.partial(indexer.picks_and_scores, batch)
 
 
@@ -79,7 +86,9 @@ CALLS = {
     "sparse fp8": functools.partial(picked, name="v32"),
     "sparse widened": functools.partial(picked, name="v4", tokens=140, heads=64),
     "sliding": sliding,
+    "top-k": select,
     "indexer": index,
+    "one-token indexer": functools.partial(index, tokens=1, cu_seqlens_q=None),
     "indexer decode": functools.partial(index, cu_seqlens_q=None),  # whose consumers take turns with the pages
 }
 
