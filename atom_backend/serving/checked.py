@@ -22,7 +22,8 @@ from atom_backend.serving.models import (
 # What has run in a real server on a GPU, by the keys of FEATURES.
 ON_GPU: dict[tuple[str, Family], set[str]] = {
     ("vLLM", DEEPSEEK_V3): {
-        *("default", "fp8", "fp8 queries", "mtp", "draft", "ngram", "invariant", "other prefill", "tensor"),
+        *("default", "fp8", "fp8 queries", "mtp", "draft", "ngram", "invariant", "other prefill"),
+        *("tensor", "overlap"),
     },
     ("vLLM", KIMI_LINEAR): {"fp8"},
     ("vLLM", DEEPSEEK_V32): {"default", "fp8", "mtp", "tensor", "context"},
@@ -90,6 +91,7 @@ FEATURES: dict[str, tuple[str, dict[str, _Facts]]] = {
     ),
     "tensor": ("Tensor parallelism", _in_both()),
     "dp": ("DP attention", {"SGLang": {}}),
+    "overlap": ("Two-batch overlap", _in_both()),
     "pipeline": ("Pipeline parallelism", _in_both()),
     "context": ("Decode context parallelism", _in_both(decode_context_parallel=True)),
     "context drafts": (

@@ -53,7 +53,7 @@ def _examine(server_args: Any, findings: Findings) -> None:
         "dp": _attention_groups(flags) > 1,
         "lora": args.enable_lora or args.lora_paths,
         "pipeline": args.pp_size > 1,
-        "Two-batch overlap": args.enable_two_batch_overlap,
+        "overlap": args.enable_two_batch_overlap,
         "Disaggregation": args.disaggregation_mode != "null",
         "HiCache": args.enable_hierarchical_cache,
         "--enable-torch-compile": args.enable_torch_compile,

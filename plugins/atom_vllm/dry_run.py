@@ -165,7 +165,7 @@ def _features(vllm_config: Any, findings: Findings) -> list[str]:
         "lora": vllm_config.lora_config,
         "Data parallelism": parallel.data_parallel_size > 1,
         "pipeline": parallel.pipeline_parallel_size > 1,
-        "Dual-batch overlap": parallel.enable_dbo,
+        "overlap": parallel.enable_dbo,
         "KV transfer or offload": vllm_config.kv_transfer_config,
     }
     return [feature for feature, is_used in used.items() if is_used]
