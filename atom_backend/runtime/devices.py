@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -96,7 +97,25 @@ def hopper_tier_allowed(processor: Processor) -> bool:
     return envs.KERNELS.get() == "auto" and processor.is_hopper
 
 
-@functools.cache
+_announces_tiers = ContextVar("announces_tiers", default=True)
+
+
+@contextmanager
+def tiers_unannounced() -> Iterator[None]:
+    """For a warm-up, whose calls reach every tier on purpose."""
+    token = _announces_tiers.set(False)
+    try:
+        yield
+    finally:
+        _announces_tiers.reset(token)
+
+
 def announce_tier(operation: str, tier: Tier, processor_name: str) -> None:
     """Log a launcher's choice, once."""
+    if _announces_tiers.get():
+        _log_tier(operation, tier, processor_name)
+
+
+@functools.cache
+def _log_tier(operation: str, tier: Tier, processor_name: str) -> None:
     logger.info("%s runs on the %s kernels (%s)", operation, tier, processor_name)

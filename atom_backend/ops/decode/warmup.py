@@ -4,8 +4,10 @@ import torch
 
 from atom_backend.ops.decode.api import mla_decode
 from atom_backend.ops.decode.plan import DecodePlan
+from atom_backend.runtime.devices import tiers_unannounced
 
 
+@tiers_unannounced()
 def warm_up_decode(plan: DecodePlan, *, dtype: torch.dtype, rope_dim: int) -> None:
     """`dtype` is the queries', and fp8 implies fp8 arithmetic. The plan is left scheduled for one empty request."""
     state = plan.state

@@ -5,10 +5,11 @@ import torch
 from atom_backend.ops.indexer.api import index_topk, tier_for
 from atom_backend.ops.indexer.args import HEAD_DIM, KEY_BYTES
 from atom_backend.ops.indexer.hopper.launch import query_lengths_of_variants
-from atom_backend.runtime.devices import processor_of
+from atom_backend.runtime.devices import processor_of, tiers_unannounced
 from atom_backend.runtime.platforms import fp8_dtype
 
 
+@tiers_unannounced()
 def warm_up_indexer(device: torch.device, *, heads: int, k: int) -> None:
     """Every page size, layout and optional argument is covered."""
     spaced = torch.zeros(1, heads, 2 * HEAD_DIM, dtype=torch.uint8, device=device).view(fp8_dtype(processor_of(device)))

@@ -3,9 +3,11 @@
 import torch
 
 from atom_backend.ops.prefill.api import mla_prefill
+from atom_backend.runtime.devices import tiers_unannounced
 from atom_backend.runtime.strides import rows_in_both_layouts
 
 
+@tiers_unannounced()
 def warm_up_prefill(*, qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device, rope_dim: int = 0) -> None:
     """For q and k whole, and as pairs whose second parts have `rope_dim` columns."""
     offsets = torch.empty(1, dtype=torch.int32, device=device)  # never read: there are no tokens

@@ -11,9 +11,10 @@ from atom_backend.ops.sparse.hopper.long_calls import least_long_tiles
 from atom_backend.ops.sparse.hopper.sliding.teams import least_team_tokens
 from atom_backend.ops.sparse.hopper.unpacking import least_tokens
 from atom_backend.runtime.checks import check_choice
-from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
+from atom_backend.runtime.devices import hopper_tier_allowed, processor_of, tiers_unannounced
 
 
+@tiers_unannounced()
 def warm_up_sparse(
     device: torch.device,
     *,

@@ -4,9 +4,10 @@ import torch
 
 from atom_backend.ops.topk.api import topk_transform
 from atom_backend.ops.topk.hopper import launch as hopper
-from atom_backend.runtime.devices import hopper_tier_allowed, only_building, processor_of
+from atom_backend.runtime.devices import hopper_tier_allowed, only_building, processor_of, tiers_unannounced
 
 
+@tiers_unannounced()
 def warm_up_topk(*, k: int, dtype: torch.dtype, device: torch.device) -> None:
     """`dtype` is that of the scores."""
     strided = torch.empty_strided((0, 2), (4, 2), dtype=dtype, device=device)  # goes to the portable kernel everywhere
