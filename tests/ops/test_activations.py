@@ -83,7 +83,7 @@ def logits_in_steps(step, device):
     return q, k
 
 
-WIDE_OPERATIONS = pytest.mark.parametrize(("operation", "options"), [(decode, {"num_splits": 1}), (sparse, {})])
+WIDE_OPERATIONS = pytest.mark.parametrize(("operation", "options"), [(decode, {"num_splits": 2}), (sparse, {})])
 
 
 @pytest.mark.hopper

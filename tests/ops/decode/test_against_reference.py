@@ -75,7 +75,7 @@ def test_wide_fp8_tiles_in_which_one_row_moves_its_max(device, new_tokens, causa
     for head in range(16):
         batch["kv_cache"][1:, 100 + 59 * head, 512 + head] = 4 * (head + 1)
     batch |= {"kv_cache": batch["kv_cache"].to(torch.float8_e4m3fn), "causal": causal}
-    assert_matches_reference(batch, num_splits=1)
+    assert_matches_reference(batch, num_splits=2)
 
 
 @pytest.mark.gpu

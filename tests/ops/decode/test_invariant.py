@@ -122,6 +122,19 @@ def test_the_hopper_tiles_give_equal_bits(device, tier, heads, shape):
         assert_same_bits(result, narrowest)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_with_one_split_a_prompt_is_the_same_whole_and_in_chunks(device, fp8):
+    """Large queries make the rows' maxima move in different tiles."""
+    batch = batch_of([3000], device, new_tokens=40, fp8=fp8)
+    batch["q"] *= 6
+    plan = plan_for(batch, num_splits=1)
+    whole = decode(batch, plan=plan)
+    for start, end in ((0, 1), (1, 6), (6, 39), (39, 40)):
+        step = batch | {"q": batch["q"][start:end], "seq_lens": ints([2960 + end], device)}
+        assert_same_bits(replanned(step, plan), [part[start:end] for part in whole])
+
+
 def test_the_hopper_tiles_give_equal_bits_in_fp8_arithmetic(device, tier):
     if tier != "hopper":
         pytest.skip("the portable tier's tiles differ")

@@ -59,20 +59,23 @@ class _Variant(NamedTuple):
     tile_rows: int
     split_tiles: int
     shares_prefixes: bool
+    one_split: bool  # which promises, as batch invariance does, that a row's bits do not depend on its neighbours
 
     def body(self, tile_rows: int) -> dict[str, int]:
         """The macros of block.cuh that depend on the tile."""
         latent, meta_bytes = self.latent, _STAGE_META_BYTES + 8 * tile_rows * bool(self.split_tiles)
+        wide = tile_rows == 64
+        is_lazy = wide and not self.split_tiles and not self.one_split
         if self.fp8:
             query_bytes = tile_rows * (latent + 128 if self.fp8_queries else 2 * (latent + 64))
             stage_bytes = 64 * (latent + self.rope) + tile_rows * 128 + meta_bytes
             stages = min((H100.shared_bytes - query_bytes - _SOFTMAX_SCRATCH_BYTES) // stage_bytes, _MOST_FP8_STAGES)
             roles = {"STAGES": stages, "FP8_QUERIES": self.fp8_queries, "WIDE": False, "BFLOAT16_WEIGHTS": False}
-            roles["PAIRED_KEYS"] = True
+            roles |= {"PAIRED_KEYS": True, "LAZY_SOFTMAX": is_lazy}
         else:
             query_bytes = tile_rows * (latent + 64) * 2
-            stages, stage_bytes, wide = 2, 64 * (latent + 64) * 2 + meta_bytes, tile_rows == 64
-            roles = {"WIDE": wide, **dict.fromkeys(("HOLDS_BACK", "LAZY_MAX"), wide and not self.split_tiles)}
+            stages, stage_bytes = 2, 64 * (latent + 64) * 2 + meta_bytes
+            roles = {"WIDE": wide, "HOLDS_BACK": wide and not self.split_tiles, "LAZY_MAX": is_lazy}
             roles["BFLOAT16_WEIGHTS"] = self.dtype == torch.bfloat16
         shared_bytes = query_bytes + stages * stage_bytes + _SOFTMAX_SCRATCH_BYTES
         return {"TILE_ROWS": tile_rows, **roles, "SHARED_BYTES": shared_bytes}
@@ -86,11 +89,12 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
     macros["SHARES_PREFIXES"] = variant.shares_prefixes
     plain = variant.body(variant.tile_rows)
     bundled = variant.body(BUNDLE_ROWS.value) | {"BUNDLED": True} if variant.shares_prefixes else {}
-    build = functools.partial(CudaKernel, parameter=DECODE_CALL, device=device, namespaces={"bundled": bundled})
+    build = functools.partial(CudaKernel, parameter=DECODE_CALL, device=device)
     attend = build(
         "ops/decode/hopper/fp8/attend.cu" if variant.fp8 else "ops/decode/hopper/attend.cu",
         "atom_decode_hopper_fp8" if variant.fp8 else "atom_decode_hopper",
         macros | plain | {"ROPE": variant.rope},
+        namespaces={"bundled": bundled},
         threads=512,
         shared_bytes=max(plain["SHARED_BYTES"], bundled.get("SHARED_BYTES", 0)),
     )
@@ -136,8 +140,9 @@ class Launch:
         is_fp8, fp8_queries, building = element_bytes == 1, call.q_latent.element_size() == 1, only_building()
         # The body for bundles takes all of an SM's registers, so the combine cannot start beside it.
         bundler = plan.bundler if may_bundle(call.requests) else None
-        tile = layout.tile_rows, layout.split_tiles
-        variant = _Variant(call.out.dtype, is_fp8, fp8_queries, latent, width - latent, *tile, bundler is not None)
+        one_split = plan.num_splits == 1 and layout.tile_rows == 64  # narrow tiles have only one softmax
+        schedule = layout.tile_rows, layout.split_tiles, bundler is not None, one_split
+        variant = _Variant(call.out.dtype, is_fp8, fp8_queries, latent, width - latent, *schedule)
         self._attend, self._combine = _kernels(cache.device, variant, building)
         self._combines = layout.partial_rows > 0 or call.cu_seqlens_q is not None  # else nothing to combine or pad
         self._grid = (layout.workers if tokens else 0, layout.group_tiles)

@@ -5,7 +5,7 @@
 // Whether the usual tile takes a short way through the QK and PV warpgroups. Only at 64 rows do they set the pace. The
 // lazy softmax's FMA saves a rounding in some tiles and not in others, so a row's bits depend on its neighbours; and it
 // knows nothing of a bundle's mask.
-constexpr bool HAS_SHORT_WAY = TILE_ROWS == 64 && !BATCH_INVARIANT && !BUNDLED;
+constexpr bool HAS_SHORT_WAY = LAZY_SOFTMAX && !BUNDLED;
 
 // Keys stay in fp8. A key of 576 bytes ends within a line of 128, but a pair of keys does not, so TMA copies pairs:
 // [group of 16 keys][line of a pair][swizzled block of 8 pairs]. A wgmma takes a group's even keys, then its odd ones.
