@@ -1,5 +1,6 @@
 """Starts an engine's server on loopback, waits for it, and stops it."""
 
+import errno
 import json
 import os
 import secrets
@@ -101,9 +102,17 @@ class Server:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+    """Below those that Linux gives to connections, as SGLang's DP attention also binds some a little above it."""
+    while True:
+        port = secrets.choice(range(10_000, 32_000))
+        with socket.socket() as probe:
+            try:
+                probe.bind((LOOPBACK, port))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                return port
 
 
 def _command(engine: str, model: str, profile_folder: Path) -> list[str]:
