@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -92,17 +93,25 @@ def draw(gpu: str, groups: dict[str, list[float]]) -> Figure:
     return figure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_command(description: str | None, figure_of: Callable[[list[Path]], Figure]) -> None:
+    """The command line of a script that draws the files of `bench --json`."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("results", type=Path, nargs="+", help="files that `bench --json` wrote")
     parser.add_argument("image", type=Path, help="the .png, .svg or .pdf to write")
     options = parser.parse_args()
     try:
         check_plot_path(options.image)
-        gpu, rows = read_rows(options.results)
-        draw(gpu, ratios_by_group(rows)).savefig(options.image, dpi=130)
+        figure_of(options.results).savefig(options.image, dpi=130)
     except (OSError, ValueError) as error:
         parser.error(str(error))
+
+
+def main() -> None:
+    def figure_of(paths: list[Path]) -> Figure:
+        gpu, rows = read_rows(paths)
+        return draw(gpu, ratios_by_group(rows))
+
+    run_command(__doc__, figure_of)
 
 
 if __name__ == "__main__":

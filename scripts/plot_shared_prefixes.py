@@ -1,6 +1,5 @@
 """Draws what sharing gains by group size and prefix length, from the lines of `bench shared_prefix --json`."""
 
-import argparse
 import math
 import re
 from collections import defaultdict
@@ -8,11 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from plot_scoreboard import latest_rows
+from plot_scoreboard import latest_rows, run_command
 
 from atom_backend.tools.bench.measure import Row
 from atom_backend.tools.bench.op import OURS
-from atom_backend.tools.tune.plot import check_plot_path
 
 _NAME = re.compile(r"(\w+ h\d+ q\d+) (\d+)x(\d+) prefix(\d+) own(\d+)")
 
@@ -54,16 +52,11 @@ def draw(gpu: str, grid: Grid) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, nargs="+", help="files that `bench --json` wrote")
-    parser.add_argument("image", type=Path, help="the .png, .svg or .pdf to write")
-    options = parser.parse_args()
-    try:
-        check_plot_path(options.image)
-        gpu, rows = latest_rows(options.results)
-        draw(gpu, largest_grid(rows)).savefig(options.image, dpi=130)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    def figure_of(paths: list[Path]) -> Figure:
+        gpu, rows = latest_rows(paths)
+        return draw(gpu, largest_grid(rows))
+
+    run_command(__doc__, figure_of)
 
 
 if __name__ == "__main__":
