@@ -20,8 +20,8 @@ constexpr int QK_THREADS = WARPGROUP, PV_THREADS = 2 * WARPGROUP;
 enum TileFlag { STARTS_SPLIT = 1, ENDS_SPLIT = 2, TAKES_SINK = 4, NO_MORE_TILES = 8, BY_TMA = 16 };
 // In batch-invariant mode, splits begin at fixed keys. See ops/decode/hopper/invariant/load_splits.cuh.
 enum InvariantFlag { KEEPS_QUERIES = 32, IN_FIRST_SPLIT_GROUP = 64, ENDS_SPLIT_GROUP = 128, ENDS_ITEM = 256 };
-// A bundle's split is loaded in ranges. See ops/decode/hopper/bundles.cuh.
-enum BundleFlag { ENDS_RANGE = 512, IN_LAST_RANGE = 1024 };
+// Decode may load a split in ranges of keys. See ops/decode/hopper/tile_scheduler.cuh.
+enum RangeFlag { ENDS_RANGE = 512, IN_LAST_RANGE = 1024 };
 
 struct alignas(16) Tile {
     int flags, first_key, length, first_row;

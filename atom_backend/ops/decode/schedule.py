@@ -15,6 +15,9 @@ An *aligned* schedule gives each worker one split at most or, with more items th
 It is used when that is nearly even. Otherwise the line is *streamed* (stream-K): divided into equal stretches. Kernels
 read the lengths themselves, so a schedule made for other lengths is still correct.
 
+A request's work items read the same keys, and find them in L2 only if their workers come at about the same time.
+Streamed workers would not, so the schedule names a tile at which each may *enter* its stretch, to do the start last.
+
 In a step that shares prefixes, the work items are the bundles of sharing/kernels.py.
 """
 
@@ -26,6 +29,7 @@ from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 TILE_KEYS = tl.constexpr(64)
 BOUNDARY_INTS = tl.constexpr(8)  # the five above, and three more that invariant.py uses
 BUNDLED_REQUESTS = tl.constexpr(5)  # here the sixth is above 0 if `request` is a place among bundles' members
+ENTRY_TILE = tl.constexpr(6)  # and the seventh is of the boundary's item or, if it is below `tile`, of the next
 PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
 REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
@@ -93,6 +97,15 @@ def _item_size(tiles: tl.tensor, quota: tl.tensor, num_splits: tl.tensor, start_
 
 
 @device_function
+def _entry_tile(
+    tile: tl.tensor, end_tile: tl.tensor, last_inner_tile: tl.tensor, line: tl.tensor, busy: tl.tensor
+) -> tl.tensor:
+    """For a streamed stretch from `tile` to `end_tile`: a multiple of the stretches' length, where others enter too."""
+    multiple = tl.cdiv(tile * busy, tl.maximum(line, 1)) * line // busy
+    return tl.where(end_tile > last_inner_tile, 0, tl.where(multiple < end_tile, multiple, tile))
+
+
+@device_function
 def store_boundary(
     boundaries: tl.tensor,
     workers: tl.tensor,
@@ -146,17 +159,23 @@ def atom_decode_schedule(
     if bundled != 0:
         seq_lens, seqlen_q, slack, start_cost = bundle_lens, tl.full([], 1, tl.int32), bundle_slack, bundle_start_cost
 
-    all_tiles, all_items, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int32)
+    all_tiles, all_items = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    longest, second = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, requests, REQUEST_BLOCK):
         items, tiles = measure_requests(seq_lens, cu_seqlens_q, seqlen_q, requests, heads, group_rows, first, bundled)
         all_tiles += tl.sum(items.to(tl.int64) * tiles)
         all_items += tl.sum(items).to(tl.int64)
         longest = tl.maximum(longest, tl.max(tl.where(items > 0, tiles, 0)))
+        # Of two neighbouring items, the second is spared what a causal mask hides; see `first_row_of` in rows.cuh.
+        hidden = (items - 1) * group_rows // (heads * TILE_KEYS)
+        second = tl.maximum(second, tl.max(tl.where(items > 0, tiles - hidden, 0)))
     even = tl.maximum(tl.cdiv(all_tiles, workers), least_tiles)
     allowance = even * slack + start_cost  # streaming would make a worker start on one more work item
 
     # The split size of an aligned schedule, or 0 to stream. With few items, the smallest that leaves no worker two.
-    stays_whole = (all_items > workers) & (tl.cdiv(all_items, workers) * longest <= even + allowance)
+    most_items = tl.cdiv(all_items, workers)
+    heaviest = (most_items - 1) * longest + tl.where(most_items % 2 == 0, second, longest)
+    stays_whole = (all_items > workers) & (heaviest <= even + allowance)
     quota = tl.where(num_splits > 1, 1, tl.where(stays_whole, _WHOLE, 0))
     if (num_splits <= 1) & (all_items <= workers):
         quotas = even.to(tl.int32) + (tl.arange(0, _QUOTAS) * (allowance / (_QUOTAS - 1)) + 0.5).to(tl.int32)
@@ -198,6 +217,7 @@ def atom_decode_schedule(
     if quota > 0:
         tile = (place - item_start) * item_tiles // size
         first_boundary, last_boundary = item_start + 1, item_start + size - 1
+        entry_tile = tile
     else:
         first_tile_at = item_start + start_cost
         tile = place - first_tile_at
@@ -206,5 +226,10 @@ def atom_decode_schedule(
         if (num_splits == 1) | (tile < margin) | (tile > item_tiles - margin):
             group += (2 * tile > item_tiles).to(tl.int64)
             tile = tl.zeros([], tl.int64)
+        entry_tile = tile
+        if request_items > 1:
+            end_tile = (boundary + 1) * line // busy - first_tile_at
+            entry_tile = _entry_tile(tile, end_tile, item_tiles - margin, line, busy)
     stored = store_boundary(boundaries, workers, request, request_items, group, tile, first_boundary, last_boundary)
     tl.store(stored + BUNDLED_REQUESTS, bundled)
+    tl.store(stored + ENTRY_TILE, entry_tile)

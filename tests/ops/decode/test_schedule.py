@@ -1,5 +1,7 @@
 """The schedule covers every tile once, and shares the work evenly."""
 
+import dataclasses
+import itertools
 import math
 from collections import defaultdict
 
@@ -20,6 +22,9 @@ def splits_of(lengths, new_tokens, device, **settings):
     boundaries = plan.state.boundaries[:, :5].tolist()
     places = [tuple(boundary[:3]) for boundary in boundaries]
     assert places == sorted(places)
+    for (start, end), entry in zip(itertools.pairwise(places), plan.state.boundaries[:, 6].tolist(), strict=False):
+        assert start <= (start[0], start[1] + (entry < start[2]), entry) <= end
+        assert entry in (0, start[2]) or (start[:2] == end[:2] and entry < end[2])
 
     splits, worker = {}, 0
     for request, (length, tokens) in enumerate(zip(lengths, new_tokens, strict=True)):
@@ -75,6 +80,35 @@ def test_items_stay_whole_if_that_is_nearly_even(device):
     nearly_even, uneven = (splits_of([448] * count, [1] * count, device) for count in (2 * workers - 1, workers + 1))
     assert all(len(of_item) == 1 for of_item in nearly_even.values()) and max(loads_of(nearly_even)) == 14
     assert max(loads_of(uneven)) <= 10
+
+
+@pytest.fixture
+def on_132_sms(monkeypatch, device):
+    processor = dataclasses.replace(devices.processor_of(device), sm_count=132)
+    monkeypatch.setattr("atom_backend.ops.decode.plan.processor_of", lambda _: processor)
+
+
+@pytest.mark.parametrize(("requests", "new_tokens"), [(8, 20), (14, 24), (14, 108)])
+def test_streamed_workers_meet_on_a_requests_keys(device, on_132_sms, requests, new_tokens):
+    """Memory serves a tile anew for each visit that does not closely follow another."""
+    groups, tiles = new_tokens // 4, 200
+    plan = DecodePlan(max_requests=requests, heads=16, device=device, max_seqlen_q=new_tokens)
+    plan.update(ints([64 * tiles] * requests, device))
+    boundaries = plan.state.boundaries.tolist()
+    places = [(min(request, requests) * groups + group) * tiles + tile for request, group, tile, *_ in boundaries]
+    visits = defaultdict(list)
+    for boundary, (start, end) in zip(boundaries, itertools.pairwise(places), strict=False):
+        entry = start + (boundary[6] - boundary[2]) % tiles
+        for time, place in enumerate([*range(entry, end), *range(start, entry)]):
+            visits[place // (groups * tiles), place % tiles].append(time)
+    assert {len(times) for times in visits.values()} == {groups}
+    gaps = sum(later - earlier > 4 for times in visits.values() for earlier, later in itertools.pairwise(sorted(times)))
+    assert len(visits) + gaps <= 0.4 * groups * len(visits)
+
+
+def test_a_causal_triangle_keeps_pairs_of_items_whole(device, on_132_sms):
+    assert all(len(of_item) == 1 for of_item in splits_of([1590], [931], device).values())
+    assert any(len(of_item) > 1 for of_item in splits_of([1590] * 233, [4] * 233, device).values())
 
 
 def test_forced_splits_go_as_far_as_the_tiles(device):

@@ -171,6 +171,13 @@ def test_serving_sizes_are_right_and_repeatable(device, seed, dims):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("keys", [641, 961])
+def test_few_tiles_over_a_short_context(device, keys, causal):
+    check_against_reference(random_call([201], [keys], device, heads=8) | {"causal": causal})
+
+
+@pytest.mark.gpu
 def test_a_graph_follows_the_lengths(device):
     call = random_call([200, 200], [8000, 8000], device, heads=4)
     mla_prefill(**call)

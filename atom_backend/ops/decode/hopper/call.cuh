@@ -7,9 +7,13 @@ struct alignas(32) Boundary {
     int request, group, tile, rank, count;
     union {
         int bundled_requests;  // 0 unless the step is bundled
-        int first_slot;        // this and the next two only in a batch-invariant schedule
+        int first_slot;        // this, `splits` and `partial_rows` only in a batch-invariant schedule
     };
-    int splits, partial_rows;
+    union {
+        int entry_tile;
+        int splits;
+    };
+    int partial_rows;
 };
 
 // Of a bundle. See ops/decode/sharing/kernels.py.

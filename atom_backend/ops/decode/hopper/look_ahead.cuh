@@ -14,8 +14,9 @@ DEVICE int peek(const int* from) {
 // A thread takes one key of the block's first tile.
 DEVICE void look_ahead(const DecodeCall& call, int key_in_tile, int key_bytes) {
     const Boundary* own = call.boundaries + blockIdx.x;
-    const int request = peek(&own->request), tile = peek(&own->tile), bundled = peek(&own->bundled_requests);
-    const bool is_idle = (peek(&own[1].request) == request) & (peek(&own[1].tile) == tile);
+    const int request = peek(&own->request), start = peek(&own->tile), bundled = peek(&own->bundled_requests);
+    const int tile = plain::WRAPS_AROUND ? peek(&own->entry_tile) : start;
+    const bool is_idle = (peek(&own[1].request) == request) & (peek(&own[1].tile) == start);
     if (is_idle | (bundled > 0) | (u32(request) >= call.requests) | (u32(tile) > call.most_keys / plain::TILE_KEYS))
         return;
     const int key = plain::TILE_KEYS * tile + key_in_tile, length = peek(call.seq_lens + request);

@@ -67,11 +67,15 @@ DEVICE TmaPass tma_pass(const DecodeCall& call, const Pages& pages, const Tile& 
     return {pass, __shfl_sync(ALL_LANES, page, 0), slot, key_policy(call, tile)};
 }
 
-// `load_split` takes a whole split, or one range of a bundle's.
-constexpr int ENDS_LOAD = BUNDLED ? int(ENDS_RANGE) : int(ENDS_SPLIT);
+// Whether to enter the stretch where the schedule says. Only these tiles outrun memory on keys that many items read.
+constexpr bool WRAPS_AROUND = WIDE && !BATCH_INVARIANT && !BUNDLED;
+
+// `load_split` takes a whole split, or one range of its keys.
+constexpr bool HAS_RANGES = BUNDLED || WRAPS_AROUND;
+constexpr int ENDS_LOAD = HAS_RANGES ? int(ENDS_RANGE) : int(ENDS_SPLIT);
 
 DEVICE void mark_last(Tile& tile) {
-    tile.flags |= BUNDLED && tile.flags & IN_LAST_RANGE ? ENDS_LOAD | ENDS_SPLIT : ENDS_LOAD;
+    tile.flags |= HAS_RANGES && tile.flags & IN_LAST_RANGE ? ENDS_LOAD | ENDS_SPLIT : ENDS_LOAD;
 }
 
 DEVICE void advance(Tile& tile) {
@@ -83,9 +87,9 @@ DEVICE void advance(Tile& tile) {
 // Calls producer.load_split(first tile, row of the table, the tile's pages, end of the keys) for each split.
 // A split must get at least one tile, if only a masked one, so that its rows are always written.
 template <class Producer>
-DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
+DEVICE void load_between(const DecodeCall& call, Producer& producer, const Boundary& start, const Boundary& end,
+                         int flags) {
     const int worker = blockIdx.x;
-    const Boundary start = load_place(call.boundaries + worker), end = load_place(call.boundaries + worker + 1);
     int request = start.request, group = start.group, first_key = start.tile * TILE_KEYS;
     const int groups_of_end_request = end.group + (end.tile > 0);
     while (request < call.requests &&
@@ -99,7 +103,7 @@ DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
         tile.first_row = first_row_of(group, rows);
         if (tile.first_row < rows) {
             const bool ends_early = request == end.request && group == end.group;
-            tile.flags = first_key == 0 ? STARTS_SPLIT | TAKES_SINK : STARTS_SPLIT;
+            tile.flags = first_key == 0 ? flags | TAKES_SINK : flags;
             tile.first_key = first_key;
             tile.length = u32(table_row) < call.table_height ? min(max(length, 0), call.most_keys) : 0;
             tile.slot = first_key > 0 ? worker : ends_early ? call.workers + worker : -1;
@@ -115,6 +119,25 @@ DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
         }
         first_key = 0;
         if (++group * gridDim.y * TILE_ROWS >= rows) ++request, group = 0;
+    }
+}
+
+// One lap goes from the stretch's entry to its end, and a second from its start to the entry.
+template <class Producer>
+DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
+    const Boundary* own = call.boundaries + blockIdx.x;
+#pragma unroll 1
+    for (bool is_second = false;; is_second = true) {
+        Boundary from = load_place(own), to = load_place(own + 1);
+        if constexpr (!WRAPS_AROUND) return load_between(call, producer, from, to, STARTS_SPLIT);
+        const int start_tile = from.tile, entry_tile = load_now(&own->entry_tile);
+        const int entry_group = from.group + (entry_tile < start_tile);
+        if (is_second) to.request = from.request, to.group = entry_group, to.tile = entry_tile;
+        else from.group = entry_group, from.tile = entry_tile;
+        const bool laps_share_a_split = entry_tile > start_tile;
+        const int omitted = !laps_share_a_split ? 0 : is_second ? int(STARTS_SPLIT) : int(IN_LAST_RANGE);
+        load_between(call, producer, from, to, (STARTS_SPLIT | int(IN_LAST_RANGE)) & ~omitted);
+        if (is_second || entry_tile == start_tile) return;
     }
 }
 #endif

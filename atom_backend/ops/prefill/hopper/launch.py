@@ -21,7 +21,8 @@ ROPE_DIM = _PANEL_COLUMNS  # of a q or k in two parts
 _TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
 # Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
 _SPLIT_WAVES = 3
-_FEWEST_KEYS_TO_SPLIT = 1024
+# Being ready to split costs a call a memset, which fewer keys repay only if half of the SMs would be idle.
+_FEWEST_KEYS_TO_SPLIT, _FEWEST_KEYS_FOR_IDLE_SMS = 1024, 641
 # Weights may grow by this many powers of two before a row's max rises. Those in float16 are lifted by 14 already.
 _HEADROOM_BITS = {torch.bfloat16: 8, torch.float16: 1}
 ARGUMENTS = Struct(  # in layout.cuh
@@ -88,6 +89,13 @@ def _tensor_map(tensor: torch.Tensor, box_rows: int) -> Callable[[int], bytes]:
     return lambda start: swizzled_tensor_map(device, start - before, sizes, byte_strides, box)
 
 
+def _splitting_may_pay(call: PrefillCall, processor: Processor) -> bool:
+    (tokens, heads, _), k_tokens = call.q.shape, call.v.shape[0]
+    keys_a_tile = (k_tokens - call.causal * tokens // 2) // max(call.requests, 1)
+    leaves_sms_idle = 2 * -(-tokens // _TILE_ROWS) * heads <= processor.sm_count
+    return k_tokens >= _FEWEST_KEYS_TO_SPLIT or (leaves_sms_idle and keys_a_tile >= _FEWEST_KEYS_FOR_IDLE_SMS)
+
+
 class Launch:
     """Serves every call that differs from this one only in its tensors' addresses."""
 
@@ -96,7 +104,7 @@ class Launch:
         self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
         self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
         self._counters = self._partial_floats = 0
-        if may_split and k_tokens >= _FEWEST_KEYS_TO_SPLIT:
+        if may_split and _splitting_may_pay(call, processor):
             count = _SPLIT_WAVES * processor.sm_count
             # A row of a partial result has its accumulator, and a max and a sum from each of its four threads.
             self._counters, self._partial_floats = 1 + count * _CONSUMER_WARPS, count * _TILE_ROWS * (v_dim + 8)
