@@ -10,6 +10,8 @@ from atom_backend.tools.bench.compare import describe_error
 from atom_backend.tools.bench.inputs import RandomPool
 from atom_backend.tools.bench.op import OURS, Case, Contender, Inputs, Op
 
+_FAR_BEHIND = 1.25
+
 
 @dataclass
 class Row:
@@ -30,6 +32,14 @@ class Row:
         if not peers or OURS not in self.times_us or min(self.times_us.values()) <= 0:
             return None
         return min(peers) / self.times_us[OURS]
+
+    @property
+    def stragglers(self) -> set[str]:
+        """The contenders far behind both ours and the fastest peer."""
+        if (ratio := self.ratio) is None:
+            return set()
+        limit = _FAR_BEHIND * max(ratio, 1) * self.times_us[OURS]
+        return {name for name, time in self.times_us.items() if time > limit}
 
 
 class DeviceLost(Exception):
@@ -87,6 +97,10 @@ def _fill(row: Row, pool: RandomPool) -> None:
         row.times_us = timing.host_microseconds({name: each.call for name, each in contenders.items()}, copies)
         return
     row.times_us = timing.microseconds(graphs, copies, least_calls)
+    # A slow kernel draws little power, which raises the clock for whichever comes next: by a tenth on an H200.
+    if stragglers := row.stragglers:
+        leaders = {name: graph for name, graph in graphs.items() if name not in stragglers}
+        row.times_us |= timing.microseconds(leaders, copies, least_calls)
     row.modelled_us = {name: round(each.modelled_us, 2) for name, each in contenders.items() if each.modelled_us}
     for name, modelled in row.modelled_us.items():
         row.times_us[name] = round(row.times_us[name] + modelled, 2)

@@ -8,6 +8,7 @@ import torch
 from rich.console import Console
 
 from atom_backend.tools.bench import measure, merge, runner, timing
+from atom_backend.tools.bench.inputs import RandomPool
 from atom_backend.tools.bench.op import OURS, Contender
 from atom_backend.tools.bench.report import OpTable, print_summary
 
@@ -192,6 +193,21 @@ def test_the_summary_gives_mean_and_minimum_against_the_fastest_peer(capsys):
 def test_a_row_shows_the_rate_that_bounds_it(capsys, name, ending):
     OpTable(Console(), runner.OPS["prefill"], [name]).add(row("prefill", name, atom=500, fa3=600))
     assert " ".join(printed_words(capsys)[-1]) == f"{name} {ending}"
+
+
+@pytest.mark.parametrize(("slowest", "retimed"), [(24, []), (26, [{OURS, "near"}])])
+def test_the_leaders_are_timed_again_without_a_straggler(device, graphs, monkeypatch, slowest, retimed):
+    passes = []
+
+    def microseconds(graphs, *_):
+        passes.append(set(graphs))
+        return {OURS: 10, "far": slowest, "near": 20} if len(passes) == 1 else {OURS: 11, "near": 22}
+
+    monkeypatch.setattr(timing, "microseconds", microseconds)
+    op = dataclasses.replace(merge.MERGE, contenders=dict.fromkeys((OURS, "far", "near"), merge.ours))
+    times = measure.measure(op, "t5 h2 d128", RandomPool(device)).times_us
+    assert passes[1:] == retimed
+    assert times == ({OURS: 11, "far": 26, "near": 22} if retimed else {OURS: 10, "far": 24, "near": 20})
 
 
 def test_graphs_take_turns_and_the_spacers_time_is_taken_off(monkeypatch):
