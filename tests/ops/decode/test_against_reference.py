@@ -89,12 +89,12 @@ def test_extends_of_many_row_groups(device, heads):
 @pytest.mark.parametrize(("requests", "new_tokens"), [(8, 20), (14, 21), (7, 108)])
 def test_stretches_that_are_entered_past_their_start(device, requests, new_tokens, page_size):
     """A worker's stretch is a third, two thirds or one and a half work items. Then the plan serves other batches."""
-    batch = random_batch([9000] * requests, device, new_tokens=new_tokens, page_size=page_size)
+    batch = random_batch([12_000] * requests, device, new_tokens=new_tokens, page_size=page_size)
     batch["sink"] = 9 + torch.randn(16, device=device)
     plan = plan_for(batch, max_seqlen_q=200)
     assert (plan.state.boundaries[:, 6] != plan.state.boundaries[:, 2]).any()
     assert_matches_reference(batch, plan=plan)
-    assert_matches_reference(batch | {"seq_lens": torch.randint_like(batch["seq_lens"], 9000)}, plan=plan)
+    assert_matches_reference(batch | {"seq_lens": torch.randint_like(batch["seq_lens"], 12_000)}, plan=plan)
     for tokens in (1, new_tokens + 9):
         q = torch.randn(requests * tokens, 16, 576, device=device).half()
         assert_matches_reference(batch | {"q": q}, plan=plan)

@@ -10,6 +10,9 @@ constexpr int MOST_SPLITS = 32;
 
 DEVICE int clamp(int value, int least, int most) { return min(max(value, least), most); }
 
+// For whole numbers. The half keeps the fast division's error from crossing one.
+DEVICE float divide_up(float count, float size) { return ceilf(__fdividef(count - 0.5f, size)); }
+
 template <typename Combine>
 DEVICE int scan_lanes(int value, Combine combine) {
 #pragma unroll
@@ -48,14 +51,15 @@ struct Segment {
     // Take the quickest such choice. Over all segments, that makes at most SPLIT_WAVES partial results an SM.
     METHOD int splits(const Arguments& args, float sms_per_step) const {
         const float length = steps(args), share = length * sms_per_step;
+        const float most_that_pay = fminf(fminf(length / 2, MOST_SPLITS), 2 * length * rsqrtf(2 * length) + 1);
         int best = 1;
         float best_time = ceilf(__fdividef(1, share)) * (length + 1);
 #pragma unroll
         for (int waves = 1; waves <= SPLIT_WAVES; ++waves) {
-            const float count = floorf(fminf(waves * share, fminf(length / 2, MOST_SPLITS)));
-            // With the write and the merge. The sum is never fused, so that every call rounds it alike.
-            const float time = waves * __fadd_rn(__fdividef(length, count), 2 + count / 2);
-            if (count >= 2 && time < best_time) best = count, best_time = time;
+            const float most = floorf(fminf(waves * share, most_that_pay));
+            const float longest = divide_up(length, most), count = divide_up(length, longest);
+            const float time = waves * (longest + 2 + count / 2);  // with the write and the merge
+            if (most >= 2 && time < best_time) best = count, best_time = time;
         }
         return best;
     }
