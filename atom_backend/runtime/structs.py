@@ -107,6 +107,7 @@ class Packer:
                 order.append(varying.index(path))
             run_start = offset + leaf.size
         self._pack_fixed = struct.Struct(f"{fixed_codes}{declared.size - end}x").pack
+        self._fixed_in_order = operator.itemgetter(*self._fixed_names)
         self._runs_of, self._pack = struct.Struct(run_codes).unpack, struct.Struct(launch_codes).pack
         self._in_order = operator.itemgetter(*order)
 
@@ -114,8 +115,7 @@ class Packer:
         """Takes every field but the varying ones. The result takes those, in the order in which they were named."""
         if len(fixed) != len(self._fixed_names):
             raise ValueError(f"{self._name} got too few or too many fields: {set(fixed) ^ set(self._fixed_names)}")
-        runs = self._runs_of(self._pack_fixed(*map(fixed.__getitem__, self._fixed_names)))
-        pack, in_order = self._pack, self._in_order
+        runs, pack, in_order = self._runs_of(self._pack_fixed(*self._fixed_in_order(fixed))), self._pack, self._in_order
         return lambda varying: pack(*in_order(varying + runs))
 
 

@@ -16,7 +16,7 @@ DEVICE bool join_splits(const Arguments& args, const Work& work, int warp, Onlin
     own[VECTORS * 32] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0], softmax.row_sum[1]};
     __threadfence();
     __syncwarp();
-    const int earlier = lane == 0 ? count_up(args.counters + 1 + first) : 0;
+    const int earlier = lane == 0 ? atomicAdd(args.counters + 1 + first, 1) : 0;
     if (__shfl_sync(ALL_LANES, earlier, 0) != splits - 1) return false;
     __threadfence();
 

@@ -19,7 +19,7 @@ atom_prefill_hopper(const __grid_constant__ Arguments args) {
         fence_async_proxy();
     }
     __syncthreads();
-    if (!args.counters) wait_for_previous_kernel();  // otherwise that is clear.cu, and only `count_up` must wait
+    wait_for_previous_kernel();
     if (warp < 4) {
         lower_registers<24>();
         if (warp == 0) produce(args, shared);

@@ -15,14 +15,13 @@ from atom_backend.runtime.tensor_map import NO_TENSOR_MAP, swizzled_tensor_map
 
 _TILE_ROWS = 128
 _CONSUMER_WARPS = 8
-_CLEAR_THREADS = 256
 _PANEL_COLUMNS = 64
 ROPE_DIM = _PANEL_COLUMNS  # of a q or k in two parts
 # Keys a step for each (qk_dim, v_dim): two stages must fit in shared memory.
 _TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
 # Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
 _SPLIT_WAVES = 3
-# Being ready to split costs a call a further launch, which fewer keys repay only if half of the SMs would be idle.
+# Being ready to split costs a call a memset, which fewer keys repay only if half of the SMs would be idle.
 _FEWEST_KEYS_TO_SPLIT, _FEWEST_KEYS_FOR_IDLE_SMS = 1024, 641
 # Weights may grow by this many powers of two before a row's max rises. Those in float16 are lifted by 14 already.
 _HEADROOM_BITS = {torch.bfloat16: 8, torch.float16: 1}
@@ -43,8 +42,6 @@ _PACKER = Packer(
     *("q", "q_rope", "k", "k_rope", "v", "out.first", "state.first", "out_lse.first", "state_lse.first"),
     *("cu_seqlens_q", "cu_seqlens_k", "sink", "counters", "partials"),
 )
-_COUNTERS = Struct("Counters", first=POINTER, count=INT)  # in clear.cu
-_COUNTERS_PACKER = Packer(_COUNTERS, "first")
 
 
 def has_variant(dtype: torch.dtype, qk_dim: int, v_dim: int) -> bool:
@@ -77,20 +74,6 @@ def _kernel(qk_dim: int, v_dim: int, dtype: torch.dtype, device: torch.device, _
     )
 
 
-@functools.cache
-def _clear_kernel(device: torch.device, _only_building: bool) -> CudaKernel:
-    return CudaKernel(
-        "ops/prefill/hopper/clear.cu",
-        "atom_prefill_hopper_clear",
-        {"THREADS": _CLEAR_THREADS},
-        parameter=_COUNTERS,
-        threads=_CLEAR_THREADS,
-        shared_bytes=0,
-        device=device,
-        starts_early=False,
-    )
-
-
 def _tensor_map(tensor: torch.Tensor, box_rows: int) -> Callable[[int], bytes]:
     """For an address, a TMA map through which a copy can stop at any token, and get zeros from there on.
 
@@ -120,7 +103,6 @@ class Launch:
         (tokens, heads, _), (k_tokens, kv_heads, v_dim), qk_dim = call.q.shape, call.v.shape, call.qk_dim
         self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
         self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
-        self._clear = _clear_kernel(self._device, only_building())
         self._counters = self._partial_floats = 0
         if may_split and _splitting_may_pay(call, processor):
             count = _SPLIT_WAVES * processor.sm_count
@@ -128,7 +110,6 @@ class Launch:
             self._counters, self._partial_floats = 1 + count * _CONSUMER_WARPS, count * _TILE_ROWS * (v_dim + 8)
         elif (tokens // _TILE_ROWS + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
             self._counters = 1
-        self._pack_counters = _COUNTERS_PACKER.bind({"count": self._counters})
         tile_keys = _TILE_KEYS[qk_dim, v_dim]
         self._maps = _tensor_map(call.q, _TILE_ROWS), _tensor_map(call.k, tile_keys), _tensor_map(call.v, tile_keys)
         self._q_rope_map = None if call.q_rope is None else _tensor_map(call.q_rope, _TILE_ROWS)
@@ -161,8 +142,8 @@ class Launch:
         if self._counters:
             counter_words = -(-self._counters // 128) * 128  # so that the partial results start on 512 bytes
             scratch = torch.empty(counter_words + self._partial_floats, dtype=torch.int32, device=self._device)
+            self._kernel.clear(scratch, self._counters)
             counters = scratch.data_ptr()
-            self._clear.launch((1, 1), self._pack_counters((counters,)))
             partials = counters + 4 * counter_words if self._partial_floats else 0
         q_map, k_map, v_map = self._maps[0](q), self._maps[1](k), self._maps[2](v)
         q_rope_map = self._q_rope_map(q_rope) if self._q_rope_map else q_map

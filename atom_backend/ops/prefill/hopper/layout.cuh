@@ -45,12 +45,6 @@ struct Work {
     int first_partial;  // where the tile's splits leave their results
 };
 
-// Returns what the counter held, once clear.cu has zeroed it.
-DEVICE int count_up(int* counter) {
-    wait_for_previous_kernel();
-    return atomicAdd(counter, 1);
-}
-
 // The barriers of a buffer that the producer fills and the consumers empty. Its n-th use takes stage n % DEPTH.
 // The first LANES lanes of a warp arrive for it: all of them, where they read or write the buffer themselves.
 template <int DEPTH, int LANES = 1>

@@ -28,7 +28,7 @@ DEVICE void copy_tile(Ring<DEPTH>& ring, u32 use, void* tile, const TensorMap& m
 // Copies a tile's operands in the order of their use, and gives the block's next place in the queue.
 DEVICE int copy_operands(const Arguments& args, SharedStorage& shared, const Work& work, u32& q_uses, u32& kv_uses) {
     const int kv_head = uniform(u32(work.head) / args.heads_per_kv_head), end = uniform(work.first_key + work.keys);
-    const auto claim = [&] { return threadIdx.x == 0 && args.counters ? count_up(args.counters) : 0; };
+    const auto claim = [&] { return threadIdx.x == 0 && args.counters ? atomicAdd(args.counters, 1) : 0; };
     const auto copy_keys = [&](u32 use, int key) {
         const Source rope = {args.k_rope, args.k_rope_column, min(kv_head, args.last_k_rope_head)};
         copy_tile<QK_PANELS, TILE_KEYS>(shared.k_ring, use, shared.k[use % STAGES], args.k, key, end, kv_head, rope);
