@@ -135,6 +135,22 @@ class Consumer {
         finish_tile(args, shared, work, warp, softmax, others);
     }
 
+    // For a tile in which this warpgroup has no rows: leaves the tensor cores to the other, and only keeps in step.
+    METHOD void stand_by(int keys) {
+        if (!keys) return;
+        shared.q_ring.wait_until_full(q_uses);
+        shared.q_ring.release(q_uses++);
+        await_turn(), pass_turn();
+#pragma unroll 1
+        for (int first_key = 0; first_key < keys; first_key += TILE_KEYS, ++kv_uses) {
+            shared.k_ring.wait_until_full(kv_uses);
+            shared.k_ring.release(kv_uses);
+            await_turn(), pass_turn();
+            shared.v_ring.wait_until_full(kv_uses);
+            shared.v_ring.release(kv_uses);
+        }
+    }
+
   public:
     METHOD Consumer(const Arguments& args, SharedStorage& shared, int warp) : args(args), shared(shared), warp(warp) {}
 
@@ -143,8 +159,10 @@ class Consumer {
         for (u32 works = 0;; ++works) {
             const Work& work = shared.work[works % WORK_STAGES];
             shared.work_ring.wait_until_full(works);
-            if (uniform(work.rows) == 0) break;
-            attend(work);
+            const int rows = uniform(work.rows);
+            if (rows == 0) break;
+            if (warp >= 4 && rows <= TILE_ROWS / 2) stand_by(uniform(work.keys));
+            else attend(work);
             shared.work_ring.release(works);
         }
         if (warp < 4) await_turn();  // leaves no barrier half complete

@@ -36,6 +36,7 @@ ARGUMENTS = Struct(  # in layout.cuh
     **dict.fromkeys(("causal", "requests", "q_tokens", "k_tokens", "state_tokens"), INT),
     **dict.fromkeys(("heads", "heads_per_kv_head", "sm_count"), INT),
     **dict.fromkeys(("q_rope_column", "k_rope_column", "last_k_rope_head"), INT),
+    log2_tile_rows=INT,
 )
 _PACKER = Packer(
     ARGUMENTS,
@@ -89,10 +90,19 @@ def _tensor_map(tensor: torch.Tensor, box_rows: int) -> Callable[[int], bytes]:
     return lambda start: swizzled_tensor_map(device, start - before, sizes, byte_strides, box)
 
 
-def _splitting_may_pay(call: PrefillCall, processor: Processor) -> bool:
+def _tile_rows(call: PrefillCall, processor: Processor) -> int:
+    """Half tiles take three quarters of the time, and half as long to join, but twice the SMs."""
+    (tokens, heads, _), k_tokens = call.q.shape, call.v.shape[0]
+    half_tiles = max(-(-2 * tokens // _TILE_ROWS), call.requests) * heads
+    steps = -(-k_tokens // (max(call.requests, 1) * _TILE_KEYS[call.qk_dim, call.v.shape[2]]))
+    useful_splits = max(steps // 4, 1)
+    return _TILE_ROWS // 2 if half_tiles * useful_splits <= processor.sm_count else _TILE_ROWS
+
+
+def _splitting_may_pay(call: PrefillCall, processor: Processor, tile_rows: int) -> bool:
     (tokens, heads, _), k_tokens = call.q.shape, call.v.shape[0]
     keys_a_tile = (k_tokens - call.causal * tokens // 2) // max(call.requests, 1)
-    leaves_sms_idle = 2 * -(-tokens // _TILE_ROWS) * heads <= processor.sm_count
+    leaves_sms_idle = 2 * -(-tokens // tile_rows) * heads <= processor.sm_count
     return k_tokens >= _FEWEST_KEYS_TO_SPLIT or (leaves_sms_idle and keys_a_tile >= _FEWEST_KEYS_FOR_IDLE_SMS)
 
 
@@ -104,11 +114,12 @@ class Launch:
         self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
         self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
         self._counters = self._partial_floats = 0
-        if may_split and _splitting_may_pay(call, processor):
+        tile_rows = _tile_rows(call, processor)
+        if may_split and _splitting_may_pay(call, processor, tile_rows):
             count = _SPLIT_WAVES * processor.sm_count
             # A row of a partial result has its accumulator, and a max and a sum from each of its four threads.
             self._counters, self._partial_floats = 1 + count * _CONSUMER_WARPS, count * _TILE_ROWS * (v_dim + 8)
-        elif (tokens // _TILE_ROWS + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
+        elif (tokens // tile_rows + call.requests + 2) * heads > processor.sm_count:  # the most tiles there can be
             self._counters = 1
         tile_keys = _TILE_KEYS[qk_dim, v_dim]
         self._maps = _tensor_map(call.q, _TILE_ROWS), _tensor_map(call.k, tile_keys), _tensor_map(call.v, tile_keys)
@@ -130,6 +141,7 @@ class Launch:
                 "q_rope_column": qk_dim - ROPE_DIM if call.q_rope is None else 0,
                 "k_rope_column": qk_dim - ROPE_DIM if call.k_rope is None else 0,
                 "last_k_rope_head": (kv_heads if call.k_rope is None else call.k_rope.shape[1]) - 1,
+                "log2_tile_rows": tile_rows.bit_length() - 1,
             }
         )
 

@@ -33,6 +33,7 @@ struct Arguments {  // `ARGUMENTS` in launch.py
     float headroom;  // how far a score may pass its row's max before that rises
     int causal, requests, q_tokens, k_tokens, state_tokens, heads, heads_per_kv_head, sm_count;
     int q_rope_column, k_rope_column, last_k_rope_head;  // in those maps
+    int log2_tile_rows;  // of TILE_ROWS or, where SMs would be idle, of half as many
 };
 
 // One tile of one head, over all the keys that it sees or over one split of them.

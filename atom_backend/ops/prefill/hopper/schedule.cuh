@@ -40,7 +40,7 @@ struct Segment {
         start = __reduce_max_sync(ALL_LANES, end);
     }
 
-    METHOD int tiles() const { return (q_rows + TILE_ROWS - 1) / TILE_ROWS; }
+    METHOD int tiles(const Arguments& args) const { return ((q_rows - 1) >> args.log2_tile_rows) + 1; }
 
     // How many key tiles its average tile takes.
     METHOD int steps(const Arguments& args) const {
@@ -78,7 +78,7 @@ class Schedule {
         float steps = 0;
         for (int first = 0, row = 0; first < args.requests + 2; first += 32) {
             const Segment segment(args, first, row);
-            steps += float(segment.tiles()) * segment.steps(args);
+            steps += float(segment.tiles(args)) * segment.steps(args);
         }
 #pragma unroll
         for (int lanes = 16; lanes; lanes /= 2) steps += __shfl_xor_sync(ALL_LANES, steps, lanes);
@@ -89,7 +89,7 @@ class Schedule {
         for (int first = 0, row = 0; first < args.requests + 2; first += 32) {
             const Segment segment(args, first, row);
             const int splits = segment.splits(args, sms_per_step);
-            items += __reduce_add_sync(ALL_LANES, segment.tiles() * splits);
+            items += __reduce_add_sync(ALL_LANES, segment.tiles(args) * splits);
             most_keys = max(most_keys, __reduce_max_sync(ALL_LANES, segment.q_rows ? segment.keys / splits : 0));
         }
         // A pass lasts about as long as its heaviest item, which leaves light ones enough to fill the gaps.
@@ -110,7 +110,7 @@ class Schedule {
         while (true) {
             int next_row = cursor.row;
             const Segment segment(args, cursor.segment, next_row);
-            const int splits = segment.splits(args, sms_per_step), own_items = segment.tiles() * splits;
+            const int splits = segment.splits(args, sms_per_step), own_items = segment.tiles(args) * splits;
             const int end = cursor.items + scan_lanes(own_items, [](int a, int b) { return a + b; });
             const int split_items = __reduce_add_sync(ALL_LANES, splits > 1 && end <= item ? own_items : 0);
             const int all_end = __reduce_max_sync(ALL_LANES, end);
@@ -121,11 +121,12 @@ class Schedule {
             if (item >= end - own_items && item < end) {
                 // Backwards, so that under a causal mask the heavy tiles start first.
                 const u32 tile = u32(end - 1 - item) / splits, split = end - 1 - item - tile * splits;
-                const int rows_left = segment.q_rows - tile * TILE_ROWS, rows = min(rows_left, TILE_ROWS);
+                const int rows_before = tile << args.log2_tile_rows, rows_left = segment.q_rows - rows_before;
+                const int rows = min(rows_left, 1 << args.log2_tile_rows);
                 const int seen = max(segment.keys - args.causal * (rows_left - rows), 0);
                 const u32 key_tiles = (seen + TILE_KEYS - 1) / TILE_KEYS;
                 const int skipped = key_tiles * split / splits * TILE_KEYS;
-                work.first_row = segment.q_start + tile * TILE_ROWS;
+                work.first_row = segment.q_start + rows_before;
                 work.rows = rows;
                 work.head = head;
                 work.first_key = segment.k_start + skipped;
