@@ -7,7 +7,11 @@ import torch
 
 from atom_backend import DecodePlan, mla_decode
 from atom_backend.ops.decode.reference import decode_reference
+from atom_backend.ops.decode.sharing.bundler import Bundler
+from atom_backend.ops.decode.tuning.lookup import merge, shipped_tables
 from atom_backend.ops.decode.warmup import warm_up_decode
+from atom_backend.runtime.devices import H100
+from atom_backend.tools.bench.prefix_cases import parse_shared_prefix
 from tests.helpers.common import assert_attention_close, new_builds
 from tests.ops.decode.batches import assert_near_in_fp8, decode, ints
 from tests.ops.decode.forests import (
@@ -154,6 +158,16 @@ def test_sharing_is_taken_only_where_the_tables_costs_say_that_it_pays(device):
     assert not is_bundled(65536, 1024, heads=64)
     assert not is_bundled(65536, 1024, batch_invariant=True)
     assert not is_bundled(65536, 1024, num_splits=2)
+
+
+@pytest.mark.parametrize(("kv_format", "seed", "pays"), [("fp8", 33, False), ("fp8", 41, True), ("bf16", 12, True)])
+def test_the_shipped_costs_choose_what_was_faster_on_an_h200(device, kv_format, seed, pays):
+    case = parse_shared_prefix(f"{kv_format} h16 q1 forest{seed}")
+    tuning = merge(shipped_tables(H100).values(), H100, kv_format == "fp8")
+    bundler = Bundler(16, 1, H100.sm_count, tuning.sharing[16], 0, device)
+    lengths = ints(case.lengths, device)
+    bundler.bundle(lengths, lengths, 1, case._page_numbers(device)[0].int(), None, case.page_size)
+    assert bool(bundler.bundled_requests) == pays
 
 
 def test_a_request_with_more_tokens_than_planned_turns_sharing_off(device, tier):
