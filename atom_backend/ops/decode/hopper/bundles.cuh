@@ -42,6 +42,7 @@ DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
     const Boundary start = load_place(call.boundaries + worker), end = load_place(call.boundaries + worker + 1);
     const int end_place = min(end.request + (end.tile > 0), requests);
     for (int place = start.request, skipped = start.tile; place < end_place; skipped = 0) {
+        prefetch_member_tokens(call, place);
         const Bundle bundle = bundle_at(call, place, requests);
         if (bundle.starts_here) {  // else the block's stretch starts just after it
             Tile tile;

@@ -29,6 +29,12 @@ DEVICE Bundle bundle_at(const DecodeCall& call, int place, int requests) {
     return {place, __ffs(starts >> 1), common_tiles, bool(starts & 1)};
 }
 
+// Brings the tokens from `place` on into L1. Asked for with the queries, they would queue behind the first keys.
+DEVICE void prefetch_member_tokens(const DecodeCall& call, int place) {
+    const int* tokens = call.member_tokens + place * call.max_seqlen_q;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(tokens + threadIdx.x % 32) : "memory");
+}
+
 DEVICE int member_token(const Call& of_rows, int place) {
     const DecodeCall& call = static_cast<const DecodeCall&>(of_rows);
     const int token = call.member_tokens[place];
