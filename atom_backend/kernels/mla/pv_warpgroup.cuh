@@ -47,15 +47,17 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
     }
 
     // A split's last tile keeps its stage for `epilogue`. With HOLDS_BACK, the back waits until the next tile's logits
-    // are issued, so that it fills the tensor cores during that tile's softmax.
-    METHOD void add_tile(Buffers in, bool is_last) {
+    // are issued, so that it fills the tensor cores during that tile's softmax. A narrow tile's softmax is too short
+    // to repay that, and its buffer is needed sooner.
+    METHOD void add_tile(Buffers in, bool is_last, bool is_narrow) {
         pin_acc();
         wgmma_fence();
         multiply(in, FRONT);
         if constexpr (HOLDS_BACK) {
             wgmma_wait();
             if (!is_last) shared.release(in, FRONT);
-            if (!is_last) wait_for_next_logits();
+            if (!is_last && !is_narrow) wait_for_next_logits();
+            else if (!is_last) ++tiles_held;
             pin_acc();
             wgmma_fence();
             multiply(in, BACK);
@@ -145,7 +147,7 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
                 carried.before_tile(acc, shared.meta[stage]);
                 if constexpr (READS_DECAY_EARLY) decay_if(has_decay, shared.meta[stage]);
                 else decay(shared.meta[stage]);
-                add_tile(in, flags & ENDS_SPLIT);
+                add_tile(in, flags & ENDS_SPLIT, BUNDLED && flags & IN_ONE_BAND);
             }
             carried.add_to(acc);
             const Buffers last = at.previous().buffers();

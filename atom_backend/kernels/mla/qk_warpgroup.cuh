@@ -2,12 +2,20 @@
 
 #include "kernels/mla/shared_storage.cuh"
 #include "kernels/mla/online_softmax.cuh"
+#if BUNDLED
+#include "kernels/mla/narrow_tiles.cuh"
+#endif
 
 struct QkWarpgroup : OnlineSoftmax {
     SharedStorage& shared;
     Cursor at;
     u32 splits;
     u32 front_of_queries[HALF_CHUNKS * 16];  // with FRONT_IN_REGISTERS
+    bool is_redone = false;                  // the tile was tried as a narrow one, which arrived at `logits_issued`
+#if BUNDLED
+    NarrowTiles narrow;
+    bool continues_range = false;
+#endif
 
     // No PV warpgroup sees this buffer, so its arrivals are made here.
     METHOD void take_front_of_queries() {
@@ -49,7 +57,7 @@ struct QkWarpgroup : OnlineSoftmax {
         if constexpr (HOLDS_BACK && PART == BACK) {
             // With a third back this warpgroup can be two tiles ahead, which one barrier could not tell apart.
             if constexpr (THIRD_BACK) shared.logits_issued[at.stage()].arrive();
-            else shared.logits_issued[0].arrive_if(!(tile.flags & STARTS_SPLIT));
+            else shared.logits_issued[0].arrive_if(!(tile.flags & STARTS_SPLIT) && !is_redone);
         }
         if constexpr (PART == BACK || !THIRD_BACK) wgmma_commit();
     }
@@ -82,6 +90,41 @@ struct QkWarpgroup : OnlineSoftmax {
         count_weights();
     }
 
+#if BUNDLED
+    METHOD bool try_narrow_tile(const Tile& tile, float factor) {
+        if (__all_sync(ALL_LANES, narrow.band < 0)) narrow.take_over(softmax, scratch, tile);
+        float band_logits[BAND_ROWS / 2] = {};
+        pin(band_logits);
+        narrow.multiply<FRONT>(band_logits, shared, at.buffers(), tile);
+        shared.wait_until_loaded(at, BACK);
+        narrow.multiply<BACK>(band_logits, shared, at.buffers(), tile);
+        wgmma_wait();
+        pin(band_logits);
+        if (!narrow.try_old_max(band_logits, factor)) return false;
+        narrow.store_weights(band_logits, shared.address_in(at.buffers(), BACK) + WEIGHTS_OFFSET);
+        tell_decay(shared.meta[at.stage()], false);
+        fence_async_proxy();
+        shared.weights_ready[at.stage()].arrive();
+        if (tile.flags & ENDS_SPLIT) shared.queries_free.arrive();
+        return true;
+    }
+
+    // Returns whether it took the tile. A range's first tile, which finds the max, and a masked one stay wide.
+    // The votes tell the compiler that a warp agrees, so that the wgmmas' operands stay in uniform registers.
+    METHOD bool take_narrow_tile(const Tile& tile, float factor) {
+        const bool is_seen_by_all = tile.first_key + TILE_KEYS <= tile.length - tile.new_tokens + 1;
+        const bool may_be_narrow = __all_sync(ALL_LANES, continues_range && tile.flags & IN_ONE_BAND && is_seen_by_all);
+        const bool was_taken = may_be_narrow && try_narrow_tile(tile, factor);
+        is_redone = may_be_narrow;
+        continues_range = !(tile.flags & ENDS_RANGE);
+        if (__all_sync(ALL_LANES, narrow.band >= 0 && !(was_taken && continues_range)))
+            narrow.hand_back(softmax, scratch);
+        return was_taken;
+    }
+#else
+    METHOD bool take_narrow_tile(const Tile&, float) { return false; }
+#endif
+
     METHOD Tile next_tile() {
         shared.wait_until_loaded(at, FRONT);
         return shared.meta[at.stage()].tile;
@@ -101,7 +144,7 @@ struct QkWarpgroup : OnlineSoftmax {
                     take_tile(tile, factors.of_logits, mask_keys);
                     if (tile.flags & ENDS_SPLIT) break;
                 }
-            } else {
+            } else if (!take_narrow_tile(tile, factors.of_logits)) {
                 take_tile(tile, factors.of_logits, mask_keys);
             }
             if (tile.flags & ENDS_SPLIT) {

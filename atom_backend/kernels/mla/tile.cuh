@@ -22,6 +22,8 @@ enum TileFlag { STARTS_SPLIT = 1, ENDS_SPLIT = 2, TAKES_SINK = 4, NO_MORE_TILES 
 enum InvariantFlag { KEEPS_QUERIES = 32, IN_FIRST_SPLIT_GROUP = 64, ENDS_SPLIT_GROUP = 128, ENDS_ITEM = 256 };
 // Decode may load a split in ranges of keys. See ops/decode/hopper/tile_scheduler.cuh.
 enum RangeFlag { ENDS_RANGE = 512, IN_LAST_RANGE = 1024 };
+// Only a few of a bundle's rows hold the tile. See narrow_tiles.cuh.
+enum BundleFlag { IN_ONE_BAND = 2048 };
 
 struct alignas(16) Tile {
     int flags, first_key, length, first_row;

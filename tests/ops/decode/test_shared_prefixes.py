@@ -216,3 +216,19 @@ def test_a_graph_captured_without_sharing_is_right_and_repeatable_with_any(devic
         for _ in range(5):
             graph.replay()
             assert torch.equal(out, once)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "page_size"), [(16, BF16, 64), (8, BF16, 1), (32, BF16, 64), (12, FP16, 64)]
+)
+def test_long_own_keys_may_raise_the_max_or_be_broken(device, tier, heads, dtype, page_size):
+    own = 40_000 if device.type == "cuda" else 600  # so that a split has several tiles
+    paths = group("a", 1024, [own, own + 64 - own % 64, own + 7, 70])
+    batch = forest(paths, device, heads=heads, dtype=dtype, page_size=page_size, latent=512)
+    cache, table = batch["kv_cache"], batch["block_table"]
+    keys = torch.arange(1200, 1024 + own, 333, device=device)
+    cache[table[1, keys // page_size], keys % page_size] *= 8
+    assert assert_shared_matches_reference(batch)
+    expected = [part[1:] for part in decode_reference(**batch)]
+    cache[table[0, keys // page_size], keys % page_size, 5] = torch.where(keys % 2 > 0, -torch.inf, torch.nan).to(dtype)
+    assert_attention_close(*(part[1:] for part in decode(batch, plan=sharing_plan(batch))), *expected)

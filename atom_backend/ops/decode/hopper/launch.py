@@ -88,7 +88,8 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
     macros |= invariant.macros(variant.split_tiles) if variant.split_tiles else {}
     macros["SHARES_PREFIXES"] = variant.shares_prefixes
     plain = variant.body(variant.tile_rows)
-    bundled = variant.body(BUNDLE_ROWS.value) | {"BUNDLED": True} if variant.shares_prefixes else {}
+    of_bundles = {"BUNDLED": True, "BAND_ROWS": variant.tile_rows}
+    bundled = variant.body(BUNDLE_ROWS.value) | of_bundles if variant.shares_prefixes else {}
     build = functools.partial(CudaKernel, parameter=DECODE_CALL, device=device)
     attend = build(
         "ops/decode/hopper/fp8/attend.cu" if variant.fp8 else "ops/decode/hopper/attend.cu",

@@ -25,6 +25,15 @@ DEVICE void copy_keys_by_tma(const DecodeCall& call, char* keys, int part, const
                  "r"(shared_address(&loaded)), "l"(own.policy) : "memory");
 }
 
+// A held back is refilled late, and other blocks' narrow tiles keep memory's queues long. So in a bundle, a wide tile's
+// back sets out for L2 together with its front.
+DEVICE void prefetch_back(const DecodeCall& call, const TmaPass& own) {
+    if (!elect_one()) return;
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {0, 0, %1, %2, %3}], %4;"
+                 ::"l"(&call.cache_maps[BACK]), "r"(first_chunk(BACK)), "r"(own.slot / 8), "r"(own.page),
+                 "l"(own.policy) : "memory");
+}
+
 struct Producer {
     const DecodeCall& call;
     SharedStorage& shared;
@@ -74,7 +83,10 @@ struct Producer {
                 tile.flags |= BY_TMA;
                 const TmaPass own = tma_pass(call, pages, tile);
                 Barrier* loaded = shared.loaded[stage()];
-                load_tile(tile, [&](int part) { copy_keys_by_tma(call, keys, part, own, loaded[part]); });
+                load_tile(tile, [&](int part) {
+                    copy_keys_by_tma(call, keys, part, own, loaded[part]);
+                    if (BUNDLED && part == FRONT && !(tile.flags & IN_ONE_BAND)) prefetch_back(call, own);
+                });
             } else {
                 const KeyRows rows = key_rows(call, pages, tile.first_key, tile.length);
                 load_tile(tile, [&](int part) { gather_keys(keys, part, rows); });
