@@ -160,11 +160,20 @@ def test_sharing_is_taken_only_where_the_tables_costs_say_that_it_pays(device):
     assert not is_bundled(65536, 1024, num_splits=2)
 
 
-@pytest.mark.parametrize(("kv_format", "seed", "pays"), [("fp8", 33, False), ("fp8", 41, True), ("bf16", 12, True)])
-def test_the_shipped_costs_choose_what_was_faster_on_an_h200(device, kv_format, seed, pays):
-    case = parse_shared_prefix(f"{kv_format} h16 q1 forest{seed}")
-    tuning = merge(shipped_tables(H100).values(), H100, kv_format == "fp8")
-    bundler = Bundler(16, 1, H100.sm_count, tuning.sharing[16], 0, device)
+@pytest.mark.parametrize(
+    ("name", "pays"),
+    [
+        ("fp8 h16 q1 forest33", False),
+        ("fp8 h16 q1 forest41", True),
+        ("bf16 h8 q1 forest84", False),
+        ("bf16 h16 q1 forest0", True),
+        ("bf16 h16 q1 1x32 prefix16384 own16384", True),
+    ],
+)
+def test_the_shipped_costs_choose_what_was_faster_on_an_h200(device, name, pays):
+    case = parse_shared_prefix(name)
+    tuning = merge(shipped_tables(H100).values(), H100, case.kv_format == "fp8")
+    bundler = Bundler(int(name.split()[1][1:]), 1, H100.sm_count, tuning.sharing[16], 0, device)
     lengths = ints(case.lengths, device)
     bundler.bundle(lengths, lengths, 1, case._page_numbers(device)[0].int(), None, case.page_size)
     assert bool(bundler.bundled_requests) == pays
