@@ -32,6 +32,8 @@ def run_small_cases():
         paths, settings = random_paths(random.Random(heads), 12, page_size, 400), {"heads": heads, "latent": 512}
         shared = forest(paths, "cuda", page_size=page_size, dtype=torch.bfloat16, kv_dtype=kv_dtype, **settings)
         assert assert_shared_matches_reference(shared)
+    paths = [[("prefix", 4096), (each, 12_000)] for each in range(4)]  # each split has narrow tiles
+    assert assert_shared_matches_reference(forest(paths, "cuda", dtype=torch.bfloat16, latent=512))
     folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two split groups for each block
     assert_matches_reference(folded, batch_invariant=True)
 
