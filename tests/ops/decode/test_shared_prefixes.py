@@ -7,7 +7,11 @@ import torch
 
 from atom_backend import DecodePlan, mla_decode
 from atom_backend.ops.decode.reference import decode_reference
+from atom_backend.ops.decode.sharing.bundler import Bundler
+from atom_backend.ops.decode.tuning.lookup import merge, shipped_tables
 from atom_backend.ops.decode.warmup import warm_up_decode
+from atom_backend.runtime.devices import H100
+from atom_backend.tools.bench.prefix_cases import parse_shared_prefix
 from tests.helpers.common import assert_attention_close, new_builds
 from tests.ops.decode.batches import assert_near_in_fp8, decode, ints
 from tests.ops.decode.forests import (
@@ -156,6 +160,25 @@ def test_sharing_is_taken_only_where_the_tables_costs_say_that_it_pays(device):
     assert not is_bundled(65536, 1024, num_splits=2)
 
 
+@pytest.mark.parametrize(
+    ("name", "pays"),
+    [
+        ("fp8 h16 q1 forest33", False),
+        ("fp8 h16 q1 forest41", True),
+        ("bf16 h8 q1 forest84", False),
+        ("bf16 h16 q1 forest0", True),
+        ("bf16 h16 q1 1x32 prefix16384 own16384", True),
+    ],
+)
+def test_the_shipped_costs_choose_what_was_faster_on_an_h200(device, name, pays):
+    case = parse_shared_prefix(name)
+    tuning = merge(shipped_tables(H100).values(), H100, case.kv_format == "fp8")
+    bundler = Bundler(int(name.split()[1][1:]), 1, H100.sm_count, tuning.sharing[16], 0, device)
+    lengths = ints(case.lengths, device)
+    bundler.bundle(lengths, lengths, 1, case._page_numbers(device)[0].int(), None, case.page_size)
+    assert bool(bundler.bundled_requests) == pays
+
+
 def test_a_request_with_more_tokens_than_planned_turns_sharing_off(device, tier):
     batch = forest(group("a", 128, [9, 9]), device, new_tokens=[1, 5])
     assert assert_shared_matches_reference(batch, max_seqlen_q=1) is None
@@ -202,3 +225,19 @@ def test_a_graph_captured_without_sharing_is_right_and_repeatable_with_any(devic
         for _ in range(5):
             graph.replay()
             assert torch.equal(out, once)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "page_size"), [(16, BF16, 64), (8, BF16, 1), (32, BF16, 64), (12, FP16, 64)]
+)
+def test_long_own_keys_may_raise_the_max_or_be_broken(device, tier, heads, dtype, page_size):
+    own = 40_000 if device.type == "cuda" else 600  # so that a split has several tiles
+    paths = group("a", 1024, [own, own + 64 - own % 64, own + 7, 70])
+    batch = forest(paths, device, heads=heads, dtype=dtype, page_size=page_size, latent=512)
+    cache, table = batch["kv_cache"], batch["block_table"]
+    keys = torch.arange(1200, 1024 + own, 333, device=device)
+    cache[table[1, keys // page_size], keys % page_size] *= 8
+    assert assert_shared_matches_reference(batch)
+    expected = [part[1:] for part in decode_reference(**batch)]
+    cache[table[0, keys // page_size], keys % page_size, 5] = torch.where(keys % 2 > 0, -torch.inf, torch.nan).to(dtype)
+    assert_attention_close(*(part[1:] for part in decode(batch, plan=sharing_plan(batch))), *expected)
