@@ -65,16 +65,21 @@ struct OnlineSoftmax {
     }
 #endif
 
-    // The weights take the place of the logits. Without LAZY_MAX, no QK warp reads the stage's keys afterwards.
-    METHOD void update_softmax(const Tile& tile, StageMeta& meta) {
+    // Takes scaled and masked logits. Without LAZY_MAX, no QK warp reads the stage's keys afterwards.
+    METHOD void move_row_maxes(int flags, StageMeta& meta) {
         float highest[OWN_ROWS];
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; ++i) highest[i] = negative_infinity();
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) highest[row_index(i)] = fmaxf(highest[row_index(i)], logits[i]);
         const bool moved = softmax.update_max(scratch, meta, highest);
-        if constexpr (THIRD_BACK && !WIDE) tell_decay(meta, moved & !(tile.flags & STARTS_SPLIT));
-        else if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile.flags & STARTS_SPLIT);
+        if constexpr (THIRD_BACK && !WIDE) tell_decay(meta, moved & !(flags & STARTS_SPLIT));
+        else if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(flags & STARTS_SPLIT);
+    }
+
+    // The weights take the place of the logits.
+    METHOD void update_softmax(const Tile& tile, StageMeta& meta) {
+        move_row_maxes(tile.flags, meta);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i) logits[i] = fast_exp2(logits[i] - softmax.row_maxes[row_index(i)]);
     }

@@ -28,18 +28,6 @@ struct LazySoftmax : OnlineSoftmax {
         return fmaf(logits[i], factor, -softmax.row_maxes[row_index(i)]);
     }
 
-    // For any other tile, once its logits are scaled and masked.
-    METHOD void move_row_maxes(StageMeta& meta) {
-        read_row_maxes();
-        float highest[OWN_ROWS];
-#pragma unroll
-        for (int i = 0; i < OWN_ROWS; ++i) highest[i] = negative_infinity();
-#pragma unroll
-        for (int i = 0; i < LOGITS; ++i) highest[row_index(i)] = fmaxf(highest[row_index(i)], logits[i]);
-        const bool moved = softmax.update_max(scratch, meta, highest);
-        if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = moved && !(tile_flags & STARTS_SPLIT);
-    }
-
     // Takes 16 query rows at a time, and leaves the logits and the row sums as they are. A thread holds two keys of
     // each of its rows.
     METHOD void write_weights(u32 weights, float factor, float (&tile_sums)[OWN_ROWS]) const {

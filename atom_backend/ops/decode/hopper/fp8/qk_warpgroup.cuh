@@ -174,7 +174,8 @@ struct QkWarpgroup : LazySoftmax {
                 scale_logits(factor);
                 if (!queries_fit) restore_shrunk_rows();
                 mask_keys(shared.meta[stage].tile, stage);
-                move_row_maxes(shared.meta[stage]);
+                read_row_maxes();
+                move_row_maxes(tile_flags, shared.meta[stage]);
                 write_weights(shared_address(shared.weights[stage]), 1.0f, tile_sums);
                 fence_async_proxy();
             }
