@@ -79,6 +79,19 @@ def test_wide_fp8_tiles_in_which_one_row_moves_its_max(device, new_tokens, causa
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [1, 64])
+@pytest.mark.parametrize("large_token", [None, 0, 2, 3])
+def test_wide_fp8_blocks_that_take_several_splits(device, page_size, large_token):
+    """In a block's first split, each of three warpgroups converts some tokens' queries, and may find one too large."""
+    lengths = [4 + 61 * request % 331 for request in range(300)]
+    batch = random_batch(lengths, device, new_tokens=4, page_size=page_size, dtype=torch.bfloat16)
+    batch["kv_cache"][..., 77] = 0
+    if large_token is not None:
+        batch["q"][large_token::8, 5, 77] = 1e6
+    assert_matches_reference(batch | {"kv_cache": batch["kv_cache"].to(torch.float8_e4m3fn)})
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("heads", [16, 128, 320])
 def test_extends_of_many_row_groups(device, heads):
     assert_matches_reference(random_batch([3000, 41, 900], device, heads=heads, new_tokens=[203, 41, 6]))

@@ -3,6 +3,8 @@
 //
 //     producer --described, loaded--> QK warpgroup --weights_ready--> two PV warpgroups --empty--> producer
 //
+// At 64 rows the PV warpgroups also watch `described` and `loaded`, and prepare a tile before its weights come.
+//
 // Grid: (workers, row tiles of a group).
 
 #include "kernels/wgmma.cuh"

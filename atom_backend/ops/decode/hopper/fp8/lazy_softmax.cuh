@@ -3,11 +3,8 @@
 // The maxima stay in `scratch` between tiles, which leaves registers for the wgmmas.
 
 #include "kernels/mla/online_softmax.cuh"
-#include "ops/decode/hopper/call.cuh"
 
 struct LazySoftmax : OnlineSoftmax {
-    int tile_flags;
-
     // A barrier must lie between this and the split's first tile.
     METHOD void clear_row_maxes() {
         if (const int row = softmax.row_to_finish(); row >= 0) scratch.row_maxes[row] = NO_MAX;
@@ -18,29 +15,25 @@ struct LazySoftmax : OnlineSoftmax {
         for (int i = 0; i < OWN_ROWS; ++i) softmax.row_maxes[i] = scratch.row_maxes[own_row(i)];
     }
 
-    // Whether `mask_unseen_keys` has any work, outside bundles.
-    METHOD bool hides_keys(const Tile& tile) const {
-        const int later_tokens = static_cast<const DecodeCall&>(call).causal ? tile.span.tokens - 1 : 0;
-        return tile.first_key + TILE_KEYS > tile.length - later_tokens;
-    }
-
     METHOD float exponent(int i, float factor) const {
         return fmaf(logits[i], factor, -softmax.row_maxes[row_index(i)]);
     }
 
-    // Takes 16 query rows at a time, and leaves the logits and the row sums as they are. A thread holds two keys of
-    // each of its rows.
+    // A thread holds two keys of each of its rows.
+    METHOD void write_16_rows(int part, u32 weights, float factor, float (&tile_sums)[OWN_ROWS]) const {
+        float own[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) own[i] = fast_exp2(exponent(8 * part + i, factor));
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            if (key_step(i) == 0) tile_sums[row_index(8 * part + i)] = own[i] + own[i + 2];
+        store_transposed<false, 16>(weights + 2 * part * BLOCK_BYTES, BLOCK_BYTES, own);
+    }
+
+    // Leaves the logits and the row sums as they are.
     METHOD void write_weights(u32 weights, float factor, float (&tile_sums)[OWN_ROWS]) const {
 #pragma unroll
-        for (int first = 0; first < LOGITS; first += 8, weights += 2 * BLOCK_BYTES) {
-            float own[8];
-#pragma unroll
-            for (int i = 0; i < 8; ++i) own[i] = fast_exp2(exponent(first + i, factor));
-#pragma unroll
-            for (int i = 0; i < 8; ++i)
-                if (key_step(i) == 0) tile_sums[row_index(first + i)] = own[i] + own[i + 2];
-            store_transposed<false, 16>(weights, BLOCK_BYTES, own);
-        }
+        for (int part = 0; part < TILE_ROWS / 16; ++part) write_16_rows(part, weights, factor, tile_sums);
     }
 
     // If so, one of two weights passes the headroom. If not, float16 holds both.

@@ -1,6 +1,6 @@
 // The producer brings in the block's keys, byte for byte.
 
-#include "ops/decode/hopper/fp8/shared_storage.cuh"
+#include "ops/decode/hopper/fp8/queries.cuh"
 #include "ops/decode/hopper/tile_scheduler.cuh"
 #if BUNDLED
 #include "ops/decode/hopper/bundles.cuh"
@@ -15,12 +15,25 @@ struct Producer {
 
     METHOD int stage() const { return steps % STAGES; }
 
-    METHOD void take_stage(const Tile& tile) {
-        shared.empty[stage()].wait(steps / STAGES - 1);
-        if (threadIdx.x == 0) {
-            shared.meta[stage()].tile = tile;
-            shared.described[stage()].arrive();
-        }
+    METHOD void wait_for_stage() { shared.empty[stage()].wait(steps / STAGES - 1); }
+
+    METHOD void limit_tiles_in_flight() {
+        if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
+    }
+
+    METHOD void describe(const Tile& tile) {
+        if (threadIdx.x > 0) return;
+        StageMeta& meta = shared.meta[stage()];
+        meta.tile = tile;
+        if constexpr (HAS_SHORT_WAY)  // the usual tile has none, so the QK warpgroup need not say so
+            for (int& has_decay : meta.has_decay) has_decay = false;
+        shared.described[stage()].arrive();
+    }
+
+    // `mask_unseen_keys` has no work in these.
+    METHOD int usual_tiles(const Tile& first, int end_key) const {
+        const int seen_by_all = call.causal ? first.length - first.span.tokens + 1 : first.length;
+        return min(end_key + TILE_KEYS - 1, seen_by_all) / TILE_KEYS - first.first_key / TILE_KEYS;
     }
 
     // For any page size.
@@ -58,11 +71,25 @@ struct Producer {
     }
 
     METHOD void load_split(Tile tile, int table_row, Pages pages, int end_key) {
+        if (HAS_SHORT_WAY && steps > 0) prefetch_queries(call, tile);
         for (; !(tile.flags & ENDS_LOAD); advance(tile), ++steps) {
             if (tile.first_key + TILE_KEYS >= end_key) mark_last(tile);
-            take_stage(tile);
-            if (steps >= IN_FLIGHT) shared.loaded[(steps - IN_FLIGHT) % STAGES].wait((steps - IN_FLIGHT) / STAGES);
-            if (call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length) {
+            const bool by_tma = call.has_cache_maps && tile.first_key + TILE_KEYS <= tile.length;
+            if (HAS_SHORT_WAY && by_tma && !(tile.flags & STARTS_SPLIT)) {  // few stages: refill each without delay
+                const TmaPass own = tma_pass(call, pages, tile);
+                limit_tiles_in_flight();
+                wait_for_stage();
+                copy_by_tma(own);
+                describe(tile);
+                shared.loaded[stage()].arrive();
+                pages = pages_of_next(tile, table_row);
+                continue;
+            }
+            wait_for_stage();
+            if (HAS_SHORT_WAY && threadIdx.x == 0) shared.usual_tiles[stage()] = usual_tiles(tile, end_key);
+            describe(tile);
+            limit_tiles_in_flight();
+            if (by_tma) {
                 copy_by_tma(tma_pass(call, pages, tile));
                 shared.loaded[stage()].arrive();  // an asynchronous arrival need not follow this thread's `expect`
             } else {
@@ -75,7 +102,8 @@ struct Producer {
 
     METHOD void run() {
         for_each_split(call, *this);
-        take_stage({NO_MORE_TILES});
+        wait_for_stage();
+        describe({NO_MORE_TILES});
         wait_for_copies();  // no thread leaves with copies in flight
     }
 };

@@ -7,16 +7,19 @@
 struct OwnKeys {
     u32 in_first_line[4];
 
-    METHOD OwnKeys(const char* keys) {
-        const u32 lane = threadIdx.x % 32, key = 16 * warp_in_group() + key_in_place(lane % 16);
+    METHOD OwnKeys(const char* keys, u32 thread = threadIdx.x) {
+        const u32 lane = thread % 32, key = 16 * (thread / 32 % 4) + key_in_place(lane % 16);
 #pragma unroll
         for (int i = 0; i < 4; ++i) in_first_line[i] = shared_address(keys) + key_offset(key, 32 * i + lane / 16 * 16);
     }
 
-    // Makes the compiler hold them in registers, where it would work them out anew for each tile.
-    METHOD void keep() {
+    // The shuffles make the compiler work them out here and hold them in registers. It would otherwise do so for each
+    // tile, or once for all splits and spill them.
+    static METHOD OwnKeys kept(const char* keys) {
+        OwnKeys own(keys, __shfl_sync(ALL_LANES, threadIdx.x, threadIdx.x % 32));
 #pragma unroll
-        for (u32& address : in_first_line) address = __shfl_sync(ALL_LANES, address, threadIdx.x % 32);
+        for (u32& address : own.in_first_line) address = __shfl_sync(ALL_LANES, address, threadIdx.x % 32);
+        return own;
     }
 
     METHOD OwnKeys in_stage(int stage) const {
@@ -29,6 +32,30 @@ struct OwnKeys {
     METHOD u32 at(int step) const { return in_first_line[step % 4] + step / 4 * BLOCK_BYTES; }
 };
 
+// A chunk is 64 columns of a warp's 16 keys. Two are on their way to the tensor cores: one widened, and the next read.
+struct Chunks {
+    u32 pairs[16], bytes[8];
+
+    METHOD void read(const OwnKeys& keys, int chunk) {
+        load_16x16(bytes, keys.at(2 * chunk));
+        load_16x16(bytes + 4, keys.at(2 * chunk + 1));
+    }
+
+    METHOD void widen() {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) widen_fp8(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2], bytes[i]);
+        pin(pairs);
+    }
+
+    // Queries that are fp8 themselves need no widened keys.
+    METHOD void start(const OwnKeys& keys) {
+        if constexpr (FP8_QUERIES) return;
+        read(keys, 0);
+        widen();
+        read(keys, 1);
+    }
+};
+
 struct QkWarpgroup : LazySoftmax {
     SharedStorage& shared;
     // If the next tile is there already, a tile's weights are held back until its wgmmas are nearly all issued.
@@ -38,38 +65,30 @@ struct QkWarpgroup : LazySoftmax {
 
     METHOD void release_held_weights() { shared.weights_ready[held_stage].arrive_if(holds_weights); }
 
-    // 64 columns of this warp's 16 keys.
-    static METHOD void read_chunk(u32 (&bytes)[8], const OwnKeys& keys, int chunk) {
-        load_16x16(bytes, keys.at(2 * chunk));
-        load_16x16(bytes + 4, keys.at(2 * chunk + 1));
-    }
-
-    // One chunk is widened while the tensor cores take the one before, and the next is being read.
-    METHOD void multiply_widened(const OwnKeys& keys, u64 queries) {
-        u32 bytes[8];
-        read_chunk(bytes, keys, 0);
+    // One chunk is widened while the tensor cores take the one before. Calls meanwhile(chunk) after issuing each.
+    template <class Meanwhile>
+    METHOD void multiply_widened(const OwnKeys& keys, u64 queries, Chunks chunks, Meanwhile meanwhile) {
 #pragma unroll
         for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
             if (chunk >= 2) wgmma_wait<1>();
-            u32 pairs[16];
-#pragma unroll
-            for (int i = 0; i < 8; ++i) widen_fp8(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2], bytes[i]);
-            pin(pairs);
-            if (chunk + 1 < QUERY_CHUNKS) read_chunk(bytes, keys, chunk + 1);
+            if (chunk >= 1) chunks.widen();
+            if (chunk >= 1 && chunk + 1 < QUERY_CHUNKS) chunks.read(keys, chunk + 1);
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < 4; ++k) {
                 const u64 columns = queries + (chunk * BLOCK_BYTES + k * 32) / 16;
-                if (chunk == 0 && k == 0) wgmma_rs<false, false>(logits, pairs, columns);
-                else wgmma_rs<false, true>(logits, pairs + 4 * k, columns);
+                if (chunk == 0 && k == 0) wgmma_rs<false, false>(logits, chunks.pairs, columns);
+                else wgmma_rs<false, true>(logits, chunks.pairs + 4 * k, columns);
             }
             wgmma_commit();
-            if (chunk == QUERY_CHUNKS - (HAS_SHORT_WAY ? 1 : 3)) release_held_weights();
+            meanwhile(chunk);
+            if (chunk == QUERY_CHUNKS - (HAS_SHORT_WAY ? 2 : 3)) release_held_weights();
         }
     }
 
     // Queries that are fp8 themselves take the keys as they are.
-    METHOD void multiply_in_fp8(const OwnKeys& keys, u64 queries) {
+    template <class Meanwhile>
+    METHOD void multiply_in_fp8(const OwnKeys& keys, u64 queries, Meanwhile meanwhile) {
 #pragma unroll
         for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
             if (chunk >= 2) wgmma_wait<1>();
@@ -85,17 +104,25 @@ struct QkWarpgroup : LazySoftmax {
                 else wgmma_rs_fp8<true>(logits, bytes + 4 * k, columns);
             }
             wgmma_commit();
+            meanwhile(chunk);
         }
         release_held_weights();
+    }
+
+    template <class Meanwhile>
+    METHOD void multiply(const OwnKeys& keys, const Chunks& started, Meanwhile meanwhile) {
+        const u64 queries = operand(shared_address(shared.queries), QUERY_GROUP_BYTES);
+        if constexpr (FP8_QUERIES) multiply_in_fp8(keys, queries, meanwhile);
+        else multiply_widened(keys, queries, started, meanwhile);
     }
 
     METHOD void start_logits(u32 step) {
         const int stage = step % STAGES;
         if (!holds_weights) shared.loaded[stage].wait(step / STAGES);
         const OwnKeys keys(shared.keys[stage]);
-        const u64 queries = operand(shared_address(shared.queries), QUERY_GROUP_BYTES);
-        if constexpr (FP8_QUERIES) multiply_in_fp8(keys, queries);
-        else multiply_widened(keys, queries);
+        Chunks chunks;
+        chunks.start(keys);
+        multiply(keys, chunks, [](int) {});
     }
 
     METHOD void wait_for_logits() {
@@ -108,8 +135,8 @@ struct QkWarpgroup : LazySoftmax {
         for (int i = 0; i < LOGITS; ++i) logits[i] = __fmul_rn(logits[i], shared.shrunk_by[own_row(row_index(i))]);
     }
 
-    METHOD void hold_or_release_weights(int stage, u32 next_step, int flags) {
-        const bool has_next = __all_sync(ALL_LANES, shared.loaded[next_step % STAGES].has_ended(next_step / STAGES));
+    METHOD void hold_or_release_weights(int stage, Turn next, int flags) {
+        const bool has_next = __all_sync(ALL_LANES, shared.loaded[next.stage].has_ended(next.phase));
         holds_weights = has_next && !(flags & ENDS_SPLIT);
         held_stage = stage;
         shared.weights_ready[stage].arrive_if(!holds_weights);
@@ -128,64 +155,74 @@ struct QkWarpgroup : LazySoftmax {
             if (!queries_fit) restore_shrunk_rows();
             mask_keys(tile, stage);
             store_weights(tile, shared.meta[stage], shared_address(shared.weights[stage]), BLOCK_BYTES);
-            hold_or_release_weights(stage, ++step, tile.flags);
+            hold_or_release_weights(stage, Turn::of(++step), tile.flags);
             count_weights();
             if (tile.flags & ENDS_SPLIT) return tile;
         }
     }
 
-    // The inner loop is the short way. It takes the tiles that move no max, hide no key and find the next one loaded,
-    // which one barrier tells. Any other tile leaves it, and gets its weights anew if need be.
+    // For a tile that starts its split, hides keys or moves a max.
+    template <class MaskKeys>
+    METHOD void weigh_with_care(int stage, float factor, bool queries_fit, MaskKeys mask_keys) {
+        StageMeta& meta = shared.meta[stage];
+        scale_logits(factor);
+        if (!queries_fit) restore_shrunk_rows();
+        mask_keys(meta.tile, stage);
+        read_row_maxes();
+        move_row_maxes(meta.tile.flags, meta);
+        float tile_sums[OWN_ROWS];
+        write_weights(shared_address(shared.weights[stage]), 1.0f, tile_sums);
+        add_to_row_sums(tile_sums);
+        fence_async_proxy();
+    }
+
+    // The inner loop is the short way. It takes the tiles that hide no key and move no max, which one barrier tells.
+    // Any other tile leaves it, and gets its weights anew if need be.
+    // This loop sets the block's pace, so it reads no `Tile`, and starts on the next keys before the barrier.
     // Ends on the split's last step.
     template <class MaskKeys>
     METHOD void run_split_lazily(u32& step, float factor, bool queries_fit, MaskKeys mask_keys) {
-        OwnKeys keys(shared.keys[0]);
-        keys.keep();
-        const u64 queries = operand(shared_address(shared.queries), QUERY_GROUP_BYTES);
-        int stage = step % STAGES, phase = step / STAGES;
-        const auto next_stage = [&] { return stage + 1 == STAGES ? 0 : stage + 1; };
-        const auto next_phase = [&] { return phase + (stage + 1 == STAGES); };
-        const auto advance = [&] { held_stage = stage, phase = next_phase(), stage = next_stage(); };
-        float tile_sums[OWN_ROWS] = {};  // added while the next tile's first keys are read
-        for (;; advance()) {
-            if (!holds_weights) shared.loaded[stage].wait(phase);
-            bool is_usual, is_too_large;
+        const OwnKeys keys = OwnKeys::kept(shared.keys[0]);
+        Turn turn = Turn::of(step);
+        int usual_left = __shfl_sync(ALL_LANES, queries_fit ? shared.usual_tiles[turn.stage] : 0, 0);
+        const auto advance = [&] { held_stage = turn.stage, turn = turn.next(), --usual_left; };
+        for (bool is_usual = false;; advance(), is_usual = usual_left > 0) {
+            if (!holds_weights) shared.loaded[turn.stage].wait(turn.phase);
+            Chunks chunks;
+            chunks.start(keys.in_stage(turn.stage));
             for (;; advance()) {
-                StageMeta& meta = shared.meta[stage];
-                add_to_row_sums(tile_sums);
-                pin(softmax.row_sums);
-                if constexpr (FP8_QUERIES) multiply_in_fp8(keys.in_stage(stage), queries);
-                else multiply_widened(keys.in_stage(stage), queries);
-                shared.described[stage].wait(phase);
-                tile_flags = meta.tile.flags;
-                is_usual = __all_sync(ALL_LANES, !hides_keys(meta.tile) & queries_fit & !(tile_flags & STARTS_SPLIT));
-                if (threadIdx.x % 32 == 0) meta.has_decay[warp_in_group()] = false;
-                read_row_maxes();
+                multiply(keys.in_stage(turn.stage), chunks, [&](int chunk) {
+                    if (chunk == QUERY_CHUNKS - 1) read_row_maxes();
+                });
                 wait_for_logits();
                 if (!is_usual) break;
-                write_weights(shared_address(shared.weights[stage]), factor, tile_sums);
-                const bool has_next = shared.loaded[next_stage()].has_ended(next_phase());
+                const Turn next = turn.next();
+                float tile_sums[OWN_ROWS];
+#pragma unroll
+                for (int part = 0; part < TILE_ROWS / 16; ++part) {
+                    write_16_rows(part, shared_address(shared.weights[turn.stage]), factor, tile_sums);
+                    if (part != 1) continue;  // halfway, so that the next keys are read among the exps
+                    const Turn ahead = usual_left == 1 ? turn : next;  // the last usual tile may have no next
+                    shared.loaded[ahead.stage].wait(ahead.phase);
+                    chunks.start(keys.in_stage(ahead.stage));
+                }
+                const bool is_too_large = are_too_large(tile_sums);
                 fence_async_proxy();
-                is_too_large = are_too_large(tile_sums);
-                if (named_wait_any(QK_BARRIER, WARPGROUP, is_too_large | !has_next | (tile_flags & ENDS_SPLIT))) break;
+                if (named_wait_any(QK_BARRIER, WARPGROUP, is_too_large | (usual_left == 1))) {
+                    is_usual = !named_wait_any(QK_BARRIER, WARPGROUP, is_too_large);
+                    if (is_usual) add_to_row_sums(tile_sums);
+                    break;
+                }
+                add_to_row_sums(tile_sums);
                 holds_weights = true;
             }
-            if (!is_usual || named_wait_any(QK_BARRIER, WARPGROUP, is_too_large)) {
-                scale_logits(factor);
-                if (!queries_fit) restore_shrunk_rows();
-                mask_keys(shared.meta[stage].tile, stage);
-                read_row_maxes();
-                move_row_maxes(tile_flags, shared.meta[stage]);
-                write_weights(shared_address(shared.weights[stage]), 1.0f, tile_sums);
-                fence_async_proxy();
-            }
-            const bool has_next = __all_sync(ALL_LANES, shared.loaded[next_stage()].has_ended(next_phase()));
-            holds_weights = has_next && !(tile_flags & ENDS_SPLIT);
-            shared.weights_ready[stage].arrive_if(!holds_weights);
-            if (__all_sync(ALL_LANES, tile_flags & ENDS_SPLIT)) break;
+            shared.described[turn.stage].wait(turn.phase);
+            if (!is_usual) weigh_with_care(turn.stage, factor, queries_fit, mask_keys);
+            const int flags = shared.meta[turn.stage].tile.flags;
+            hold_or_release_weights(turn.stage, turn.next(), flags);
+            if (__all_sync(ALL_LANES, flags & ENDS_SPLIT)) break;
         }
-        add_to_row_sums(tile_sums);
-        step = phase * STAGES + stage;
+        step = turn.step();
     }
 
     // mask_keys(tile, stage) sets the logits of the keys that do not count to -inf.
@@ -200,7 +237,7 @@ struct QkWarpgroup : LazySoftmax {
             if (first.flags & NO_MORE_TILES) return shared.weights_ready[step % STAGES].arrive();
             if constexpr (HAS_SHORT_WAY) clear_row_maxes();
             if (!BATCH_INVARIANT || !(first.flags & KEEPS_QUERIES)) {
-                queries_fit = stage_queries(call, shared.queries, first, of_queries);
+                queries_fit = stage_queries(call, shared.queries, first, of_queries, splits == 0);
                 if (!queries_fit) stage_shrunk_queries(call, shared, first, of_queries);
             }
             softmax.start();

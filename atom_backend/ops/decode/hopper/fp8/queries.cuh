@@ -4,6 +4,11 @@
 #include "ops/decode/hopper/tile_scheduler.cuh"
 
 constexpr bool CONVERTS_QUERIES = BFLOAT16 && !FP8_QUERIES;
+constexpr int QUERY_PASSES = TILE_ROWS / PASS_ROWS;
+// The QK warpgroup has registers for two passes at a time. The PV warpgroups have no work before a block's first split,
+// so there each takes one of the other two.
+constexpr bool PV_STAGES_QUERIES = HAS_SHORT_WAY && !FP8_QUERIES;
+constexpr int PASSES_AT_ONCE = QUERY_PASSES > 2 && !FP8_QUERIES ? 2 : QUERY_PASSES;
 
 // The power of two that bfloat16 queries are multiplied by, so that a logit, in log2, is a half to a quarter of the
 // product. What float16 then rounds off moves no logit by 2^-12. A row that would overflow gets a smaller one.
@@ -72,7 +77,7 @@ DEVICE void store_query_row(char* queries, int row, const uint4 (&vectors)[QUERY
 // Each row is shrunk only as far as it needs, so that its bits do not depend on the others.
 DEVICE void stage_shrunk_queries(const Call& call, SharedStorage& shared, const Tile& tile, float factor) {
 #pragma unroll 1
-    for (int pass = 0; pass < TILE_ROWS / PASS_ROWS; ++pass) {
+    for (int pass = 0; pass < QUERY_PASSES; ++pass) {
         uint4 vectors[QUERY_CHUNKS];
         load_query_row(vectors, query_row(call, tile, pass));
         float row_factor = fminf(factor, largest_factor(largest_magnitudes(vectors)));
@@ -88,12 +93,14 @@ DEVICE void stage_shrunk_queries(const Call& call, SharedStorage& shared, const 
     named_wait(QK_BARRIER, WARPGROUP);
 }
 
-// Returns false if any of them overflowed. `stage_shrunk_queries` must then replace them.
-DEVICE bool stage_queries(const Call& call, char* queries, const Tile& tile, float factor) {
-    constexpr int PASSES = TILE_ROWS / PASS_ROWS, AT_ONCE = PASSES > 2 && !FP8_QUERIES ? 2 : PASSES;
+// Takes the passes from `first_pass` to `end_pass`, and meets the `threads` that stage the split's queries.
+// Returns false if any query overflowed. `stage_shrunk_queries` must then replace them.
+template <int AT_ONCE>
+DEVICE bool stage_passes(const Call& call, char* queries, const Tile& tile, float factor, int first_pass, int end_pass,
+                         int threads) {
     u32 largest = 0;
 #pragma unroll 1
-    for (int first_pass = 0; first_pass < PASSES; first_pass += AT_ONCE) {
+    for (; first_pass < end_pass; first_pass += AT_ONCE) {
         uint4 vectors[AT_ONCE][QUERY_CHUNKS];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) load_query_row(vectors[i], query_row(call, tile, first_pass + i));
@@ -105,7 +112,33 @@ DEVICE bool stage_queries(const Call& call, char* queries, const Tile& tile, flo
     }
     fence_async_proxy();
     if (CONVERTS_QUERIES)  // the vote tells the compiler that a warp agrees
-        return __all_sync(ALL_LANES, !named_wait_any(QK_BARRIER, WARPGROUP, factor > largest_factor(largest)));
-    named_wait(QK_BARRIER, WARPGROUP);
+        return __all_sync(ALL_LANES, !named_wait_any(QK_BARRIER, threads, factor > largest_factor(largest)));
+    named_wait(QK_BARRIER, threads);
     return true;
+}
+
+// The QK warpgroup's share.
+DEVICE bool stage_queries(const Call& call, char* queries, const Tile& tile, float factor, bool is_first_split) {
+    const bool has_help = PV_STAGES_QUERIES && is_first_split;
+    return stage_passes<PASSES_AT_ONCE>(call, queries, tile, factor, 0, has_help ? PASSES_AT_ONCE : QUERY_PASSES,
+                                        has_help ? QK_THREADS + PV_THREADS : QK_THREADS);
+}
+
+// The share of the PV warpgroup for this half of the latent.
+DEVICE void help_stage_queries(const Call& call, char* queries, const Tile& tile, float factor, int half) {
+    const int pass = PASSES_AT_ONCE + half;
+    stage_passes<1>(call, queries, tile, factor, pass, pass + 1, QK_THREADS + PV_THREADS);
+}
+
+// The producer reaches a split some tiles before the QK warpgroup, which then finds the queries in L2.
+DEVICE void prefetch_queries(const Call& call, const Tile& tile) {
+    const int part = threadIdx.x % 8, bytes = (part == 0 ? LATENT : ROPE) * (FP8_QUERIES ? 1 : 2);
+#pragma unroll 1
+    for (int pass = 0; pass < QUERY_PASSES; ++pass) {
+        const QueryRow row = query_row(call, tile, pass);
+        if (row.real && part < (ROPE ? 2 : 1))
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                         ::"l"(part == 0 ? row.latent : row.rope), "r"(bytes) : "memory");
+    }
+    __syncwarp();
 }

@@ -6,7 +6,8 @@
 
 // The four roles start with 128 registers a thread. The accumulator of 64 rows takes that many alone.
 constexpr bool ACC_NEEDS_REGISTERS = MMAS * TILE_ROWS > 128;
-constexpr int PRODUCER_REGISTERS = 40, QK_REGISTERS = 120, PV_REGISTERS = 176;
+constexpr int QK_REGISTERS = HAS_SHORT_WAY ? 128 : 120, PV_REGISTERS = 176;
+constexpr int PRODUCER_REGISTERS = 4 * 128 - QK_REGISTERS - 2 * PV_REGISTERS;
 constexpr int CACHE_MAPS = 1, KEY_BITS = 8;
 
 DEVICE PvWarpgroup pv_warpgroup(const Call& call, SharedStorage& shared, int) { return {{}, call, shared}; }

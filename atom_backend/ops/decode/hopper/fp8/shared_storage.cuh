@@ -26,6 +26,15 @@ constexpr int QUERY_COLUMNS = FP8_QUERIES ? 128 : 64;  // in a chunk
 constexpr int QUERY_CHUNKS = (WIDTH + QUERY_COLUMNS - 1) / QUERY_COLUMNS;
 constexpr int QUERY_GROUP_BYTES = QUERY_CHUNKS * BLOCK_BYTES;
 
+// A tile's stage, and the phase of that stage's barriers. It steps without a division.
+struct Turn {
+    int stage, phase;
+
+    static METHOD Turn of(u32 step) { return {int(step % STAGES), int(step / STAGES)}; }
+    METHOD u32 step() const { return phase * STAGES + stage; }
+    METHOD Turn next() const { return {stage + 1 == STAGES ? 0 : stage + 1, phase + (stage + 1 == STAGES)}; }
+};
+
 struct SharedStorage {
     char queries[TILE_ROWS / 8 * QUERY_GROUP_BYTES];
     char weights[STAGES][TILE_ROWS / 8 * BLOCK_BYTES];
@@ -34,10 +43,11 @@ struct SharedStorage {
     SoftmaxScratch scratch;
     u32 warp_largest[STAGES][PV_WARPS];
     Barrier described[STAGES];      // producer to QK warpgroup, which fetches a split's queries while its keys travel
-    Barrier loaded[STAGES];         // producer to QK warpgroup
+    Barrier loaded[STAGES];         // producer to QK warpgroup; on the short way, both go to the PV warpgroups too
     Barrier weights_ready[STAGES];  // QK warpgroup to PV warpgroups
     Barrier factors_ready[STAGES];  // QK warpgroup to PV warpgroups, by split
     Barrier empty[STAGES];          // PV warpgroups to producer
     float shrunk_by[TILE_ROWS];     // what each row of queries was divided by; see queries.cuh
+    int usual_tiles[STAGES];        // from the producer: how many of a split's tiles, from its first, hide no key
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
