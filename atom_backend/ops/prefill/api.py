@@ -85,7 +85,7 @@ def mla_prefill(
     if tier == "Hopper":
         if call.rope_dim != ROPE_DIM:  # a copy costs less than the portable kernel would
             call.join_parts()
-        launch = Launch(call, processor, may_split=not batch_invariant)
+        launch = Launch(call, processor, batch_invariant=batch_invariant)
         _launch_cache.launch(signature, launch, call.inputs, out, lse)
     else:
         prefill_portable(call)

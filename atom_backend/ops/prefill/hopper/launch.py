@@ -109,13 +109,14 @@ def _splitting_may_pay(call: PrefillCall, processor: Processor, tile_rows: int) 
 class Launch:
     """Serves every call that differs from this one only in its tensors' addresses."""
 
-    def __init__(self, call: PrefillCall, processor: Processor, *, may_split: bool) -> None:
+    def __init__(self, call: PrefillCall, processor: Processor, *, batch_invariant: bool) -> None:
         (tokens, heads, _), (k_tokens, kv_heads, v_dim), qk_dim = call.q.shape, call.v.shape, call.qk_dim
         self._device, self._blocks = call.q.device, processor.sm_count if tokens else 0
         self._kernel = _kernel(qk_dim, v_dim, call.q.dtype, self._device, only_building())
         self._counters = self._partial_floats = 0
-        tile_rows = _tile_rows(call, processor)
-        if may_split and _splitting_may_pay(call, processor, tile_rows):
+        # Under a causal mask the tile sets a row's last step, before which float16's carried sums are added.
+        tile_rows = _TILE_ROWS if batch_invariant else _tile_rows(call, processor)
+        if not batch_invariant and _splitting_may_pay(call, processor, tile_rows):
             count = _SPLIT_WAVES * processor.sm_count
             # A row of a partial result has its accumulator, and a max and a sum from each of its four threads.
             self._counters, self._partial_floats = 1 + count * _CONSUMER_WARPS, count * _TILE_ROWS * (v_dim + 8)
