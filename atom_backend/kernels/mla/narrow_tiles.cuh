@@ -7,8 +7,8 @@
 
 struct NarrowTiles {
     static constexpr int OWN = BAND_ROWS / 4, BAND_WARPS = BAND_ROWS / 16;
-    int band = -1;  // while these hold its rows' maxes, and sums that the wide softmax has not got yet
-    float row_maxes[OWN], row_sums[OWN];
+    int band = -1;                        // -1 except between `take_over` and `hand_back`
+    float row_maxes[OWN], row_sums[OWN];  // the sums are those that the wide softmax has not got yet
 
     // As `own_row` and `row_index` are in a variant that is not WIDE.
     static METHOD int row_in_band(int index) { return index / 2 * 8 + 2 * (threadIdx.x % 4) + index % 2; }

@@ -47,16 +47,16 @@ struct PvWarpgroup : PvAccumulator<MMAS, ACC_SIZE> {
     }
 
     // A split's last tile keeps its stage for `epilogue`. With HOLDS_BACK, the back waits until the next tile's logits
-    // are issued, so that it fills the tensor cores during that tile's softmax. A narrow tile's softmax is too short
-    // to repay that, and its buffer is needed sooner.
-    METHOD void add_tile(Buffers in, bool is_last, bool is_narrow) {
+    // are issued, so that it fills the tensor cores during that tile's softmax. Tiles in one band are mostly taken
+    // narrow, so their softmax is too short to repay that, and their buffers are needed sooner.
+    METHOD void add_tile(Buffers in, bool is_last, bool is_in_one_band) {
         pin_acc();
         wgmma_fence();
         multiply(in, FRONT);
         if constexpr (HOLDS_BACK) {
             wgmma_wait();
             if (!is_last) shared.release(in, FRONT);
-            if (!is_last && !is_narrow) wait_for_next_logits();
+            if (!is_last && !is_in_one_band) wait_for_next_logits();
             else if (!is_last) ++tiles_held;
             pin_acc();
             wgmma_fence();

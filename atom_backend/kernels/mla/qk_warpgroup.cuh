@@ -14,7 +14,7 @@ struct QkWarpgroup : OnlineSoftmax {
     bool is_redone = false;                  // the tile was tried as a narrow one, which arrived at `logits_issued`
 #if BUNDLED
     NarrowTiles narrow;
-    bool continues_range = false;
+    bool continues_range = false;  // the tile before had the same holders, and left their maxes
 #endif
 
     // No PV warpgroup sees this buffer, so its arrivals are made here.

@@ -47,7 +47,7 @@ struct alignas(16) StageMeta {
 #endif
 };
 
-// Where the QK warps exchange their row maxima and sums, unless the variant is WIDE.
+// Where the QK warps exchange their row maxima and sums. A WIDE variant does so only in narrow_tiles.cuh.
 struct SoftmaxScratch {
     float warp_maxes[QK_WARPS][TILE_ROWS], warp_sums[QK_WARPS][TILE_ROWS], row_maxes[TILE_ROWS];
 };

@@ -27,9 +27,9 @@ from atom_backend.runtime import params
 from atom_backend.runtime.triton_kernel import TritonKernel, device_function
 
 TILE_KEYS = tl.constexpr(64)
-BOUNDARY_INTS = tl.constexpr(8)  # the five above, and three more that invariant.py uses
-BUNDLED_REQUESTS = tl.constexpr(5)  # here the sixth is above 0 if `request` is a place among bundles' members
-ENTRY_TILE = tl.constexpr(6)  # and the seventh is of the boundary's item or, if it is below `tile`, of the next
+BOUNDARY_INTS = tl.constexpr(8)  # the five above, and three more, which invariant.py uses in its own way
+BUNDLED_REQUESTS = tl.constexpr(5)  # this one is above 0 if `request` is a place among bundles' members
+ENTRY_TILE = tl.constexpr(6)  # where the worker enters: in the boundary's item or, if that is below `tile`, the next
 PAST_ALL_REQUESTS = tl.constexpr(2**31 - 1)
 REQUEST_BLOCK = tl.constexpr(256)  # requests read at a time
 
@@ -100,7 +100,10 @@ def _item_size(tiles: tl.tensor, quota: tl.tensor, num_splits: tl.tensor, start_
 def _entry_tile(
     tile: tl.tensor, end_tile: tl.tensor, last_inner_tile: tl.tensor, line: tl.tensor, busy: tl.tensor
 ) -> tl.tensor:
-    """For a streamed stretch from `tile` to `end_tile`: a multiple of the stretches' length, where others enter too."""
+    """For a streamed stretch from `tile` to `end_tile`: a multiple of the stretches' length, where others enter too.
+
+    A stretch that reaches the item's end is entered at tile 0 of the next. The Hopper kernel relies on that.
+    """
     multiple = tl.cdiv(tile * busy, tl.maximum(line, 1)) * line // busy
     return tl.where(end_tile > last_inner_tile, 0, tl.where(multiple < end_tile, multiple, tile))
 

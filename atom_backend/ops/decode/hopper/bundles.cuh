@@ -59,7 +59,8 @@ DEVICE void load_tiles(const DecodeCall& call, Producer& producer, Tile& tile, c
 }
 
 // Takes the part from `start` to `end` of the bundle's tiles. Over a 16-bit cache, own tiles wait for memory and shared
-// ones for the tensor cores. So each split takes the same part of both kinds, from its own point of that round on.
+// ones for the tensor cores. So each split takes the same part of both kinds. It goes round them from a point of its
+// own, `turn`, so that blocks are at different kinds at any one time.
 template <class Producer>
 DEVICE void load_bundle(const DecodeCall& call, Producer& producer, Tile tile, const Bundle& bundle, int start,
                         int end) {

@@ -10,7 +10,7 @@ struct alignas(32) Boundary {
         int first_slot;        // this, `splits` and `partial_rows` only in a batch-invariant schedule
     };
     union {
-        int entry_tile;
+        int entry_tile;  // of this work item or, if it is below `tile`, of the next
         int splits;
     };
     int partial_rows;

@@ -141,7 +141,7 @@ class Launch:
         is_fp8, fp8_queries, building = element_bytes == 1, call.q_latent.element_size() == 1, only_building()
         # The body for bundles takes all of an SM's registers, so the combine cannot start beside it.
         bundler = plan.bundler if may_bundle(call.requests) else None
-        one_split = plan.num_splits == 1 and layout.tile_rows == 64  # narrow tiles have only one softmax
+        one_split = plan.num_splits == 1 and layout.tile_rows == 64  # smaller tiles have no lazy softmax
         schedule = layout.tile_rows, layout.split_tiles, bundler is not None, one_split
         variant = _Variant(call.out.dtype, is_fp8, fp8_queries, latent, width - latent, *schedule)
         self._attend, self._combine = _kernels(cache.device, variant, building)

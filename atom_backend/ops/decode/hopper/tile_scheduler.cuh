@@ -84,7 +84,8 @@ DEVICE void advance(Tile& tile) {
 }
 
 #if !BUNDLED
-// Calls producer.load_split(first tile, row of the table, the tile's pages, end of the keys) for each split.
+// Calls producer.load_split(first tile, row of the table, the tile's pages, end of the keys) for each work item
+// from `start` to `end`. `flags` says whether those keys start their split, and whether they end it.
 // A split must get at least one tile, if only a masked one, so that its rows are always written.
 template <class Producer>
 DEVICE void load_between(const DecodeCall& call, Producer& producer, const Boundary& start, const Boundary& end,
@@ -123,6 +124,7 @@ DEVICE void load_between(const DecodeCall& call, Producer& producer, const Bound
 }
 
 // One lap goes from the stretch's entry to its end, and a second from its start to the entry.
+// The schedule puts an entry inside a work item only if the whole stretch lies there. The laps then make one split.
 template <class Producer>
 DEVICE void for_each_split(const DecodeCall& call, Producer& producer) {
     const Boundary* own = call.boundaries + blockIdx.x;

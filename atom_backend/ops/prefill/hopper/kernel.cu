@@ -1,4 +1,4 @@
-// The Hopper prefill kernel. One block stays on each SM and takes tiles of 128 query rows from a queue.
+// The Hopper prefill kernel. One block stays on each SM and takes tiles of 128 or 64 query rows from a queue.
 //
 // A producer warp works out each tile and copies its Q, K and V to shared memory by TMA. Two consumer warpgroups take
 // 64 rows each. A consumer issues the scores of one key tile together with the values of the one before, and does its
