@@ -96,14 +96,17 @@ def _fill(row: Row, pool: RandomPool) -> None:
     if row.on_host:
         row.times_us = timing.host_microseconds({name: each.call for name, each in contenders.items()}, copies)
         return
-    row.times_us = timing.microseconds(graphs, copies, least_calls)
+    row.modelled_us = {name: round(each.modelled_us, 2) for name, each in contenders.items() if each.modelled_us}
+
+    def take_turns(absent: set[str]) -> None:
+        present = {name: graph for name, graph in graphs.items() if name not in absent}
+        for name, time in timing.microseconds(present, copies, least_calls).items():
+            row.times_us[name] = round(time + row.modelled_us.get(name, 0), 2)
+
+    take_turns(set())
     # A slow kernel draws little power, which raises the clock for whichever comes next: by a tenth on an H200.
     if stragglers := row.stragglers:
-        leaders = {name: graph for name, graph in graphs.items() if name not in stragglers}
-        row.times_us |= timing.microseconds(leaders, copies, least_calls)
-    row.modelled_us = {name: round(each.modelled_us, 2) for name, each in contenders.items() if each.modelled_us}
-    for name, modelled in row.modelled_us.items():
-        row.times_us[name] = round(row.times_us[name] + modelled, 2)
+        take_turns(stragglers)
     if OURS in contenders and (plan := contenders[OURS].plan):
         row.plan_us = _planning_us(plan)
 

@@ -34,6 +34,9 @@ def run_small_cases():
         assert assert_shared_matches_reference(shared)
     paths = [[("prefix", 4096), (each, 12_000)] for each in range(4)]  # each split has narrow tiles
     assert assert_shared_matches_reference(forest(paths, "cuda", dtype=torch.bfloat16, latent=512))
+    extend = random_batch([3000] * 14, "cuda", new_tokens=21, dtype=torch.bfloat16)  # entered past a stretch's start
+    assert_matches_reference(extend)
+    assert_matches_reference(extend | {"kv_cache": extend["kv_cache"].to(torch.float8_e4m3fn)})  # two splits a block
     folded = random_batch([1100] * 132, "cuda", dtype=torch.bfloat16)  # two split groups for each block
     assert_matches_reference(folded, batch_invariant=True)
 

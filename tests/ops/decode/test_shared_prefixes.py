@@ -227,6 +227,14 @@ def test_a_graph_captured_without_sharing_is_right_and_repeatable_with_any(devic
             assert torch.equal(out, once)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("latent", "rope"), [(256, 64), (256, 0), (512, 0)])
+def test_long_own_keys_of_other_widths(device, tier, latent, rope):
+    batch = forest(group("a", 1024, [20_000] * 4), device, dtype=BF16, latent=latent)
+    batch |= {name: batch[name][..., : latent + rope].contiguous() for name in ("q", "kv_cache")}
+    assert assert_shared_matches_reference(batch)
+
+
 @pytest.mark.parametrize(
     ("heads", "dtype", "page_size"), [(16, BF16, 64), (8, BF16, 1), (32, BF16, 64), (12, FP16, 64)]
 )
