@@ -8,7 +8,7 @@ import torch
 
 from atom_backend.ops.indexer import workspace as indexer
 from atom_backend.ops.sparse.formats import FORMATS, PACKED_LATENT, PACKINGS
-from atom_backend.ops.sparse.hopper.unpacking import GROUP_KEYS, copy_bytes, useful_capacity
+from atom_backend.ops.sparse.hopper.unpacking import GROUP_KEYS, UnpackedCopy, reserved_capacity
 from atom_backend.ops.sparse.workspace import workspace_bytes
 from atom_backend.runtime.devices import hopper_tier_allowed, processor_of
 
@@ -52,11 +52,11 @@ def reserve_sparse(
     """For `sparse_mla` calls of up to `max_tokens`, each with up to `picks` in all caches. Returns a lane's bytes."""
     size_bytes, packing = workspace_bytes(device, heads), PACKINGS.get(FORMATS[kv_format])
     is_fp8 = packing is not None or (kv_dtype is not None and kv_dtype.itemsize == 1)
-    capacity = useful_capacity(max_tokens, heads, picks)
+    capacity = reserved_capacity(max_tokens, heads, picks)
     if is_fp8 and capacity and hopper_tier_allowed(processor_of(device)):
         width = PACKED_LATENT + (packing.rope if packing else _PLAIN_ROPE)
         most_slots = torch.cuda.get_device_properties(device).total_memory // width  # the cache has no size yet
-        size_bytes += copy_bytes(capacity, width, most_slots // GROUP_KEYS)
+        size_bytes += UnpackedCopy(capacity, width, most_slots // GROUP_KEYS).end
     for lane in range(lanes):
         reserve(device, size_bytes, lane)
     return size_bytes

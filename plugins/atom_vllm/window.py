@@ -30,9 +30,9 @@ def attend_window(
     """
     decodes, heads = window.num_decode_tokens, slice(layer.n_local_heads)
     prompts = slice(decodes, decodes + window.num_prefill_tokens)
-    for rows, slots, counts, sliding in (
+    for rows, slots, counts, prefill in (
         (slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens, False),
-        (prompts, window.prefill_swa_indices, window.prefill_swa_lens, not has_picks),
+        (prompts, window.prefill_swa_indices, window.prefill_swa_lens, True),
     ):
         if rows.stop > rows.start:
             sparse_mla(
@@ -44,7 +44,8 @@ def attend_window(
                 lengths=counts,
                 extra=None if compressed is None else (compressed[0], compressed[1][rows], compressed[2][rows]),
                 sink=layer.attn_sink[heads],
-                sliding=sliding,
+                prefill=prefill,
+                sliding=prefill and not has_picks,
                 workspace=memory.workspace(q.device),
                 out=output[rows, heads],
                 return_lse=False,

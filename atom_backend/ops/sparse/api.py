@@ -31,6 +31,7 @@ def sparse_mla(
     sink: torch.Tensor | None = None,
     kv_scale: float | torch.Tensor | None = None,
     batch_invariant: bool = False,
+    prefill: bool = False,
     sliding: bool = False,
     workspace: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
@@ -49,6 +50,7 @@ def sparse_mla(
         sink: `[heads]`, an unscaled logit that joins each softmax and has no value.
         kv_scale: what a plain cache's numbers are multiplied by; a number or one float32 on the device.
         batch_invariant: never splits a token's keys, so that its bits do not depend on the batch.
+        prefill: says that the tokens are mostly those of a few prompts, and so pick the same keys again and again.
         sliding: says that a token's indices are mostly the token's before, with one more at one end and perhaps one
             fewer at the other. Neighbours then read those keys once. Other indices give the right result, but later.
         workspace: uint8 scratch. With it the call allocates none; an fp8 prefill unpacks its keys if they have room.
@@ -60,7 +62,7 @@ def sparse_mla(
     q_parts = q if isinstance(q, tuple) and len(q) == 2 else (q, None)
     extra_parts = extra if isinstance(extra, tuple) and len(extra) == 3 else (extra, None, None)
     forms = (q_parts is q, extra_parts is extra)
-    settings = (scale, kv_format, kv_lora_rank, batch_invariant, sliding, return_lse, *forms)
+    settings = (scale, kv_format, kv_lora_rank, batch_invariant, prefill, sliding, return_lse, *forms)
     inputs = (*q_parts, kv_cache, indices, lengths, *extra_parts, sink, kv_scale, workspace)
     signature = describe((*inputs, out, out_lse), settings)
     if repeated := _launch_cache.repeat(signature, out, out_lse):
@@ -85,6 +87,7 @@ def sparse_mla(
         value_scale=kv_factor,
         kv_scale=kv_scale,
         batch_invariant=bool(batch_invariant),
+        prefill=bool(prefill),
         sliding=bool(sliding),
         workspace=_check_workspace(workspace, device, heads, latent),
         out=checks.check_output("out", out, q_latent.shape, (q_latent.dtype,), device),
@@ -95,7 +98,7 @@ def sparse_mla(
     announce_tier("sparse_mla", tier, processor.name)
     if tier == "portable":
         portable.launch(call)
-    elif not hopper.launch_with_copy(call):
+    else:
         _launch_cache.launch(signature, hopper.Launch(call), call.inputs, call.out, call.lse)
     return call.out, call.lse
 

@@ -35,6 +35,7 @@ class SparseCall:
     value_scale: float
     kv_scale: torch.Tensor | None
     batch_invariant: bool
+    prefill: bool
     sliding: bool
     workspace: torch.Tensor | None
     out: torch.Tensor

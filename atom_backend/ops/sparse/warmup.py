@@ -28,7 +28,8 @@ def warm_up_sparse(
 ) -> None:
     """`dtype` is the queries'. `kv_dtype` (by default the same) and `rope_dim` describe a plain cache only.
 
-    `extra`, `lengths`, `sink`, `kv_scale`, `batch_invariant` and every page size are covered, and `sliding` on request.
+    `extra`, `lengths`, `sink`, `kv_scale`, `batch_invariant`, `prefill` and every page size are covered, and `sliding`
+    on request.
     """
     if packing := PACKINGS.get(FORMATS[check_choice("kv_format", kv_format, tuple(FORMATS))]):
         rope_dim = packing.rope

@@ -58,7 +58,7 @@ def _our_attention(inputs: ShardedInputs, rows: Rows, q: torch.Tensor) -> Callab
 
     def attend(picks: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         keys = inputs.keys_of(rows, picks)
-        return atom_backend.sparse_mla(q, **keys, workspace=workspace, out=out, return_lse=False)[0]
+        return atom_backend.sparse_mla(q, **keys, prefill=True, workspace=workspace, out=out, return_lse=False)[0]
 
     return attend
 

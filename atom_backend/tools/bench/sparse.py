@@ -20,8 +20,10 @@ def slack_for(inputs: SparseInputs, for_v32: float) -> float:
 
 
 def ours(inputs: SparseInputs) -> Contender:
+    case = inputs.case
+
     def call(copy: int) -> Outputs:
-        out, lse = atom_backend.sparse_mla(**inputs.arguments(copy), sliding=inputs.case.sliding)
+        out, lse = atom_backend.sparse_mla(**inputs.arguments(copy), prefill=case.is_prefill, sliding=case.sliding)
         assert lse is not None
         return out, lse
 

@@ -31,7 +31,17 @@ USED = {
 
 
 class Backend(DeepseekSparseAttnBackend):
-    OWN_NAMES = ("_kv_format", "_our_topk", "_our_indexer", "_batch_invariant", "_mla_layers", "_exchange", "_shards")
+    OWN_NAMES = (
+        "_kv_format",
+        "_our_topk",
+        "_our_indexer",
+        "_batch_invariant",
+        "_mla_layers",
+        "_exchange",
+        "_shards",
+        "_prefill",
+    )
+    _prefill = False
 
     use_mha: bool
 
@@ -71,12 +81,13 @@ class Backend(DeepseekSparseAttnBackend):
         return None if self._our_topk else super()._build_topk_v2_plan(seqlens_expanded)
 
     def forward_extend(self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Tells `_forward_fa3`, which is not given the batch, of its shards."""
+        """Tells `_forward_fa3`, which is not given the batch, of its shards and whether it holds prompts."""
+        self._prefill = forward_batch.forward_mode.is_extend_without_speculative()
         self._shards = sharding.shards_of(self._exchange.layer if self._exchange else None, forward_batch)
         try:
             return super().forward_extend(q, k, v, layer, forward_batch, *args, **kwargs)
         finally:
-            self._shards = None
+            self._shards, self._prefill = None, False
 
     @untraced
     def _forward_fa3(
@@ -107,6 +118,7 @@ class Backend(DeepseekSparseAttnBackend):
                 kv_lora_rank=v_head_dim,
                 lengths=cache_seqlens[rows] if len(cache_seqlens) >= rows.stop else None,
                 batch_invariant=self._batch_invariant,
+                prefill=self._prefill,
                 workspace=scratch.workspace(q_nope.device),
                 out=out,
                 return_lse=False,

@@ -32,8 +32,8 @@ USED = {
 
 
 class Backend(DeepseekV4AttnBackend):
-    OWN_NAMES = ("_layers", "_heads", "_attend", "_picker", "_sliding")
-    _sliding = False
+    OWN_NAMES = ("_layers", "_heads", "_attend", "_picker", "_prefill", "_sliding")
+    _prefill = _sliding = False
 
     def __init__(self, runner: Any, **step: Any) -> None:
         serving = sparse.prepare(runner, "deepseek_v4")
@@ -91,11 +91,13 @@ class Backend(DeepseekV4AttnBackend):
     def _forward_attention(
         self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, compress_ratio: int, *args: Any, **options: Any
     ) -> Any:
-        """Notes for `_attend` whether windows slide. Context parallelism deals a prompt's tokens out in turn.
+        """Notes for `_attend` whether the tokens are those of prompts, and whether their windows slide.
 
-        A row of padding may pick the dummy slot, whose NaN would reach its team. A graph is replayed with such rows.
+        Context parallelism deals a prompt's tokens out in turn. A row of padding may pick the dummy slot, whose NaN
+        would reach its team. A graph is replayed with such rows.
         """
-        in_order = forward_batch.forward_mode.is_extend_without_speculative() and not is_cp_active(forward_batch)
+        self._prefill = forward_batch.forward_mode.is_extend_without_speculative()
+        in_order = self._prefill and not is_cp_active(forward_batch)
         real_rows = forward_batch.global_num_token_non_padded_cpu
         is_padded = (real_rows is not None and len(q) > real_rows) or v4_indexer.is_capturing(q)
         self._sliding = in_order and not is_padded and compress_ratio in _UNINDEXED_RATIOS
@@ -134,6 +136,7 @@ class Backend(DeepseekV4AttnBackend):
             lengths=topk_length,
             extra=extra,
             sink=attn_sink[heads],
+            prefill=self._prefill,
             sliding=self._sliding,
             out=out[:, 0, heads],
             workspace=scratch.workspace(q.device),

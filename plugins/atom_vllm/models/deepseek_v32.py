@@ -151,7 +151,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
         for gather in attn_metadata.gathers:
             keys = gathered_context.gather_keys(gather, kv_c_and_k_pe_cache, self.topk_indices_buffer, attn_metadata)
             own = gather.tokens, slice(first, first + self.num_heads)  # vLLM drops the other ranks' heads
-            self._attend((latent[own], rope[own]), *keys, layer, out=out[own], return_lse=False)
+            self._attend((latent[own], rope[own]), *keys, layer, prefill=True, out=out[own], return_lse=False)
         return out, lse
 
     def _forward_mqa_kernel(
@@ -166,12 +166,11 @@ class AtomSparseAttention(SparseMLACommonImpl):
         is_decode: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows, _ = flat_kv_row_view(kv_cache, block_size)  # the indices also count other layers' rows between blocks
-        return self._attend(
-            q, rows.unsqueeze(1), topk_indices, valid_counts, layer, return_lse=self.need_to_return_lse_for_decode
-        )
+        options = {"prefill": not is_decode, "return_lse": self.need_to_return_lse_for_decode}
+        return self._attend(q, rows.unsqueeze(1), topk_indices, valid_counts, layer, **options)
 
     def _attend(
-        self, q: Any, pages: torch.Tensor, slots: torch.Tensor, counts: torch.Tensor, layer: Any, **outputs: Any
+        self, q: Any, pages: torch.Tensor, slots: torch.Tensor, counts: torch.Tensor, layer: Any, **options: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         if self._kv_format != "plain" and not self.qk_rope_head_dim:  # a packed row has one all the same, of zeros
             latent = q[0] if isinstance(q, tuple) else q
@@ -187,7 +186,7 @@ class AtomSparseAttention(SparseMLACommonImpl):
             sink=self.sink_for((q[0] if isinstance(q, tuple) else q).shape[1]),
             kv_scale=layer._k_scale if self._scaled_cache else None,
             workspace=memory.workspace(self._device),
-            **outputs,
+            **options,
         )
 
 

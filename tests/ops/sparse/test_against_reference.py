@@ -9,7 +9,7 @@ GPU = pytest.mark.gpu
 HOPPER_VARIANTS = [
     (name, heads, width, dtype)
     for name, dtype in (("bf16", BF16), ("fp16", FP16), ("fp8", BF16), ("fp8", FP16), ("v32", BF16), ("v4", BF16))
-    for heads in ((16, 32, 64) if name.endswith("16") else (8, 16, 64))
+    for heads in ((16, 32, 64) if name.endswith("16") else (8, 16, 32, 64))
     for width in ((256, 320, 512, 576) if CACHES[name][0] == "plain" else (CACHES[name][3],))
 ]
 
@@ -51,7 +51,9 @@ def test_small_counts(device, tier, tokens, k):
 
 
 @GPU
-@pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 16), ("bf16", 16), ("v4", 64), ("bf16", 128)])
+@pytest.mark.parametrize(
+    ("name", "heads"), [("v4", 8), ("v32", 16), ("bf16", 16), ("v32", 32), ("v4", 64), ("bf16", 128)]
+)
 def test_every_way_of_sharing_the_device(device, tier, name, heads):
     for tokens in (1, 3, 9, 32, 50, 66, 67, 90, 132, 133, 150, 256, 700):
         assert_matches_reference(random_batch(name, device, tokens=tokens, heads=heads, k=128, extra_k=1100))

@@ -33,11 +33,12 @@ kv_format, dtype, kv_dtype, _ = CACHES[name]
 with devices.building_for(devices.H100):
     warm_up_sparse(cpu, heads=heads, dtype=dtype, kv_format=kv_format, kv_dtype=kv_dtype, sliding=True)
     before = len(builds.history)
-    for tokens, k in itertools.product((1, 40, 300, 600, 1025, 4099), (128, 256, 2048)):
+    for tokens, k in itertools.product((1, 40, 130, 300, 600, 1025, 4099), (128, 256, 2048)):
         batch = random_batch(name, cpu, tokens=1, heads=heads, k=k, ragged=False)
         batch |= {{"q": batch["q"].expand(tokens, -1, -1), "indices": batch["indices"].expand(tokens, -1)}}
         for options in {{}}, {{"sliding": True}}, {{"batch_invariant": True}}:
             sparse_mla(**batch, **options)
+            sparse_mla(**batch, **options, prefill=True)
 print(len(builds.history) - before)
 """
 
@@ -51,7 +52,7 @@ def test_hopper_kernels_compile():
     models = [("v4", 8, 512), ("v32", 128, 576), ("fp8", 32, 576), ("bf16", 64, 512), ("fp16", 16, 320)]
     built = built_for("devices.H100", models)
     kernels = [kernel for kernel, _, _ in built]
-    assert (kernels.count("atom_sparse_hopper"), kernels.count("atom_sparse_hopper_fp8")) == (3, 2)
+    assert (kernels.count("atom_sparse_hopper"), kernels.count("atom_sparse_hopper_fp8")) == (4, 1)
     assert all(size > 0 and shared_bytes <= 232_448 for _, shared_bytes, size in built)
 
 
@@ -64,10 +65,10 @@ def test_the_largest_tiles_with_a_third_back_fit_shared_memory():
 def test_the_kernels_that_unpack_a_prefills_keys_compile():
     built = built_for("devices.H100", [("v4", 16, 512)], tokens=1025, invariant=False)
     kernels = {kernel.removeprefix("atom_sparse_hopper") for kernel, _, size in built if size}
-    assert kernels == {"_mark", "_place", "_fill", "", "_fp8", "_combine"}
+    assert kernels == {"_clear", "_mark", "_fill", "", "_fp8", "_combine"}
 
 
-@pytest.mark.parametrize(("name", "heads"), [("v4", 8), in_full("bf16", 16), in_full("v32", 64)])
+@pytest.mark.parametrize(("name", "heads"), [("v4", 8), in_full("bf16", 16), in_full("v4", 32), in_full("v32", 64)])
 def test_warm_up_builds_the_hopper_kernels_of_short_and_of_long_calls(name, heads):
     assert int(run_without_interpreter(CALL_AFTER_WARM_UP.format(name=name, heads=heads))) == 0
 

@@ -36,6 +36,12 @@ def test_windows_match_the_reference(device, name, heads, backwards):
     assert all(map(torch.equal, run(batch, sliding=True), run(batch, sliding=True)))
 
 
+@pytest.mark.parametrize("tokens", [260, 290])
+def test_a_prefill_attends_token_by_token_if_its_last_round_of_teams_would_be_nearly_empty(device, tokens):
+    batch = random_batch("v4", device, tokens=tokens, heads=32, k=128, extra_k=256)
+    assert_matches_reference(batch, prefill=True, sliding=True, workspace=None)
+
+
 @pytest.mark.parametrize("backwards", [False, True])
 def test_a_team_lays_its_common_keys_down_once(device, backwards):
     batch = sliding_batch("v4", device, 16, backwards)

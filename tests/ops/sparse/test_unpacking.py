@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from atom_backend import sparse_mla
+from atom_backend.ops.sparse import api
 from atom_backend.ops.sparse.hopper import launch
-from atom_backend.ops.sparse.hopper.unpacking import GROUP_KEYS, least_tokens
+from atom_backend.ops.sparse.hopper.unpacking import GROUP_KEYS, MOST_GROUPS, least_tokens
 from atom_backend.ops.sparse.reference import sparse_reference
+from atom_backend.runtime.launch_cache import LaunchCache
 from atom_backend.serving import scratch
 from tests.helpers.common import assert_attention_close
 from tests.ops.sparse.batches import BF16, FP16, assert_matches_reference, cache_of, random_batch, run
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.hopper
 
 @pytest.fixture
 def copies(monkeypatch):
-    """Those that the calls make."""
+    """Those that the calls make, one for each new shape."""
     made, copy_for = [], launch.copy_for
 
     def kept(call):
@@ -25,7 +27,22 @@ def copies(monkeypatch):
         return copy
 
     monkeypatch.setattr(launch, "copy_for", kept)
+    monkeypatch.setattr(api, "_launch_cache", LaunchCache())
     return made
+
+
+@pytest.fixture
+def workspace(device):
+    """With room for any copy, and no zeros."""
+    return torch.full((330 << 20,), 0xFF, dtype=torch.uint8, device=device)
+
+
+def picked_groups(copy, workspace):
+    return int(workspace[copy.offsets["picked_groups"] :][:4].view(torch.int32))
+
+
+def keys_of(copy, workspace):
+    return workspace[copy.start : copy.offsets["picked_groups"]].view(BF16).view(-1, copy.width)
 
 
 def groups_in(source):
@@ -48,14 +65,14 @@ def groups_in(source):
         ("fp8", 40, 256, FP16),
     ],
 )
-def test_the_copy_holds_the_picked_groups_of_both_caches(device, copies, name, heads, width, dtype):
+def test_the_copy_holds_the_picked_groups_of_both_caches(device, copies, workspace, name, heads, width, dtype):
     batch = random_batch(name, device, tokens=1100, heads=heads, k=100, extra_k=300, page_size=48, width=width)
     batch["q"] = batch["q"].to(dtype)
     batch["indices"][batch["indices"] // GROUP_KEYS == 1] = -1
-    assert_matches_reference(batch, workspace=None)
+    assert_matches_reference(batch, workspace=workspace)
     first = [batch[key] for key in ("kv_cache", "indices", "lengths")]
-    assert int(copies[0].words[0]) == groups_in(first) + groups_in(batch["extra"]) <= copies[0].capacity
-    assert all(map(torch.equal, run(batch, workspace=None), run(batch, workspace=None)))
+    assert picked_groups(copies[0], workspace) == groups_in(first) + groups_in(batch["extra"]) <= copies[0].capacity
+    assert all(map(torch.equal, run(batch, workspace=workspace), run(batch, workspace=None)))
 
 
 @pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 8), ("v32", 32)])
@@ -67,36 +84,54 @@ def test_a_long_prefill_with_a_copy_and_in_a_workspace_without_room(device, copi
     assert copies
 
 
-@pytest.mark.parametrize("heads", [8, 16])
-def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies, heads):
-    tokens, k = 1100, 128
+@pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 16), ("v32", 32), ("v4", 128)])
+def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, name, heads):
+    batch = random_batch(name, device, tokens=150, heads=heads, k=2300)
+    assert_matches_reference(batch, workspace=None)
+    assert not copies
+    assert_matches_reference(batch, workspace=None, prefill=True)
+    assert copies
+
+
+@pytest.mark.parametrize(("heads", "tokens"), [(8, 1100), (16, 1056), (32, 1100)])
+def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies, workspace, heads, tokens):
+    k = 128
     batch = random_batch("v4", device, tokens=tokens, heads=heads, k=k, ragged=False)
-    batch["kv_cache"] = cache_of(torch.randn(400, GROUP_KEYS, 512, device=device), "v4")
-    sparse_mla(**batch)
+    batch["kv_cache"] = cache_of(torch.randn(600, GROUP_KEYS, 512, device=device), "v4")
+    sparse_mla(**batch, workspace=workspace)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out, lse = sparse_mla(**batch)
+        out, lse = sparse_mla(**batch, workspace=workspace)
     copy = copies[-1]
-    for groups in (copy.capacity, copy.capacity + 1, 400, 3):
+    for groups in (copy.capacity, copy.capacity + 1, 600, 3):
         spread = torch.arange(tokens * k, device=device).view(tokens, k) % groups * GROUP_KEYS
         batch["indices"].copy_(spread + torch.randint_like(spread, GROUP_KEYS))
-        out.fill_(torch.nan), copy.keys.fill_(torch.nan)
+        out.fill_(torch.nan), workspace.fill_(0xFF)
         graph.replay()
-        assert int(copy.words[0]) == groups
-        assert bool(copy.keys.isnan().all()) == (groups > copy.capacity)
+        assert picked_groups(copy, workspace) == groups
+        assert bool(keys_of(copy, workspace).isnan().all()) == (groups > copy.capacity)
         assert_attention_close(out, lse, *sparse_reference(**batch))
 
 
-def test_no_slot_above_the_highest_pick_is_read(device, copies):
+@pytest.mark.parametrize("pages", [3000, 20_000])
+def test_pages_that_lie_far_apart_in_a_huge_cache(device, copies, workspace, pages):
+    """Each has a word of `claimed` to itself. With the larger number, one block alone sees more than fit."""
+    batch = random_batch("v4", device, tokens=600, heads=32, k=2048, ragged=False)
+    page = cache_of(torch.randn(1, GROUP_KEYS, 512, device=device), "v4")
+    batch["kv_cache"] = page.expand(32 * pages, -1, -1)
+    rows = torch.randint_like(batch["indices"], GROUP_KEYS)
+    batch["indices"] = torch.randint_like(rows, pages) * 32 * GROUP_KEYS + rows
+    got = sparse_mla(**batch, prefill=True, workspace=workspace)
+    assert min(picked_groups(copies[0], workspace), MOST_GROUPS + 1) == min(pages, MOST_GROUPS + 1)
+    assert_attention_close(*got, *sparse_reference(**batch | {"kv_cache": page, "indices": rows}))
+
+
+def test_no_slot_above_the_highest_pick_is_read(device, copies, workspace):
     """vLLM maps only the start of its cache while it warms up."""
     batch = random_batch("v4", device, tokens=least_tokens(16), ragged=False)
     batch["kv_cache"] = cache_of(torch.randn(200, 2, 512, device=device), "v4")
     batch["indices"] %= 10
-    sparse_mla(**batch)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        sparse_mla(**batch)
-    copies[-1].keys.fill_(torch.nan)
-    graph.replay()
-    assert copies[-1].keys.isfinite().any(1).nonzero().flatten().tolist() == list(range(10))
+    sparse_mla(**batch, workspace=workspace)
+    assert keys_of(copies[0], workspace).isfinite().any(1).nonzero().flatten().tolist() == list(range(10))
 
 
 def test_no_copy_is_made_for_decode_in_invariant_mode_or_in_a_workspace_without_room(device, copies):

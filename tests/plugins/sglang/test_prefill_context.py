@@ -81,7 +81,7 @@ def v4_prefill(runner):
     )
     with new_builds() as built:
         out = backend.forward(q, q, q, layer.attn_mqa, batch, compress_ratio=0, save_kv_cache=False, attn_sink=sink)
-    assert not backend._sliding  # a rank's tokens are not neighbours
+    assert backend._prefill and not backend._sliding  # a rank's tokens are not neighbours
     want = [attention(row, keys[slots[-128:]], 512**-0.5, sink) for row, slots in zip(q, seen, strict=False)]
     return out[: len(seen)], torch.stack(want), list(built)
 

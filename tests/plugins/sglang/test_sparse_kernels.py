@@ -57,7 +57,7 @@ def test_v32_reads_the_packed_cache(device, called):
     q = torch.randn(2, HEADS, 576).to(device, torch.bfloat16)
     picks = ints([[9, 0, 4, 11], [3, 5, -1, -1]], device)
     out = called(deepseek_v32.Backend._forward_fa3)(
-        SimpleNamespace(_kv_format="deepseek_v32", _batch_invariant=False, _exchange=None),
+        SimpleNamespace(_kv_format="deepseek_v32", _batch_invariant=False, _exchange=None, _prefill=False),
         q_rope=q[..., 512:],
         kv_cache=quantize_k_cache(keys[:, None, None]).view(12, 1, 656),
         v_head_dim=512,
@@ -84,7 +84,7 @@ def test_v4_reads_both_packed_caches_and_only_the_real_heads(device, called, ext
     keys, slots = exact_keys(7, 512, 64, device), ints([255, 256, 300, 5, 63, 64, 129], device)
     q, sink = torch.randn(1, HEADS, 512).to(device, torch.bfloat16), torch.tensor([1.0, 2.0], device=device)
     (out,) = called(deepseek_v4.Backend._attend)(
-        SimpleNamespace(_heads=HEADS, _sliding=False),
+        SimpleNamespace(_heads=HEADS, _prefill=False, _sliding=False),
         q=pad_heads(q, torch.nan)[:, None],
         k_cache=v4_cache(keys[:3], slots[:3], 256),
         indices=slots[None, None],

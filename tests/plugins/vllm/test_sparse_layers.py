@@ -38,6 +38,15 @@ def test_v32_attends_to_the_best_keys_and_builds_nothing_after_start_up(tmp_path
     assert [type(call.args[1]) for call in attend.call_args_list] == [tuple, tuple]  # the keys stay in two parts
 
 
+def test_v32_declares_a_step_with_a_prompt_a_prefill(tmp_path):
+    worker = V32Worker(sparse_config(tmp_path, "v32"), cached={0: 300, 1: 20})
+    worker.cache.builder.reorder_batch_threshold = 2
+    with mock.patch("atom_vllm.models.deepseek_v32.sparse_mla", wraps=sparse_mla) as attend:
+        worker.step({1: 1, 0: 3})
+        worker.step({1: 1, 0: 1})
+    assert [call.kwargs["prefill"] for call in attend.call_args_list] == [True, False]
+
+
 @pytest.mark.parametrize(("layer", "ratio"), [(0, 1), (1, 4), (2, 128)])
 def test_v4_attends_to_its_window_compressed_keys_and_sink(tmp_path, layer, ratio):
     """A verify, a first token and a prefill in one step. The first and the last each complete a key at ratio 128."""
@@ -47,6 +56,7 @@ def test_v4_attends_to_its_window_compressed_keys_and_sink(tmp_path, layer, rati
     with new_builds() as built, mock.patch("atom_vllm.window.sparse_mla", wraps=sparse_mla) as attend:
         assert worker.step({1: 3, 2: 1, 0: 5}) < EXACT_CACHE
     assert [call.kwargs["sliding"] for call in attend.call_args_list] == [False, ratio != 4]
+    assert [call.kwargs["prefill"] for call in attend.call_args_list] == [False, True]
     window = worker.metadata[worker.layer.swa_cache_layer.prefix]
     assert (window.num_decode_tokens, window.num_prefill_tokens) == (4, 5)
     assert not built

@@ -1,5 +1,6 @@
-// Sparse attention over a 16-bit cache, or for 64 heads over an fp8 one: the QK and PV warpgroups of kernels/mla/,
-// behind a producer that gathers. Each token is one work item, or with SLIDING each team of neighbours (sliding/).
+// Sparse attention over a 16-bit cache, or for more than 16 heads over an fp8 one: the QK and PV warpgroups of
+// kernels/mla/, behind a producer that gathers. Each token is one work item, or with SLIDING each team of neighbours
+// (sliding/).
 // Grid: (workers, row tiles).
 
 #include "kernels/mla/qk_warpgroup.cuh"
@@ -48,9 +49,9 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     }
     if (role == 0) TileScheduler(call).prefetch_first_indices();
     __syncthreads();
+    if (is_spare_launch(call)) return step_aside();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (is_spare_launch(call)) return;
 
     constexpr bool ACC_NEEDS_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
     constexpr int PRODUCER_REGISTERS = FP8_CACHE ? 120 : FRONT_IN_REGISTERS ? 56 : 72;

@@ -16,17 +16,19 @@ struct Source {
 
 // A prefill's tokens pick the same keys again and again, so fp8 keys are widened once, in groups of neighbouring slots,
 // by the kernels of `unpack/`. Only the device learns whether the picked groups fit. So attention is launched twice,
-// for the copy and for the cache, and one of the two launches leaves at once.
+// for the copy and for the cache, and one of the two launches leaves at once. One combine serves both.
 struct UnpackedCopy {
-    Element* keys;       // [capacity, GROUP_KEYS, LATENT + ROPE]; null if the call makes no copy
-    int* picked_groups;  // their count, which starts at 0
+    Element* keys;  // [capacity, GROUP_KEYS, LATENT + ROPE]; null if the call makes no copy
+    // The claims, which are `claim_words` in a row and start at 0:
+    int* picked_groups;  // their count, or any number above `capacity` if they do not fit
     int* slot_ends;      // [2]: one past each cache's highest picked slot. vLLM may have mapped no memory beyond it.
-    int* places;         // [all_groups]: at first 0, then 1 if the group is picked, and at last its place in `keys`
-    int* groups;         // [capacity]: the group in each place
-    int all_groups, capacity;
+    u32* claimed;        // a bit for each group of the caches, set if it is picked
+    int* groups;             // [capacity]: the group in each place of `keys`
+    unsigned short* places;  // of each group of the caches; written only for the picked ones
+    int claim_words, capacity;
 };
 
-constexpr int GROUP_KEYS = 64;
+constexpr int GROUP_KEYS = 64, MOST_GROUPS = 4096;  // as in unpacking.py
 
 DEVICE int group_of(const Source& source, u32 slot) { return source.first_group + slot / GROUP_KEYS; }
 
@@ -48,8 +50,15 @@ struct SparseCall : Call {
     int tokens, team_tokens;  // with more than one in a team (sliding/), the schedule counts teams
 };
 
+// Needs no wait: the kernel that counts has ended before the one after it lets attention start.
 DEVICE bool is_spare_launch(const SparseCall& call) {
-    return call.copy.keys && (*call.copy.picked_groups <= call.copy.capacity) != call.reads_copy;
+    return call.copy.keys && (__ldcg(call.copy.picked_groups) <= call.copy.capacity) != call.reads_copy;
+}
+
+// A spare launch frees its SMs at once. One thread stays, since what follows in the stream waits only for this kernel.
+DEVICE void step_aside() {
+    let_next_kernel_start();
+    if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) wait_for_previous_kernel();
 }
 
 // A worker's part of one token's keys, in units of 1 / split_workers. The token is -1 once the worker has no more.

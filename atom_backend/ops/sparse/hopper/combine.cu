@@ -18,6 +18,6 @@ DEVICE SplitItem find_token(const SparseCall& call) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     atom_sparse_hopper_combine(const __grid_constant__ SparseCall call) {
     let_next_kernel_start();
-    if (!is_spare_launch(call)) combine_item(call, find_token(call));
+    combine_item(call, find_token(call));
     wait_for_previous_kernel();  // what follows in the stream waits only for this kernel
 }

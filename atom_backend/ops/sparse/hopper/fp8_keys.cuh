@@ -1,4 +1,4 @@
-// For 64 query rows, fp8 values pass through the producer's registers, and are widened and scaled on their way.
+// For 32 or 64 query rows, fp8 values pass through the producer's registers, and are widened and scaled on their way.
 
 #include "ops/sparse/hopper/copies.cuh"
 #include "ops/sparse/hopper/widen.cuh"

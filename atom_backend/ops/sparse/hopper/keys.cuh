@@ -42,7 +42,9 @@ struct Placed {
 
     METHOD Placed(const SparseCall& call, const Step& step) : step(step) {
         const Source& source = call.sources[(step.flags & IN_EXTRA) != 0];
-        if (u32(step.slot) < source.slots) place = load_now(call.copy.places + group_of(source, step.slot));
+        if (u32(step.slot) >= source.slots) return;
+        const unsigned short* from = call.copy.places + group_of(source, step.slot);
+        asm volatile("ld.relaxed.cta.global.u16 %0, [%1];" : "=r"(place) : "l"(from));  // as `load_now`
     }
 };
 

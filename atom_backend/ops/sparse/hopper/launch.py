@@ -1,6 +1,8 @@
 """Builds and launches the Hopper sparse kernels."""
 
 import functools
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,21 +10,30 @@ import torch
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.formats import KvFormat
 from atom_backend.ops.sparse.hopper.long_calls import is_long
-from atom_backend.ops.sparse.hopper.parameter import NO_COPY, PACKER, SPARSE_CALL, schedule_fields, shape_fields
+from atom_backend.ops.sparse.hopper.parameter import (
+    COPY_ARRAYS,
+    NO_COPY,
+    PACKER,
+    PACKER_WITH_COPY,
+    SPARSE_CALL,
+    schedule_fields,
+    shape_fields,
+)
 from atom_backend.ops.sparse.hopper.schedule import TokenSchedule, schedule_tokens
-from atom_backend.ops.sparse.hopper.sliding.teams import MOST_TEAM_TOKENS, TEAM_ROWS, slides, team_tokens
-from atom_backend.ops.sparse.hopper.unpacking import copy_for
+from atom_backend.ops.sparse.hopper.sliding.teams import MOST_TEAM_TOKENS, TEAM_ROWS, team_tokens
+from atom_backend.ops.sparse.hopper.unpacking import UnpackedCopy, copy_for
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.devices import only_building, processor_of
-from atom_backend.runtime.placeholders import address
 
 _STAGE_META_BYTES, _SOFTMAX_SCRATCH_BYTES = 2816, 2304  # bound what lies beside keys and queries
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
 _MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
-_UNPACKING_BLOCKS = 2  # for each SM
-_MOST_NARROW_TILES = 4  # for each SM, up to which fp8 tiles of 16 heads finish sooner than those of 64
+_CLEAR_THREADS, _MARK_THREADS, _FILL_THREADS = 256, 1024, 512
+_MARK_SHARED_BYTES = 75 * 1024
+_FILL_BLOCKS = 2  # for each SM
+_MOST_NARROW_TILES = 4  # for each SM, up to which fp8 tiles of 16 heads finish sooner than wider ones
 
 
 class _Variant(NamedTuple):
@@ -79,11 +90,11 @@ def has_variant(dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope: in
     )
 
 
-def _variant_for(call: SparseCall, sm_count: int) -> _Variant:
+def _variant_for(call: SparseCall, sm_count: int, may_narrow: bool = True) -> _Variant:
     (tokens, heads, latent), fp8 = call.out.shape, call.cache_dtype.itemsize == 1
     is_small = not call.batch_invariant and tokens * heads * call.most_splits <= 16 * _MOST_NARROW_TILES * sm_count
     tile_heads = widest_tile(heads)
-    if fp8 and (heads <= 32 or is_small):
+    if fp8 and (heads <= 16 or (is_small and may_narrow)):
         tile_heads = 8 if heads <= 8 else 16
     variant = _Variant(call.out.dtype, call.kv_format, fp8, latent, call.q_rope.shape[2], tile_heads)
     variant = variant._replace(third_back=not fp8 and is_long(call, sm_count))
@@ -121,18 +132,27 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
 @functools.cache
 def _unpacking_kernels(device: torch.device, variant: _Variant, building: bool) -> list[CudaKernel]:
     """In the order of their launches."""
-    macros = {**variant.macros, "WIDE": False, "THREADS": 512}
-    build = functools.partial(CudaKernel, parameter=SPARSE_CALL, threads=512, shared_bytes=0, device=device)
-    return [
-        build(f"ops/sparse/hopper/unpack/{name}.cu", f"atom_sparse_hopper_{name}", macros, starts_early=name != "mark")
-        for name in ("mark", "place", "fill")
-    ]
+
+    def build(name: str, threads: int, shared_bytes: int = 0, starts_early: bool = True) -> CudaKernel:
+        return CudaKernel(
+            f"ops/sparse/hopper/unpack/{name}.cu",
+            f"atom_sparse_hopper_{name}",
+            {**variant.macros, "WIDE": False, "THREADS": threads, "SHARED_BYTES": shared_bytes},
+            parameter=SPARSE_CALL,
+            threads=threads,
+            shared_bytes=shared_bytes,
+            device=device,
+            starts_early=starts_early,
+        )
+
+    clear = build("clear", _CLEAR_THREADS, starts_early=False)
+    return [clear, build("mark", _MARK_THREADS, _MARK_SHARED_BYTES), build("fill", _FILL_THREADS)]
 
 
 class _Attention:
-    """An attention kernel and its helper, for calls of one shape. `fields` are its `shape_fields` and its copy's."""
+    """An attention kernel and its helper, for calls of one shape."""
 
-    def __init__(self, call: SparseCall, variant: _Variant, sm_count: int, fields: dict[str, float]) -> None:
+    def __init__(self, call: SparseCall, variant: _Variant, sm_count: int, copy: UnpackedCopy | None = None) -> None:
         tokens, heads, latent = call.out.shape
         self._attend, self._helper = _kernels(call.out.device, variant, only_building())
         self._row_tiles = row_tiles = -(-heads // variant.tile_rows)
@@ -145,38 +165,66 @@ class _Attention:
         partial_rows = row_tiles * 2 * schedule.workers * variant.tile_rows
         self._stats_offset = 2 * latent * partial_rows  # the statistics follow the outputs
         reads_keys_once = row_tiles == 1 and not variant.sliding and tokens <= _MOST_DECODE_ROUNDS * sm_count
-        self._pack = PACKER.bind(
-            {
-                **fields,
-                **schedule_fields(schedule),
-                "key_policy": _EVICT_FIRST if reads_keys_once else _EVICT_NORMAL,
-                "reads_copy": variant.reads_copy,
-                "team_tokens": team,
-            }
-        )
+        fields = {
+            **shape_fields(call),
+            **schedule_fields(schedule),
+            "key_policy": _EVICT_FIRST if reads_keys_once and not call.prefill else _EVICT_NORMAL,
+            "reads_copy": variant.reads_copy,
+            "team_tokens": team,
+        }
+        if copy:
+            fields |= {"copy.claim_words": copy.claim_words, "copy.capacity": copy.capacity}
+        self._pack = PACKER_WITH_COPY.bind(fields) if copy else PACKER.bind({**fields, **NO_COPY})
 
-    def parameter(self, addresses: list[int]) -> bytes:
+    def parameter(self, addresses: list[int], copy_addresses: Sequence[int] = ()) -> bytes:
         """Takes those of `SparseCall.inputs`, which end with the workspace, and the outputs."""
-        return self._pack((*addresses, addresses[-3] + self._stats_offset))
+        return self._pack((*addresses, addresses[-3] + self._stats_offset, *copy_addresses))
 
-    def launch(self, parameter: bytes) -> None:
+    def launch(self, parameter: bytes, combines: bool = True) -> None:
         if self._sliding:
             self._helper.launch((self._schedule.whole_tokens, 2), parameter)
         self._attend.launch((self._schedule.workers, self._row_tiles), parameter)
-        if self._schedule.split_tokens:
+        if self._schedule.split_tokens and combines:
             self._helper.launch((self._schedule.split_workers, self._row_tiles), parameter)
 
 
+class _Unpacking:
+    """Unpacks the picked keys, and attends to them or, if they do not fit, to the cache."""
+
+    def __init__(self, call: SparseCall, copy: UnpackedCopy, sm_count: int) -> None:
+        packed = _variant_for(call, sm_count, may_narrow=False)  # so that both split alike, for one combine
+        unpacked = packed._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=packed.tile_rows, reads_copy=True)
+        unpacked = unpacked._replace(third_back=is_long(call, sm_count))
+        self._over_copy = _Attention(call, unpacked, sm_count, copy)
+        self._over_cache = _Attention(call, packed, sm_count, copy)
+        kernels = _unpacking_kernels(call.out.device, packed._replace(tile_heads=16), only_building())
+        blocks = -(-copy.claim_words // _CLEAR_THREADS), sm_count, _FILL_BLOCKS * sm_count
+        self._passes = list(zip(kernels, blocks, strict=True))
+        self._offsets = operator.itemgetter(*COPY_ARRAYS)(copy.offsets)
+
+    def launch(self, addresses: list[int]) -> None:
+        copy_addresses = [addresses[-3] + offset for offset in self._offsets]
+        parameter = self._over_copy.parameter(addresses, copy_addresses)
+        for kernel, blocks in self._passes:
+            kernel.launch((blocks, 1), parameter)
+        self._over_copy.launch(parameter, combines=False)
+        self._over_cache.launch(self._over_cache.parameter(addresses, copy_addresses))
+
+
 class Launch:
-    """Serves every call that differs from this one only in its tensors' addresses. It reads the cache itself."""
+    """Serves every call that differs from this one only in its tensors' addresses."""
 
     def __init__(self, call: SparseCall) -> None:
         (_, heads, latent), self._device = call.out.shape, call.out.device
         sm_count = processor_of(self._device).sm_count
-        self._attention = _Attention(call, _variant_for(call, sm_count), sm_count, {**shape_fields(call), **NO_COPY})
         self._rope_offset = latent * call.q_latent.element_size()
-        needs_scratch = call.workspace is None and self._attention.needs_scratch
-        self._scratch_bytes = workspace_bytes(self._device, heads, latent) if needs_scratch else 0
+        if team_tokens(call, sm_count) == 1 and (copy := copy_for(call)):
+            self._launch, scratch_bytes = _Unpacking(call, copy, sm_count).launch, copy.end
+        else:
+            attention = _Attention(call, _variant_for(call, sm_count), sm_count)
+            self._launch = lambda addresses: attention.launch(attention.parameter(addresses))
+            scratch_bytes = workspace_bytes(self._device, heads, latent) if attention.needs_scratch else 0
+        self._scratch_bytes = scratch_bytes if call.workspace is None else 0
 
     def __call__(self, addresses: list[int]) -> None:
         """The rope's address is 0 if q is one tensor, and the second cache's without `extra`."""
@@ -185,28 +233,4 @@ class Launch:
         if self._scratch_bytes:
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
             addresses[-3] = scratch.data_ptr()
-        self._attention.launch(self._attention.parameter(addresses))
-
-
-def launch_with_copy(call: SparseCall) -> bool:
-    """Unpacks the picked keys and attends, or returns False if the call is better off without a copy.
-
-    The launch cache holds only addresses, and the copy is cleared as a tensor, so these long prefills bypass it.
-    """
-    if slides(call) or not (copy := copy_for(call)):
-        return False
-    device, call.workspace = call.out.device, copy.workspace
-    sm_count = processor_of(device).sm_count
-    variant, tile_heads = _variant_for(call, sm_count), widest_tile(call.out.shape[1])
-    unpacked = variant._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=tile_heads, reads_copy=True)
-    unpacked = unpacked._replace(third_back=is_long(call, sm_count))
-    fields, addresses = {**shape_fields(call), **copy.fields}, list(map(address, (*call.inputs, call.out, call.lse)))
-    over_copy, over_cache = _Attention(call, unpacked, sm_count, fields), _Attention(call, variant, sm_count, fields)
-    unpacking = _unpacking_kernels(device, variant._replace(tile_heads=16), only_building())
-    parameter = over_copy.parameter(addresses)
-    unpacking[0].clear(copy.words, copy.words_to_clear)
-    for kernel in unpacking:
-        kernel.launch((_UNPACKING_BLOCKS * sm_count, 1), parameter)
-    over_copy.launch(parameter)
-    over_cache.launch(over_cache.parameter(addresses))
-    return True
+        self._launch(addresses)

@@ -14,12 +14,8 @@ _SOURCE = Struct(
     page_size=DIVISOR,
     **dict.fromkeys(("slots", "width", "first_group"), INT),
 )
-_COPY = Struct(
-    "UnpackedCopy",
-    **dict.fromkeys(("keys", "picked_groups", "slot_ends", "places", "groups"), POINTER),
-    all_groups=INT,
-    capacity=INT,
-)
+COPY_ARRAYS = ("keys", "picked_groups", "slot_ends", "claimed", "groups", "places")
+_COPY = Struct("UnpackedCopy", **dict.fromkeys(COPY_ARRAYS, POINTER), claim_words=INT, capacity=INT)
 SPARSE_CALL = Struct(
     "SparseCall",
     CALL,
@@ -29,12 +25,13 @@ SPARSE_CALL = Struct(
     copy=_COPY,
     **dict.fromkeys(("reads_copy", "tokens", "team_tokens"), INT),
 )
-PACKER = Packer(
-    SPARSE_CALL,
+_ADDRESSES = (
     *("q_latent", "q_rope", "sources[0].cache", "sources[0].indices", "sources[0].lengths"),
     *("sources[1].cache", "sources[1].indices", "sources[1].lengths", "sink", "kv_scale", "partial_out"),
     *("out", "lse", "partial_stats"),
 )
+PACKER = Packer(SPARSE_CALL, *_ADDRESSES)
+PACKER_WITH_COPY = Packer(SPARSE_CALL, *_ADDRESSES, *(f"copy.{name}" for name in COPY_ARRAYS))
 NO_COPY = {f"copy.{name}": 0 for name in _COPY.leaves}
 
 

@@ -1,81 +1,92 @@
-"""Sizes the 16-bit copy of a prefill's picked fp8 keys. See `UnpackedCopy` in call.cuh."""
+"""Decides whether a call makes a 16-bit copy of its picked fp8 keys, and sizes it. See `UnpackedCopy` in call.cuh."""
 
-import torch
+import itertools
+from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import Source, SparseCall
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 
-GROUP_KEYS = 64
-_LEAST_READS_A_KEY = 16  # from which unpacking it pays
-_MOST_KEYS = 2**18
+GROUP_KEYS, MOST_GROUPS = 64, 4096
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
+_RESERVED_READS_A_KEY = 16
+_LEAST_PREFILL_TOKENS = 128
+_LEAST_PREFILL_GROUPS = 320  # unpacking as many takes as long as a copy's further launches
 
 
 def least_tokens(heads: int) -> int:
-    """Above the usual decode batches, whose tokens share few keys. Many heads mean a rank's shard of a prefill."""
+    """For a call that is not declared a prefill: above the usual decode batches, whose tokens share few keys.
+
+    Many heads mean a rank's shard of a prefill.
+    """
     return 513 if heads > 32 else 1025
+
+
+def _break_even_reads(heads: int) -> int:
+    """How often a key must be read for unpacking it to pay. The narrowest tiles read fp8 nearly as fast as 16 bits."""
+    return 16 if heads <= 8 else 8 if heads <= 16 else 4
+
+
+def _capacity(tokens: int, heads: int, picks: int, reads_a_key: int) -> int:
+    reads = tokens * picks * -(-heads // widest_tile(heads))
+    return min(reads // reads_a_key // GROUP_KEYS, MOST_GROUPS)
+
+
+def reserved_capacity(tokens: int, heads: int, picks: int) -> int:
+    """The groups that a server keeps room for, if its largest call has that many tokens and picks of fp8 keys."""
+    return _capacity(tokens, heads, picks, _RESERVED_READS_A_KEY) if tokens >= least_tokens(heads) else 0
 
 
 def groups_of(source: Source) -> int:
     return -(-source.slots // GROUP_KEYS) if source.indices.shape[1] else 0
 
 
-def useful_capacity(tokens: int, heads: int, picks: int) -> int:
-    """The groups that a copy should have room for, if each token picks that many fp8 keys."""
-    if tokens < least_tokens(heads):
-        return 0
-    reads = tokens * picks * -(-heads // widest_tile(heads))
-    return min(reads // _LEAST_READS_A_KEY, _MOST_KEYS) // GROUP_KEYS
+class UnpackedCopy(NamedTuple):
+    """Lies in the workspace from `start` on, after the scratch that attention needs."""
 
-
-def copy_bytes(capacity: int, width: int, all_groups: int) -> int:
-    return capacity * GROUP_KEYS * width * 2 + 4 * (_COUNTERS + all_groups + capacity)
-
-
-class UnpackedCopy:
-    """Lies in `workspace`, after the scratch that attention needs."""
-
-    def __init__(self, call: SparseCall, capacity: int) -> None:
-        (_, heads, latent), device = call.out.shape, call.out.device
-        width, all_groups = latent + call.q_rope.shape[2], sum(map(groups_of, call.sources))
-        self.capacity, self.words_to_clear, self._all_groups = capacity, _COUNTERS + all_groups, all_groups
-        start = workspace_bytes(device, heads, latent)
-        self._keys = slice(start, start + capacity * GROUP_KEYS * width * 2)
-        self._words = slice(self._keys.stop, start + copy_bytes(capacity, width, all_groups))
-        self._dtype, self._width, given = call.out.dtype, width, call.workspace
-        self.workspace = torch.empty(self._words.stop, dtype=torch.uint8, device=device) if given is None else given
+    capacity: int
+    width: int
+    all_groups: int
+    start: int = 0
 
     @property
-    def fits(self) -> bool:
-        return self._words.stop <= self.workspace.shape[0]
+    def claim_words(self) -> int:
+        return _COUNTERS + -(-self.all_groups // 32)
 
     @property
-    def keys(self) -> torch.Tensor:
-        return self.workspace[self._keys].view(self._dtype).view(-1, self._width)
-
-    @property
-    def words(self) -> torch.Tensor:
-        return self.workspace[self._words].view(torch.int32)
-
-    @property
-    def fields(self) -> dict[str, int]:
-        base = self.workspace.data_ptr()
-        words = base + self._words.start
-        return {
-            "copy.keys": base + self._keys.start,
-            "copy.picked_groups": words,
-            "copy.slot_ends": words + 4,
-            "copy.places": words + 4 * _COUNTERS,
-            "copy.groups": words + 4 * self.words_to_clear,
-            "copy.all_groups": self._all_groups,
-            "copy.capacity": self.capacity,
+    def offsets(self) -> dict[str, int]:
+        """Of each array, in bytes."""
+        sizes = {
+            "keys": self.capacity * GROUP_KEYS * self.width * 2,
+            "picked_groups": 4,
+            "slot_ends": 8,
+            "claimed": 4 * (self.claim_words - _COUNTERS),
+            "groups": 4 * self.capacity,
+            "places": 2 * self.all_groups,
         }
+        return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=self.start), strict=False))
+
+    @property
+    def end(self) -> int:
+        return self.offsets["places"] + 2 * self.all_groups
+
+    def within(self, size_bytes: int) -> "UnpackedCopy":
+        """With as much of its capacity as a workspace of that size has room for."""
+        room = (size_bytes - self._replace(capacity=0).end) // (GROUP_KEYS * self.width * 2 + 4)
+        return self._replace(capacity=min(self.capacity, room))
 
 
 def copy_for(call: SparseCall) -> UnpackedCopy | None:
-    """None if the call is better off without one, or its workspace has no room."""
+    """None if the call is better off without one, or its workspace has too little room."""
     if call.batch_invariant or call.cache_dtype.itemsize > 1:
         return None
-    tokens, heads, _ = call.out.shape
-    capacity = useful_capacity(tokens, heads, sum(source.indices.shape[1] for source in call.sources))
-    return copy if capacity and (copy := UnpackedCopy(call, capacity)).fits else None
+    (tokens, heads, latent), picks = call.out.shape, sum(source.indices.shape[1] for source in call.sources)
+    capacity = _capacity(tokens, heads, picks, _break_even_reads(heads))
+    repays_launches = call.prefill and tokens >= _LEAST_PREFILL_TOKENS and capacity >= _LEAST_PREFILL_GROUPS
+    if not repays_launches and tokens < least_tokens(heads):
+        return None
+    all_groups, start = sum(map(groups_of, call.sources)), workspace_bytes(call.out.device, heads, latent)
+    copy = UnpackedCopy(min(capacity, all_groups), latent + call.q_rope.shape[2], all_groups, start)
+    if call.workspace is not None:
+        copy = copy.within(call.workspace.shape[0])
+    least_capacity = min(_capacity(tokens, heads, picks, _RESERVED_READS_A_KEY), all_groups)
+    return copy if copy.capacity >= max(least_capacity, 1) else None

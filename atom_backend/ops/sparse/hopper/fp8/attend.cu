@@ -26,9 +26,9 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     }
     if (warp < PRODUCER_WARPS) TileScheduler(call).prefetch_first_indices();
     __syncthreads();
+    if (is_spare_launch(call)) return step_aside();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (is_spare_launch(call)) return;
 
     // The four roles start with 128 registers a thread. The QK warpgroup's queries alone take more.
     if (warp < PRODUCER_WARPS) {

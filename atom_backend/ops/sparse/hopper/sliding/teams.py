@@ -1,5 +1,7 @@
 """Decides whether a call's tokens work in teams, and of how many."""
 
+import math
+
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.workspace import workspace_bytes
 
@@ -10,15 +12,15 @@ _MOST_PICKS = 2**27  # places on a team's line are counted in 32 bits
 
 
 def least_team_tokens(heads: int, sm_count: int) -> int:
-    """Teams are not split, so there must be enough of them for half of the SMs."""
-    return _team_size(heads) * sm_count // 2
+    """The tokens that would get through alone in the time of one round of teams, which are never split."""
+    return math.ceil(sm_count * (3 if heads <= 8 else 1.9 if heads <= 16 else 1.3))
 
 
 def _team_size(heads: int) -> int:
     return min(max(TEAM_ROWS // heads, 1), MOST_TEAM_TOKENS)
 
 
-def slides(call: SparseCall) -> bool:
+def _slides(call: SparseCall) -> bool:
     """`sliding` counts only if a tile has room for two tokens. With more heads, the plain path is faster."""
     return call.sliding and _team_size(call.out.shape[1]) > 1
 
@@ -26,8 +28,9 @@ def slides(call: SparseCall) -> bool:
 def team_tokens(call: SparseCall, sm_count: int) -> int:
     """1 if each token works alone."""
     tokens, heads, latent = call.out.shape
-    if not slides(call) or call.batch_invariant or tokens < least_team_tokens(heads, sm_count):
-        return 1
     size = _team_size(heads)
+    rounds = -(-tokens // (size * sm_count))
+    if not _slides(call) or call.batch_invariant or tokens < max(rounds, 1) * least_team_tokens(heads, sm_count):
+        return 1
     has_room = -(-tokens // size) * _RANGE_BYTES <= workspace_bytes(call.out.device, heads, latent)
     return size if has_room and all(source.indices.shape[1] <= _MOST_PICKS for source in call.sources) else 1

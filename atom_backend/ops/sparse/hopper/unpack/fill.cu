@@ -41,12 +41,17 @@ DEVICE void unpack_key(const Located& from, uint4* to) {
 extern "C" __global__ void __launch_bounds__(THREADS) atom_sparse_hopper_fill(const __grid_constant__ SparseCall call) {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const int picked_groups = *call.copy.picked_groups, row = threadIdx.x / 8;
-    if (picked_groups > call.copy.capacity) return;
+    const UnpackedCopy& copy = call.copy;
+    const auto group_at = [&](int place) { return load_now(copy.groups + min(place, copy.capacity - 1)); };
+    const int picked_groups = load_now(copy.picked_groups), row = threadIdx.x / 8;
+    const int first_end = load_now(copy.slot_ends), extra_end = load_now(copy.slot_ends + 1);
+    int next_group = group_at(blockIdx.x);  // before it is known to be one
+    if (picked_groups > copy.capacity) return;
     for (int place = blockIdx.x; place < picked_groups; place += gridDim.x) {
-        const int group = call.copy.groups[place], in_extra = group >= call.sources[1].first_group;
+        const int group = next_group, in_extra = group >= call.sources[1].first_group;
+        next_group = group_at(place + gridDim.x);
         const int slot = (group - call.sources[in_extra].first_group) * GROUP_KEYS + row;
-        if (slot >= call.copy.slot_ends[in_extra]) continue;
+        if (slot >= (in_extra ? extra_end : first_end)) continue;
         const Located from(call, {0, in_extra ? IN_EXTRA : 0, slot});
         unpack_key(from, reinterpret_cast<uint4*>(unpacked_key(call, place, row)) + threadIdx.x % 8);
     }
