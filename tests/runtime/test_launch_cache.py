@@ -238,6 +238,23 @@ def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches, monkeypat
         assert (len(launches) >= 5) == bool(room)
 
 
+def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_unchecked(launches, monkeypatch):
+    monkeypatch.setattr(cuda_kernel, "compile_cubin", lambda *_: b"")
+    monkeypatch.setattr(cuda_kernel.builds, "history", [])
+    for name in ("_kernels", "_unpacking_kernels"):
+        monkeypatch.setattr(sparse_api.hopper, name, getattr(sparse_api.hopper, name).__wrapped__)
+    call = sparse_call("v4", tokens=256, workspace=torch.empty(workspace_bytes(CPU, 16) + 2**24, dtype=torch.uint8))
+    call |= {"kv_cache": call["kv_cache"][:1].expand(1000, -1, -1), "indices": torch.zeros(256, 768, dtype=torch.int32)}
+    sparse_mla(**call)
+    assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == 0
+    sparse_mla(**call, prefill=True)
+    assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == 2**24 // (64 * 512 * 2) - 1
+    monkeypatch.setattr(sparse_api, "checks", None)
+    call["workspace"] = call["workspace"].clone()
+    sparse_mla(**call, prefill=True)
+    assert field(SPARSE_CALL, "copy.keys", launches[-1][1]) == call["workspace"].data_ptr() + workspace_bytes(CPU, 16)
+
+
 def test_a_top_k_repeat_reads_no_further_than_its_own_storage(launches):
     for storage in (torch.zeros(400), torch.zeros(400), torch.zeros(203)):
         topk_transform(**topk_call(scores=storage[:200].view(2, 100)))

@@ -5,7 +5,7 @@
 struct GroupSet {
     static constexpr int LOG2_ENTRIES = 13, ENTRIES = 1 << LOG2_ENTRIES, NO_WORD = -1;
     static constexpr int MOST_WORDS = MOST_GROUPS + THREADS;  // each thread may add one as the limit is passed
-    static_assert(MOST_WORDS < ENTRIES);
+    static_assert(MOST_WORDS < ENTRIES && ENTRIES % THREADS == 0);
 
     struct alignas(8) Entry {
         int word;
@@ -17,7 +17,7 @@ struct GroupSet {
     int words;
 
     METHOD void clear() {
-        for (int i = threadIdx.x; i < ENTRIES; i += THREADS) entries[i] = {NO_WORD, 0};
+        for (int i = 0; i < ENTRIES / THREADS; ++i) entries[i * THREADS + threadIdx.x] = {NO_WORD, 0};
         if (threadIdx.x == 0) words = 0;
     }
 
@@ -26,10 +26,9 @@ struct GroupSet {
         return {int(both), u32(both >> 32)};
     }
 
+    // An entry only ever gains its word and bits, so a stale read merely costs an atomic.
     // Once there are more than `capacity` words, the copy is too small, and no more are taken.
-    METHOD void add(u32 group, int capacity) {
-        const int word = group / 32;
-        const u32 bit = 1u << group % 32;
+    METHOD void add(int word, u32 bits, int capacity) {
         for (u32 at = word * 0x9e3779b1u >> 32 - LOG2_ENTRIES;; at = (at + 1) % ENTRIES) {
             Entry entry = read(at);
             if (entry.word == NO_WORD) {
@@ -38,7 +37,7 @@ struct GroupSet {
                 if (entry.word == NO_WORD) used[atomicAdd(&words, 1)] = at, entry.word = word;
             }
             if (entry.word != word) continue;
-            if (!(entry.bits & bit)) atomicOr(&entries[at].bits, bit);
+            if (bits & ~entry.bits) atomicOr(&entries[at].bits, bits);
             return;
         }
     }

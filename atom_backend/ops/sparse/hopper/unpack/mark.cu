@@ -3,7 +3,7 @@
 
 #include "ops/sparse/hopper/unpack/group_set.cuh"
 
-constexpr int WARPS = THREADS / 32, IN_FLIGHT = 8, RUN_PICKS = 32 * IN_FLIGHT;
+constexpr int WARPS = THREADS / 32, LANE_PICKS = 8, RUN_PICKS = 32 * LANE_PICKS;
 constexpr int MOST_READERS = 8;  // warps that take turns at one token's indices
 
 struct SharedStorage {
@@ -14,28 +14,55 @@ static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
 
 DEVICE int readers_of(const Source& source) { return min((source.width + RUN_PICKS - 1) / RUN_PICKS, MOST_READERS); }
 
+// A token's indices from `first` on, and -1 past their width.
+DEVICE void read_picks(const Source& source, int token, int first, int (&slots)[LANE_PICKS]) {
+    const int* from = source.indices + token * source.indices_token + first * source.indices_step;
+    if (source.indices_step == 1 && u64(from) % 16 == 0 && first + LANE_PICKS <= source.width) {
+#pragma unroll
+        for (int i = 0; i < LANE_PICKS; i += 4) {
+            const int4 four = __ldg(reinterpret_cast<const int4*>(from + i));
+            slots[i] = four.x, slots[i + 1] = four.y, slots[i + 2] = four.z, slots[i + 3] = four.w;
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < LANE_PICKS; ++i, from += source.indices_step)
+            slots[i] = first + i < source.width ? __ldg(from) : -1;
+    }
+}
+
+// Neighbouring picks mostly share a word, so a lane adds a word at a time. A negative group is none.
+DEVICE void add_groups(int (&picked)[LANE_PICKS], GroupSet& groups, int capacity) {
+    while (true) {
+        int highest = -1;
+#pragma unroll
+        for (const int group : picked) highest = max(highest, group);
+        if (highest < 0) return;
+        u32 bits = 0;
+#pragma unroll
+        for (int& group : picked)
+            if (group >= (highest & -32)) bits |= 1u << (group & 31), group = -1;
+        groups.add(highest / 32, bits, capacity);
+    }
+}
+
 // Returns one past the highest slot that this lane saw. The first run does not wait for the token's length.
 DEVICE int collect(const SparseCall& call, const Source& source, int token, int reader, GroupSet& groups) {
-    const int lane = threadIdx.x % 32;
-    const int* indices = source.indices + token * source.indices_token;
     const int length = source.lengths ? load_now(source.lengths + token) : source.width;
-    int first = reader * RUN_PICKS, end = 0;
+    int first = reader * RUN_PICKS + threadIdx.x % 32 * LANE_PICKS, highest = -1;
     do {
-        int slots[IN_FLIGHT];
+        int slots[LANE_PICKS], picked[LANE_PICKS];
+        read_picks(source, token, first, slots);
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i)
-            slots[i] = load_now(indices + min(first + 32 * i + lane, source.width - 1) * source.indices_step);
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) {
-            const bool counts = first + 32 * i + lane < length && u32(slots[i]) < source.slots;
-            const int group = counts ? group_of(source, slots[i]) : -1;
-            if (counts) end = max(end, slots[i] + 1);
-            const bool repeats_neighbour = __shfl_up_sync(ALL_LANES, group, 1) == group && lane > 0;
-            if (counts && !repeats_neighbour) groups.add(group, call.copy.capacity);
+        for (int i = 0; i < LANE_PICKS; ++i) {
+            const int group = group_of(source, slots[i]);
+            const bool counts = (first + i < length) & (u32(slots[i]) < source.slots);  // without a branch
+            picked[i] = counts ? group : -1;
+            highest = max(highest, counts ? slots[i] : -1);
         }
-        first += readers_of(source) * RUN_PICKS;
+        add_groups(picked, groups, call.copy.capacity);
+        first += MOST_READERS * RUN_PICKS;
     } while (first < min(length, source.width));
-    return end;
+    return highest + 1;
 }
 
 // The first of `count` places for this lane. A warp takes all its lanes' at once.
@@ -53,6 +80,7 @@ DEVICE int take_places(const UnpackedCopy& copy, int count) {
 
 // A thread takes a word at a time.
 DEVICE void claim(const UnpackedCopy& copy, const GroupSet& groups) {
+#pragma unroll 1
     for (int turn = threadIdx.x; turn / 32 * 32 < groups.words; turn += THREADS) {
         GroupSet::Entry won = {};
         if (turn < groups.words) {
