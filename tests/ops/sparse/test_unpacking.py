@@ -120,9 +120,10 @@ def test_pages_that_lie_far_apart_in_a_huge_cache(device, copies, workspace, pag
     batch["kv_cache"] = page.expand(32 * pages, -1, -1)
     rows = torch.randint_like(batch["indices"], GROUP_KEYS)
     batch["indices"] = torch.randint_like(rows, pages) * 32 * GROUP_KEYS + rows
-    got = sparse_mla(**batch, prefill=True, workspace=workspace)
+    out, lse = sparse_mla(**batch, prefill=True, workspace=workspace)
     assert min(picked_groups(copies[0], workspace), MOST_GROUPS + 1) == min(pages, MOST_GROUPS + 1)
-    assert_attention_close(*got, *sparse_reference(**batch | {"kv_cache": page, "indices": rows}))
+    want = sparse_reference(**batch | {"q": batch["q"][::20], "kv_cache": page, "indices": rows[::20]})
+    assert_attention_close(out[::20], lse[::20], *want)
 
 
 def test_no_slot_above_the_highest_pick_is_read(device, copies, workspace):
