@@ -4,17 +4,17 @@ from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.workspace import widest_tile
 
 _LEAST_TOKEN_TILES = 4
-_LEAST_WIDE_TILES, _LEAST_NARROW_TILES = 12, 64  # for each SM; narrow tiles gain nothing in decode
+_LEAST_TILES, _LEAST_NARROW_TILES = 12, 64  # for each SM; narrow tiles gain nothing in decode, which waits for memory
 
 
-def least_long_tiles(tokens: int, heads: int, sm_count: int) -> int:
+def least_long_tiles(tokens: int, heads: int, sm_count: int, prefill: bool = False) -> int:
     """The tiles of keys that each token of a long call has."""
     rows = widest_tile(heads)
-    in_all = sm_count * (_LEAST_WIDE_TILES if rows == 64 else _LEAST_NARROW_TILES)
+    in_all = sm_count * (_LEAST_TILES if rows == 64 or prefill else _LEAST_NARROW_TILES)
     return max(-(-in_all // max(tokens * -(-heads // rows), 1)), _LEAST_TOKEN_TILES)
 
 
 def is_long(call: SparseCall, sm_count: int) -> bool:
     """The two loops round differently, so batch-invariant calls all take one."""
     tokens, heads, _ = call.out.shape
-    return call.batch_invariant or call.most_splits >= least_long_tiles(tokens, heads, sm_count)
+    return call.batch_invariant or call.most_splits >= least_long_tiles(tokens, heads, sm_count, call.prefill)
