@@ -4,13 +4,18 @@ import itertools
 from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import Source, SparseCall
+from atom_backend.ops.sparse.formats import KvFormat
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 
 GROUP_KEYS, MOST_GROUPS = 64, 4096
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
 _RESERVED_READS_A_KEY = 16
-_LEAST_PREFILL_TOKENS = 128
-_LEAST_PREFILL_GROUPS = 320  # unpacking as many takes as long as a copy's further launches
+_LEAST_PREFILL_ITEMS = 128  # tokens times row tiles
+_LEAST_PREFILL_GROUPS = 240  # unpacking as many takes a little longer than a copy's further launches
+
+# How often a key must be read for unpacking it to pay, at up to 8, up to 16 and more heads. The narrowest tiles read
+# fp8 nearly as fast as 16 bits, but less so with V4's seven scales a key.
+_BREAK_EVEN_READS, _V4_BREAK_EVEN_READS = (26, 12, 5), (16, 9, 5)
 
 
 def least_tokens(heads: int) -> int:
@@ -21,14 +26,17 @@ def least_tokens(heads: int) -> int:
     return 513 if heads > 32 else 1025
 
 
-def _break_even_reads(heads: int) -> int:
-    """How often a key must be read for unpacking it to pay. The narrowest tiles read fp8 nearly as fast as 16 bits."""
-    return 16 if heads <= 8 else 8 if heads <= 16 else 4
+def _break_even_reads(heads: int, kv_format: KvFormat) -> int:
+    by_heads = _V4_BREAK_EVEN_READS if kv_format == KvFormat.DEEPSEEK_V4 else _BREAK_EVEN_READS
+    return by_heads[0 if heads <= 8 else 1 if heads <= 16 else 2]
+
+
+def _work_items(tokens: int, heads: int) -> int:
+    return tokens * -(-heads // widest_tile(heads))
 
 
 def _capacity(tokens: int, heads: int, picks: int, reads_a_key: int) -> int:
-    reads = tokens * picks * -(-heads // widest_tile(heads))
-    return min(reads // reads_a_key // GROUP_KEYS, MOST_GROUPS)
+    return min(_work_items(tokens, heads) * picks // reads_a_key // GROUP_KEYS, MOST_GROUPS)
 
 
 def reserved_capacity(tokens: int, heads: int, picks: int) -> int:
@@ -80,13 +88,13 @@ def copy_for(call: SparseCall) -> UnpackedCopy | None:
     if call.batch_invariant or call.cache_dtype.itemsize > 1:
         return None
     (tokens, heads, latent), picks = call.out.shape, sum(source.indices.shape[1] for source in call.sources)
-    capacity = _capacity(tokens, heads, picks, _break_even_reads(heads))
-    repays_launches = call.prefill and tokens >= _LEAST_PREFILL_TOKENS and capacity >= _LEAST_PREFILL_GROUPS
-    if not repays_launches and tokens < least_tokens(heads):
+    capacity = _capacity(tokens, heads, picks, _break_even_reads(heads, call.kv_format))
+    repays_launches = _work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and capacity >= _LEAST_PREFILL_GROUPS
+    if not (call.prefill and repays_launches) and tokens < least_tokens(heads):
         return None
     all_groups, start = sum(map(groups_of, call.sources)), workspace_bytes(call.out.device, heads, latent)
     copy = UnpackedCopy(min(capacity, all_groups), latent + call.q_rope.shape[2], all_groups, start)
     if call.workspace is not None:
         copy = copy.within(call.workspace.shape[0])
-    least_capacity = min(_capacity(tokens, heads, picks, _RESERVED_READS_A_KEY), all_groups)
+    least_capacity = min(_capacity(tokens, heads, picks, _RESERVED_READS_A_KEY), capacity, all_groups)
     return copy if copy.capacity >= max(least_capacity, 1) else None
