@@ -235,7 +235,7 @@ def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches, monkeypat
         sparse_mla(**call | {"workspace": workspace})
         copies = {field(SPARSE_CALL, "copy.keys", parameter) for _, parameter in launches}
         assert copies == {workspace.data_ptr() + start if room else 0}
-        assert (len(launches) >= 5) == bool(room)
+        assert (len(launches) >= 4) == bool(room)
 
 
 def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_unchecked(launches, monkeypatch):

@@ -65,7 +65,7 @@ def test_the_largest_tiles_with_a_third_back_fit_shared_memory():
 def test_the_kernels_that_unpack_a_prefills_keys_compile():
     built = built_for("devices.H100", [("v4", 16, 512)], tokens=1025, invariant=False)
     kernels = {kernel.removeprefix("atom_sparse_hopper") for kernel, _, size in built if size}
-    assert kernels == {"_clear", "_mark", "_fill", "", "_fp8", "_combine"}
+    assert kernels == {"_clear", "_mark", "", "_fp8", "_combine"}
 
 
 @pytest.mark.parametrize(("name", "heads"), [("v4", 8), in_full("bf16", 16), in_full("v4", 32), in_full("v32", 64)])

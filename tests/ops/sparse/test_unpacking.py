@@ -86,7 +86,7 @@ def test_a_long_prefill_with_a_copy_and_in_a_workspace_without_room(device, copi
 
 @pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 16), ("v32", 32), ("v4", 128)])
 def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, name, heads):
-    batch = random_batch(name, device, tokens=150, heads=heads, k=2300)
+    batch = random_batch(name, device, tokens=150, heads=heads, k=2600)
     assert_matches_reference(batch, workspace=None)
     assert not copies
     assert_matches_reference(batch, workspace=None, prefill=True)
@@ -126,6 +126,23 @@ def test_pages_that_lie_far_apart_in_a_huge_cache(device, copies, workspace, pag
     assert_attention_close(out[::20], lse[::20], *want)
 
 
+@pytest.mark.parametrize("heads", [8, 32])
+def test_calls_in_a_row_share_a_workspace_whether_or_not_their_picks_fit(device, copies, workspace, heads):
+    """Attention reads the copy's places before the kernel that fills it has ended."""
+    batch = random_batch("v4", device, tokens=1100, heads=heads, k=128, ragged=False)
+    batch["kv_cache"] = cache_of(torch.randn(600, GROUP_KEYS, 512, device=device), "v4")
+    calls = [
+        batch | {"indices": torch.randint_like(batch["indices"], first * GROUP_KEYS, end * GROUP_KEYS)}
+        for first, end in ((0, 100), (50, 130), (0, 600), (3, 5))
+    ]
+    alone = [run(call, workspace=None) for call in calls]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        in_a_row = [sparse_mla(**call, workspace=workspace) for call in calls]
+    for _ in range(5):
+        graph.replay()
+        assert all(all(map(torch.equal, got, want)) for got, want in zip(in_a_row, alone, strict=True))
+
+
 def test_no_slot_above_the_highest_pick_is_read(device, copies, workspace):
     """vLLM maps only the start of its cache while it warms up."""
     batch = random_batch("v4", device, tokens=least_tokens(16), ragged=False)
@@ -155,5 +172,5 @@ def test_reserved_scratch_holds_the_copy_of_a_prefill_or_of_a_ranks_shard(device
     torch.cuda.reset_peak_memory_stats()
     got = sparse_mla(**batch, **buffers)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
-    assert len(copies) == 2 and copies[1].workspace is buffers["workspace"]
+    assert len(copies) == 2 and copies[1].end <= len(buffers["workspace"])
     assert all(map(torch.equal, got, want))

@@ -46,7 +46,7 @@ def test_two_servers_that_are_equally_wrong_do_not_pass(error, passed):
         ({"atom_decode_schedule", "atom_decode_invariant_schedule", "atom_merge_hopper", "atom_topk"}, False, False),
         ({"atom_decode_hopper_combine", "atom_decode_hopper_invariant_combine"}, False, False),
         ({"atom_decode_portable_combine", "atom_sparse_portable_combine", "atom_sparse_hopper_combine"}, False, False),
-        ({"atom_sparse_hopper_clear", "atom_sparse_hopper_mark", "atom_sparse_hopper_fill"}, False, False),
+        ({"atom_sparse_hopper_clear", "atom_sparse_hopper_mark"}, False, False),
         ({"atom_decode_hopper_fp8"}, True, True),
         ({"atom_sparse_portable"}, True, True),
         ({"atom_sparse_hopper", "void cutlass::device_kernel<flash::FlashAttnFwdSm90>"}, True, False),

@@ -6,6 +6,9 @@
 #include "kernels/mla/qk_warpgroup.cuh"
 #include "kernels/mla/pv_warpgroup.cuh"
 #include "ops/sparse/hopper/producer.cuh"
+#if FILLS_COPY
+#include "ops/sparse/hopper/unpack/fill.cuh"
+#endif
 
 // Sets the logits to -inf of the keys that were skipped, or that only other tokens of the tile picked.
 struct PickMask {
@@ -26,8 +29,18 @@ struct PickMask {
     }
 };
 
+// Needs no wait: mark.cu has ended before the kernel after it lets this one start. The acquire covers its places too.
+DEVICE bool has_overflowed(const UnpackedCopy& copy) {
+    int picked_groups;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(picked_groups) : "l"(copy.picked_groups) : "memory");
+    return picked_groups > copy.capacity;
+}
+
 extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     atom_sparse_hopper(const __grid_constant__ SparseCall call) {
+#if FILLS_COPY
+    if (fill_copy(call)) return;
+#endif
     extern __shared__ __align__(1024) char memory[];
     SparseSharedStorage& shared = *reinterpret_cast<SparseSharedStorage*>(memory);
     const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that a warp agrees
@@ -48,10 +61,19 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
         for (int split = 0; split < QUERY_BUFFERS; ++split) shared.queries_free_of(split).init(QK_THREADS);
     }
     if (role == 0) TileScheduler(call).prefetch_first_indices();
-    __syncthreads();
-    if (is_spare_launch(call)) return step_aside();
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    if constexpr (READS_COPY) {  // only the producer waits for the kernel before, and only to read its keys
+        let_next_kernel_start();
+        const bool is_spare = __syncthreads_or(threadIdx.x == WARPGROUP && has_overflowed(call.copy));
+        if (__any_sync(ALL_LANES, is_spare)) {  // tells the compiler that a warp agrees
+            // One thread stays, since what follows in the stream waits only for this kernel.
+            if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) wait_for_previous_kernel();
+            return;
+        }
+    } else {
+        __syncthreads();
+        wait_for_previous_kernel();
+        let_next_kernel_start();
+    }
 
     constexpr bool ACC_NEEDS_REGISTERS = OWN_CHUNKS * TILE_ROWS > 128;
     constexpr int PRODUCER_REGISTERS = FP8_CACHE ? 120 : FRONT_IN_REGISTERS ? 56 : 72;

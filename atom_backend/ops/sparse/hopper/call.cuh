@@ -15,8 +15,9 @@ struct Source {
 };
 
 // A prefill's tokens pick the same keys again and again, so fp8 keys are widened once, in groups of neighbouring slots,
-// by the kernels of `unpack/`. Only the device learns whether the picked groups fit. So attention is launched twice,
-// for the copy and for the cache, and one of the two launches leaves at once. One combine serves both.
+// by the code in `unpack/`. Only the device learns whether the picked groups fit, so attention is launched twice. If
+// they do, the first launch fills the copy and the second attends to it. If not, the first attends to the cache and
+// the second leaves at once. One combine serves both.
 struct UnpackedCopy {
     Element* keys;  // [capacity, GROUP_KEYS, LATENT + ROPE]; null if the call makes no copy
     // The claims, which are `claim_words` in a row and start at 0:
@@ -46,20 +47,8 @@ struct SparseCall : Call {
     TokenSchedule schedule;
     u64 key_policy;  // for L2
     UnpackedCopy copy;
-    int reads_copy;
     int tokens, team_tokens;  // with more than one in a team (sliding/), the schedule counts teams
 };
-
-// Needs no wait: the kernel that counts has ended before the one after it lets attention start.
-DEVICE bool is_spare_launch(const SparseCall& call) {
-    return call.copy.keys && (__ldcg(call.copy.picked_groups) <= call.copy.capacity) != call.reads_copy;
-}
-
-// A spare launch frees its SMs at once. One thread stays, since what follows in the stream waits only for this kernel.
-DEVICE void step_aside() {
-    let_next_kernel_start();
-    if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) wait_for_previous_kernel();
-}
 
 // A worker's part of one token's keys, in units of 1 / split_workers. The token is -1 once the worker has no more.
 struct Share {

@@ -30,9 +30,8 @@ _STAGE_META_BYTES, _SOFTMAX_SCRATCH_BYTES = 2816, 2304  # bound what lies beside
 _ALL_SHARED_BYTES = 227 * 1024
 _EVICT_NORMAL, _EVICT_FIRST = 0x10 << 56, 0x12F << 52  # Hopper's codes for these L2 policies
 _MOST_DECODE_ROUNDS = 4  # more tokens than this for each SM are a prefill's, which pick the same keys again
-_CLEAR_THREADS, _MARK_THREADS, _FILL_THREADS = 256, 1024, 512
+_CLEAR_THREADS, _MARK_THREADS = 256, 1024
 _MARK_SHARED_BYTES = 75 * 1024
-_FILL_BLOCKS = 2  # for each SM
 _MOST_NARROW_TILES = 4  # for each SM, up to which fp8 tiles of 16 heads finish sooner than wider ones
 
 
@@ -43,6 +42,7 @@ class _Variant(NamedTuple):
     latent: int
     rope: int
     tile_heads: int  # 8 only for fp8, in a tile of 16 rows
+    fills_copy: bool = False
     reads_copy: bool = False
     sliding: bool = False
     third_back: bool = False  # see kernels/mla/shared_storage.cuh
@@ -117,7 +117,7 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         roles |= {"READS_COPY": variant.reads_copy, "SLIDING": variant.sliding, **variant.main_loop_macros}
         shared_bytes = variant.main_loop_bytes
     build = functools.partial(CudaKernel, parameter=SPARSE_CALL, device=device)
-    macros = {**variant.macros, **roles, "SHARED_BYTES": shared_bytes}
+    macros = {**variant.macros, **roles, "FILLS_COPY": variant.fills_copy, "SHARED_BYTES": shared_bytes}
     attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)
     if variant.sliding:
         path, threads = "ops/sparse/hopper/sliding/align.cu", 32 * MOST_TEAM_TOKENS
@@ -145,8 +145,7 @@ def _unpacking_kernels(device: torch.device, variant: _Variant, building: bool) 
             starts_early=starts_early,
         )
 
-    clear = build("clear", _CLEAR_THREADS, starts_early=False)
-    return [clear, build("mark", _MARK_THREADS, _MARK_SHARED_BYTES), build("fill", _FILL_THREADS)]
+    return [build("clear", _CLEAR_THREADS, starts_early=False), build("mark", _MARK_THREADS, _MARK_SHARED_BYTES)]
 
 
 class _Attention:
@@ -169,7 +168,6 @@ class _Attention:
             **shape_fields(call),
             **schedule_fields(schedule),
             "key_policy": _EVICT_FIRST if reads_keys_once and not call.prefill else _EVICT_NORMAL,
-            "reads_copy": variant.reads_copy,
             "team_tokens": team,
         }
         if copy:
@@ -196,9 +194,9 @@ class _Unpacking:
         unpacked = packed._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=packed.tile_rows, reads_copy=True)
         unpacked = unpacked._replace(third_back=is_long(call, sm_count))
         self._over_copy = _Attention(call, unpacked, sm_count, copy)
-        self._over_cache = _Attention(call, packed, sm_count, copy)
+        self._over_cache = _Attention(call, packed._replace(fills_copy=True), sm_count, copy)
         kernels = _unpacking_kernels(call.out.device, packed._replace(tile_heads=16), only_building())
-        blocks = -(-copy.claim_words // _CLEAR_THREADS), sm_count, _FILL_BLOCKS * sm_count
+        blocks = -(-copy.claim_words // _CLEAR_THREADS), sm_count
         self._passes = list(zip(kernels, blocks, strict=True))
         self._offsets = operator.itemgetter(*COPY_ARRAYS)(copy.offsets)
 
@@ -207,8 +205,8 @@ class _Unpacking:
         parameter = self._over_copy.parameter(addresses, copy_addresses)
         for kernel, blocks in self._passes:
             kernel.launch((blocks, 1), parameter)
-        self._over_copy.launch(parameter, combines=False)
-        self._over_cache.launch(self._over_cache.parameter(addresses, copy_addresses))
+        self._over_cache.launch(self._over_cache.parameter(addresses, copy_addresses), combines=False)
+        self._over_copy.launch(parameter)
 
 
 class Launch:

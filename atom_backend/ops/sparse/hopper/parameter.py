@@ -23,7 +23,8 @@ SPARSE_CALL = Struct(
     schedule=Struct("TokenSchedule", whole_tokens=INT, split_tokens=INT, split_workers=DIVISOR),
     key_policy=U64,
     copy=_COPY,
-    **dict.fromkeys(("reads_copy", "tokens", "team_tokens"), INT),
+    tokens=INT,
+    team_tokens=INT,
 )
 _ADDRESSES = (
     *("q_latent", "q_rope", "sources[0].cache", "sources[0].indices", "sources[0].lengths"),

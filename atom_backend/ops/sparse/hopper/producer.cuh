@@ -115,7 +115,9 @@ struct GatheringProducer {
         Step pending = look_ahead();
         load_front_of_queries(first.token);
         load_queries(first.token);
-        for (Placed placed(call, first); !(placed.step.flags & NO_MORE_TILES);) {
+        Placed placed(call, first);
+        wait_for_previous_kernel();  // which fills the copy
+        while (!(placed.step.flags & NO_MORE_TILES)) {
             const Located tile(call, placed);
             placed = Placed(call, pending);
             pending = look_ahead();

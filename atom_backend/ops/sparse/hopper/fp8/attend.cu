@@ -8,9 +8,15 @@
 #include "ops/sparse/hopper/fp8/producer.cuh"
 #include "ops/sparse/hopper/fp8/qk_warpgroup.cuh"
 #include "ops/sparse/hopper/fp8/pv_warpgroup.cuh"
+#if FILLS_COPY
+#include "ops/sparse/hopper/unpack/fill.cuh"
+#endif
 
 extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     atom_sparse_hopper_fp8(const __grid_constant__ SparseCall call) {
+#if FILLS_COPY
+    if (fill_copy(call)) return;
+#endif
     extern __shared__ __align__(1024) char memory[];
     SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that its lanes agree
@@ -26,7 +32,6 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
     }
     if (warp < PRODUCER_WARPS) TileScheduler(call).prefetch_first_indices();
     __syncthreads();
-    if (is_spare_launch(call)) return step_aside();
     wait_for_previous_kernel();
     let_next_kernel_start();
 
