@@ -4,18 +4,18 @@ import itertools
 from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import Source, SparseCall
-from atom_backend.ops.sparse.formats import KvFormat
 from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
 
 GROUP_KEYS, MOST_GROUPS = 64, 4096
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
 _RESERVED_READS_A_KEY = 16
 _LEAST_PREFILL_ITEMS = 128  # tokens times row tiles
-_LEAST_PREFILL_GROUPS = 240  # unpacking as many takes a little longer than a copy's further launches
+_LEAST_PREFILL_GROUPS = 200  # a copy's further launches take as long as unpacking 110 groups, and its own come on top
+_OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes as long as unpacking this many more
 
 # How often a key must be read for unpacking it to pay, at up to 8, up to 16 and more heads. The narrowest tiles read
-# fp8 nearly as fast as 16 bits, but less so with V4's seven scales a key.
-_BREAK_EVEN_READS, _V4_BREAK_EVEN_READS = (26, 12, 5), (16, 9, 5)
+# fp8 nearly as fast as 16 bits.
+_BREAK_EVEN_READS = (23, 10, 5)
 
 
 def least_tokens(heads: int) -> int:
@@ -26,9 +26,8 @@ def least_tokens(heads: int) -> int:
     return 513 if heads > 32 else 1025
 
 
-def _break_even_reads(heads: int, kv_format: KvFormat) -> int:
-    by_heads = _V4_BREAK_EVEN_READS if kv_format == KvFormat.DEEPSEEK_V4 else _BREAK_EVEN_READS
-    return by_heads[0 if heads <= 8 else 1 if heads <= 16 else 2]
+def _break_even_reads(heads: int) -> int:
+    return _BREAK_EVEN_READS[0 if heads <= 8 else 1 if heads <= 16 else 2]
 
 
 def _work_items(tokens: int, heads: int) -> int:
@@ -88,13 +87,14 @@ def copy_for(call: SparseCall) -> UnpackedCopy | None:
     if call.batch_invariant or call.cache_dtype.itemsize > 1:
         return None
     (tokens, heads, latent), picks = call.out.shape, sum(source.indices.shape[1] for source in call.sources)
-    capacity = _capacity(tokens, heads, picks, _break_even_reads(heads, call.kv_format))
-    repays_launches = _work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and capacity >= _LEAST_PREFILL_GROUPS
+    repaid = _capacity(tokens, heads, picks, _break_even_reads(heads))
+    repays_launches = _work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
     if not (call.prefill and repays_launches) and tokens < least_tokens(heads):
         return None
     all_groups, start = sum(map(groups_of, call.sources)), workspace_bytes(call.out.device, heads, latent)
-    copy = UnpackedCopy(min(capacity, all_groups), latent + call.q_rope.shape[2], all_groups, start)
+    capacity = min(repaid + _OVERFLOW_GROUPS, MOST_GROUPS, all_groups)
+    copy = UnpackedCopy(capacity, latent + call.q_rope.shape[2], all_groups, start)
     if call.workspace is not None:
         copy = copy.within(call.workspace.shape[0])
-    least_capacity = min(_capacity(tokens, heads, picks, _RESERVED_READS_A_KEY), capacity, all_groups)
+    least_capacity = min(_capacity(tokens, heads, picks, _RESERVED_READS_A_KEY), repaid, all_groups)
     return copy if copy.capacity >= max(least_capacity, 1) else None
