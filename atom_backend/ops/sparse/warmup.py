@@ -8,7 +8,7 @@ from atom_backend.ops.sparse.api import sparse_mla
 from atom_backend.ops.sparse.args import TILE_KEYS
 from atom_backend.ops.sparse.formats import FORMATS, PACKINGS
 from atom_backend.ops.sparse.hopper.long_calls import least_long_tiles
-from atom_backend.ops.sparse.hopper.sliding.teams import least_team_tokens
+from atom_backend.ops.sparse.hopper.sliding.teams import sure_team_tokens
 from atom_backend.ops.sparse.hopper.unpacking import least_tokens
 from atom_backend.runtime.checks import check_choice
 from atom_backend.runtime.devices import hopper_tier_allowed, processor_of, tiers_unannounced
@@ -52,8 +52,7 @@ def warm_up_sparse(
     if kv_cache.element_size() == 1 and hopper_tier_allowed(processor_of(device)):  # a prefill may unpack its keys
         attend_short_and_long(least_tokens(heads))
     if sliding and hopper_tier_allowed(processor_of(device)):
-        for tokens in least_team_tokens(heads, processor_of(device).sm_count), least_tokens(heads):
-            attend_short_and_long(tokens, sliding=True)
+        attend_short_and_long(sure_team_tokens(heads, processor_of(device).sm_count), sliding=True)
     # A strided input selects the general variant of the first kernel only; a strided output, that of both.
     attend(q.repeat(1, 1, 2)[..., ::2])
     attend(q, out=out.repeat(1, 1, 2)[..., ::2])
