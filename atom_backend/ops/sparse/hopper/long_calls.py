@@ -4,13 +4,14 @@ from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.workspace import widest_tile
 
 _LEAST_TOKEN_TILES = 4
-_LEAST_TILES, _LEAST_NARROW_TILES = 12, 64  # for each SM; narrow tiles gain nothing in decode, which waits for memory
+# For each SM. Narrow tiles gain nothing in decode, which waits for memory.
+_LEAST_PREFILL_TILES, _LEAST_TILES, _LEAST_NARROW_TILES = 7, 12, 64
 
 
 def least_long_tiles(tokens: int, heads: int, sm_count: int, prefill: bool = False) -> int:
     """The tiles of keys that each token of a long call has."""
     rows = widest_tile(heads)
-    in_all = sm_count * (_LEAST_TILES if rows == 64 or prefill else _LEAST_NARROW_TILES)
+    in_all = sm_count * (_LEAST_PREFILL_TILES if prefill else _LEAST_TILES if rows == 64 else _LEAST_NARROW_TILES)
     return max(-(-in_all // max(tokens * -(-heads // rows), 1)), _LEAST_TOKEN_TILES)
 
 
