@@ -5,6 +5,20 @@
 
 constexpr int COLUMN_STEPS = (LATENT + ROPE) / 16, FP8_STEPS = 4 * FP8_CHUNKS;
 
+// A power of two as a pair of bfloat16. The multiplication that takes it picks the half at no cost.
+DEVICE u32 upper_half_twice(float power) {
+    u32 pair;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }"
+        : "=r"(pair) : "r"(__float_as_uint(power)));
+    return pair;
+}
+
+// Like one step of `store_transposed`, for numbers that are already rounded.
+DEVICE void store_transposed_pairs(u32 address, const u32 (&pairs)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
 struct QkWarpgroup : OnlineSoftmax {
     SharedStorage& shared;
     // A thread takes four neighbouring columns of each 16, of queries and keys alike. Their order is nothing to a sum.
@@ -81,14 +95,37 @@ struct QkWarpgroup : OnlineSoftmax {
         for (int i = 0; i < LOGITS; ++i) logits[i] = of_fp8[i] * power_of_two(BIAS - QUERY_LIFT) + of_rope[i];
     }
 
-    METHOD void store_scaled_weights(u32 weights) {
+    // V4's scales are powers of two, so the weights are rounded once and then scaled in pairs. A store takes four
+    // pairs, which with one group of heads are those of two copies.
+    METHOD void store_v4_weights(u32 weights) {
+        constexpr int PAIRS = 2 * HEAD_GROUPS, HALVES_APART = HEAD_GROUPS == 1 ? WEIGHTS_BYTES : BLOCK_BYTES;
+        const int lane = threadIdx.x % 32;
+        weights += lane / 16 * HALVES_APART + swizzled_offset(lane % 8, 2 * warp_in_group() + lane / 8 % 2);
+        const float lift = power_of_two(WEIGHT_LIFT);
+        u32 rounded[PAIRS];
 #pragma unroll
-        for (int copy = 0; copy < WEIGHT_COPIES; ++copy) {
+        for (int i = 0; i < PAIRS; ++i) rounded[i] = pack_pair<true>(logits[2 * i] * lift, logits[2 * i + 1] * lift);
+#pragma unroll
+        for (int first = 0; first < WEIGHT_COPIES; first += 4 / PAIRS) {
+            u32 scaled[4];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const int copy = first + i / PAIRS;  // the last is the rope's, a value without a bias
+                const u32 scale = copy < SCALES ? upper_half_twice(scales[i % 2][copy]) : power_pair(-BIAS);
+                scaled[i] = multiply_pairs(rounded[i % PAIRS], scale);
+            }
+            store_transposed_pairs(weights + first * WEIGHTS_BYTES, scaled);
+        }
+    }
+
+    METHOD void store_scaled_weights(u32 weights) {
+        if constexpr (FORMAT == DEEPSEEK_V4) return store_v4_weights(weights);
+#pragma unroll
+        for (int copy = 0; copy < SCALES; ++copy) {
             float scaled[LOGITS] = {};
 #pragma unroll
-            for (int i = 0; i < 4 * HEAD_GROUPS; ++i)  // V4's rope is a value without a bias
-                scaled[i] = copy < SCALES ? logits[i] * power_of_two(WEIGHT_LIFT) * scales[i / 2 % 2][copy]
-                                          : logits[i] * power_of_two(WEIGHT_LIFT - BIAS);
+            for (int i = 0; i < 4 * HEAD_GROUPS; ++i)
+                scaled[i] = logits[i] * power_of_two(WEIGHT_LIFT) * scales[i / 2 % 2][copy];
             store_transposed<BFLOAT16, TILE_ROWS>(weights + copy * WEIGHTS_BYTES, BLOCK_BYTES, scaled);
         }
     }
@@ -101,7 +138,7 @@ struct QkWarpgroup : OnlineSoftmax {
         multiply(stage);
 #pragma unroll
         for (int i = 0; i < LOGITS; ++i)
-            logits[i] = seen[i / 2 % 2] ? __fmul_rn(logits[i], factor) : negative_infinity();
+            logits[i] = i < 4 * HEAD_GROUPS && seen[i / 2 % 2] ? __fmul_rn(logits[i], factor) : negative_infinity();
         return flags;
     }
 
@@ -115,6 +152,8 @@ struct QkWarpgroup : OnlineSoftmax {
             pin(logits);
             if (holds_weights) shared.weights_ready[(step - 1) % STAGES].arrive();
             update_softmax({flags}, shared.meta[stage]);
+#pragma unroll
+            for (int i = 4 * HEAD_GROUPS; i < LOGITS; ++i) logits[i] = 0.0f;  // so that their powers are not computed
             if (step >= 2) shared.empty[(step - 2) % STAGES].wait((step - 2) / STAGES);
             store_scaled_weights(shared_address(shared.weights[step % 2]));
             holds_weights = !(flags & ENDS_SPLIT) && shared.loaded[(step + 1) % STAGES].has_ended((step + 1) / STAGES);
