@@ -14,7 +14,7 @@ def run_small_cases():
         assert_matches_reference(random_batch(name, "cuda", tokens=270, k=70))
     assert_matches_reference(random_batch("bf16", "cuda", tokens=400, k=70), batch_invariant=True)  # the long loop
     assert_matches_reference(random_batch("v4", "cuda", tokens=1025, k=9, extra_k=0), workspace=None)  # unpacks
-    assert_matches_reference(random_batch("v4", "cuda", tokens=270, k=9, extra_k=5), sliding=True)
+    assert_matches_reference(random_batch("v4", "cuda", tokens=500, k=9, extra_k=5), sliding=True)  # in teams
 
 
 def test_sanitizer_is_clean(tier, tool):
