@@ -22,7 +22,8 @@ def most(force, variant, parts):
 
 
 def check(rows, k):
-    scores = torch.stack(rows)
+    """The buffer is padded, since a block leaves a row to the general method if the storage ends inside its vectors."""
+    scores = torch.nn.functional.pad(torch.stack(rows), (0, 4), value=INF)[:, :-4]
     assert_matches_reference(scores, ints([scores.shape[1]] * len(scores), scores.device), k)
 
 
@@ -72,6 +73,27 @@ def test_a_plateau_with_k_just_inside_and_outside_it(device, most):
     check(rows, k)
 
 
+def test_the_picks_from_a_plateau_end_in_any_block(device, most):
+    length, k, rows = most - 5, 2048, []
+    for first in range(0, length - k, length // 7):
+        scores = -torch.rand(length, device=device) - 1
+        scores[first:] = scores[first:].where(torch.rand(length - first, device=device) < 0.3, 0)
+        scores[torch.randperm(length, device=device)[:700]] = 1
+        rows.append(scores)
+    check(rows, k)
+
+
+@pytest.mark.parametrize(("k", "first_column"), [(512, 0), (512, 1), (510, 0)])
+def test_outputs_in_and_out_of_whole_vectors(device, most, k, first_column):
+    scores = torch.randn(2, most - 4, device=device)
+    lengths, table = ints([most - 5, most // 2], device), torch.randint(1000, (2, most // 64), device=device).int()
+    paging = {"page_table": table, "page_size": 64, "offsets": lengths}
+    got, want = torch.full((2, 2, 516), POISON, dtype=torch.int32, device=device)
+    topk_transform(scores, lengths, k, **paging, out=got[:, first_column : first_column + k])
+    want[:, first_column : first_column + k] = topk_reference(scores, lengths, k, **paging)
+    assert torch.equal(got, want)
+
+
 @pytest.mark.parametrize("k", [1, 100, 2048])
 def test_special_values_among_ordinary_ones(device, most, k):
     normal = torch.randn(most - 5, device=device)
@@ -91,8 +113,7 @@ def test_huge_and_tiny_ranges(device, most, k):
 
 def probed_columns(length):
     """Where `Probe` in probe.cuh looks."""
-    stretch = (2**32 - 1) // 128
-    return [(index * stretch + (index * 0x9E3779B9 % 2**32 * stretch >> 32)) * length >> 32 for index in range(128)]
+    return [(index << 32 | index * 0x9E3779B9 % 2**32) // 128 * length >> 32 for index in range(128)]
 
 
 @pytest.mark.parametrize("k", [100, 2048])

@@ -10,31 +10,59 @@
 #include "ops/topk/hopper/long_row.cuh"
 #endif
 #if BINNED
-#include "ops/topk/hopper/binned.cuh"
+#include "ops/topk/hopper/binned_block.cuh"
+#endif
+#if BINNED && SOLO_COLUMNS
+#include "ops/topk/hopper/binned_cluster.cuh"
 #endif
 
-DEVICE void init_barrier(Barrier& barrier) {
-    barrier.init(1);
-    fence_async_proxy();
+#if STAGES > 0
+DEVICE void init_filter_barriers() {
+    SharedStorage& memory = shared();
+    if (lane() == 0) {
+#pragma unroll
+        for (int stage = 0; stage < STAGES; ++stage) memory.chunk_ready[warp()][stage].init(1);
+        if (SOLO_COLUMNS && warp() == 0) memory.lists_ready.init(1);
+        fence_async_proxy();
+    }
+    __syncwarp();
 }
+#endif
+
+#if BINNED
+// Returns only if the row is left to the other methods.
+DEVICE void try_binned(const Params& params, const Row& row, int index, int part) {
+    if (row.length() <= params.k) return;
+#if SOLO_COLUMNS
+    const int parts = cluster_size();
+    if (row.end > SPREAD_COLUMNS && parts > 1) {
+        if (row.end <= parts * HELD) try_in_cluster(params, row, index, part, parts);
+        return;
+    }
+    if (part > 0) exit_thread();
+#endif
+    if (row.end <= HELD && row.vectors_end == row.end) try_in_block(params, row, index);
+}
+#endif
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void atom_topk(const __grid_constant__ Params params) {
     SharedStorage& memory = shared();
-    reinterpret_cast<uint4*>(memory.bins)[threadIdx.x] = {0, 0, 0, 0};
-#if STAGES > 0
-    if (lane() < STAGES) init_barrier(memory.chunk_ready[warp()][lane()]);
-    if (SOLO_COLUMNS && threadIdx.x == 0) init_barrier(memory.lists_ready);
-    __syncwarp();
-#endif
     const int index = SOLO_COLUMNS ? cluster_index() : blockIdx.x, part = SOLO_COLUMNS ? block_in_cluster() : 0;
-    if (STAGES == 0) prefetch_scores(params, index);
+#if BINNED
+    if (part == 0) prefetch_scores<HELD>(params, index);
+#elif STAGES == 0
+    prefetch_scores<CAPACITY>(params, index);
+#else
+    init_filter_barriers();
+#endif
+    reinterpret_cast<uint4*>(memory.bins)[threadIdx.x] = {0, 0, 0, 0};
     wait_for_previous_kernel();
     const Row row = read_row(params, index);
 #if BINNED
-    const int holders = SOLO_COLUMNS && row.end > SPREAD_COLUMNS ? cluster_size() : 1;
-    if (part < holders && row.length() > params.k && row.end <= holders * HELD) {
-        if (select_binned(params, row, index, part, holders)) return;
-    }
+    try_binned(params, row, index, part);
+#if STAGES > 0
+    init_filter_barriers();
+#endif
 #endif
     const int parts = SOLO_COLUMNS && row.end > SOLO_COLUMNS ? cluster_size() : 1;
     if (part >= parts) return;

@@ -44,7 +44,7 @@ class Variant:
         """At least the size of `SharedStorage` in `layout.cuh`, which checks it."""
         chunks = self.stages * self.threads * 32 * score_bytes
         candidates = self.capacity * (8 if self.stages else 4)
-        binned = 14 * self.threads + 544 if self.is_binned(score_bytes) else 0
+        binned = 18 * self.threads + 544 if self.is_binned(score_bytes) else 0
         return chunks + candidates + binned + 18 * self.threads + 448
 
 
@@ -59,11 +59,6 @@ FILTERING = {
 }
 
 
-def _holding(k: int) -> tuple[Variant, ...]:
-    """Filtering 8,192 scores is faster than holding them, unless most would pass."""
-    return HOLDING if k > 1024 else HOLDING[:2]
-
-
 def _filtering(k: int) -> list[Variant]:
     """The smallest variant that serves k, and those for batches of one or two rows an SM."""
     serving = [variant for most_k, variant in FILTERING.items() if k <= most_k]
@@ -71,13 +66,16 @@ def _filtering(k: int) -> list[Variant]:
 
 
 def variants_for(k: int) -> list[Variant]:
-    return [*_holding(k), *_filtering(k)]
+    return [*HOLDING, *_filtering(k)]
 
 
 def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
     """`columns` bounds a window together with the scores between it and the 16-byte boundary before it."""
     # While each row has an SM to itself, the smallest block is the slowest.
-    for variant in _holding(k)[1 if rows <= sm_count else 0 :]:
+    first = 1 if rows <= sm_count else 0
+    # In a large batch, filtering 8,192 scores is faster than holding them, unless most would pass.
+    end = None if k > 1024 or rows <= HOLDING[-1].blocks_per_sm * sm_count else -1
+    for variant in HOLDING[first:end]:
         if columns <= variant.capacity:
             return variant
     filtering = _filtering(k)

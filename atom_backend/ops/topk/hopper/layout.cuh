@@ -12,6 +12,7 @@ constexpr int MOST_CONTENDERS = THREADS / 2;  // scores in the k-th best's bin t
 constexpr int VECTOR = 16 / SCORE_BYTES;    // scores in 16 bytes
 
 DEVICE u32 word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+DEVICE u32 byte_of(u32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
 
 #if SCORE_BYTES == 4
 using Score = u32;
@@ -45,12 +46,14 @@ struct SharedStorage {
     int pages[THREADS];  // entries of the page table
     float2 scale;        // from scores to bins
     uint2 contenders[MOST_CONTENDERS];  // columns and keys
-    int winners[MOST_CONTENDERS];
+    u32 won[THREADS];                   // for each thread, a bit for each of its contenders that is picked
 #if SOLO_COLUMNS
+    int winners[MOST_CONTENDERS];   // columns
     uint2 joined[MOST_CONTENDERS];  // the whole cluster's contenders
     u32 group_counts[32];           // the running count at the end of each 64 bins
     u32 cluster_counts[3 * 32];     // the sums of those over the cluster, and of one group's even and odd bins
     u32 earlier_picks;              // the sure picks of the cluster's earlier blocks
+    u32 plateau_counts;             // the block's scores above a plateau and, in the high half, on it
 #endif
 #endif
 };

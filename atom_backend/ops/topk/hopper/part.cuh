@@ -1,10 +1,6 @@
-// The columns of a row that one block holds for the binned method, and their way into shared memory.
+// The columns of a row that one block of a cluster holds for the binned method, and their way into shared memory.
 
-#include "ops/topk/hopper/row.cuh"
-
-constexpr int HELD_QUADS = STAGES > 0 ? 8 : QUADS;
-constexpr int HELD = 4 * HELD_QUADS * THREADS;  // scores that a block can hold
-static_assert(SCORE_BYTES == 4 && HELD_QUADS <= 8, "a thread has one word for a bit of each of its scores");
+#include "ops/topk/hopper/binned.cuh"
 
 // Scores pass through shared memory, so that loads are coalesced and yet a thread's are consecutive. Columns outside
 // the window become NaN.
@@ -13,21 +9,17 @@ struct Part {
     int quads;  // for each thread
 
     METHOD Part(const Row& row, int part, int parts) {
-        size = parts == 1 ? row.end : 32 * (u32(row.end + 32 * parts - 1) / u32(32 * parts));
+        size = 32 * (u32(row.end + 32 * parts - 1) / u32(32 * parts));
         begin = part * size;
         quads = quads_for(size);
-        if (HELD_QUADS > 6 && quads == 6) quads = 7;  // see `staged`
+        if (quads == 6) quads = 7;  // see `staged`
     }
 
     METHOD int first_own() const { return 4 * quads * threadIdx.x; }
 
     // Threads that read at an odd stride meet in no bank, and with this swizzle nor do those at a power of two.
     METHOD float4* staged(int quad) const {
-#if STAGES > 0
         float4* memory = reinterpret_cast<float4*>(shared().chunks);
-#else
-        float4* memory = reinterpret_cast<float4*>(shared().positions);
-#endif
         return memory + (quad ^ (quad >> 3 & (quads % 2 ? 0 : 7)));
     }
 

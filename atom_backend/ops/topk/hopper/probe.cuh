@@ -11,39 +11,47 @@ struct Probe {
     static constexpr int SIZE = 128;
     float scores[SIZE / 32];
 
+    // Somewhere in the row's stretch of that number, of SIZE equal ones.
+    DEVICE u32 position(u32 index, u32 length) {
+        static_assert(SIZE == 1 << 7);
+        return __umulhi(__funnelshift_r(index * 0x9e3779b9u, index, 7), length);
+    }
+
     METHOD void load(const Row& row) {
 #pragma unroll
         for (int i = 0; i < SIZE / 32; ++i) {
-            const u32 index = 32 * i + lane(), stretch = ~0u / SIZE;  // as a fraction of 2^32
-            const u32 fraction = index * stretch + __umulhi(index * 0x9e3779b9u, stretch);
-            scores[i] = to_float(__ldcg(row.columns + row.head + __umulhi(fraction, row.length())));
+            scores[i] = to_float(__ldcg(row.columns + (row.head + position(32 * i + lane(), row.length()))));
         }
     }
 
-    // The slope and offset that take the bins' range to [0, 1].
-    METHOD float2 scale(int length, int k) const {
-        float most = not_a_number(), least = not_a_number();
+    // Leaves in `scale` the slope and offset that take the bins' range to [0, 1], and empties the list of contenders.
+    // The whole block waits for this, so it has no branch.
+    METHOD void publish_scale(int length, int k) const {
+        float most = negative_infinity(), least = -negative_infinity();
 #pragma unroll
         for (int i = 0; i < SIZE / 32; ++i) {
             const float score = is_finite(scores[i]) ? scores[i] : not_a_number();  // which fmaxf and fminf pass over
             most = fmaxf(most, score), least = fminf(least, score);
         }
-        const float high = value_of(__reduce_max_sync(ALL_LANES, key_of(__float_as_uint(most))));
-        const float lowest = warp_min(least), span = high - lowest;
+        const float high = -warp_min(-most), lowest = warp_min(least), span = high - lowest;
         // Scores that share the last bin cost the histogram least. So where few are picked, the bins end at the worst
         // of the best of groups of 4, 8 or 16. Every group has a pick in fewer than one row in 100,000.
-        if (16 * k <= length) most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, 16));
-        if (64 * k <= length) most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, 8));
-        const float low = (4 * k <= length ? warp_min(most) : lowest - span / 8) - span / 256;
+        most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, 16 * k <= length ? 16 : 0));
+        most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, 64 * k <= length ? 8 : 0));
+        const float worst_best = warp_min(is_finite(most) ? most : -negative_infinity());
+        const float low = (4 * k <= length ? worst_best : lowest - span / 8) - span / 256;
         const float slope = __fdividef(1, (16 * k <= length ? high + span : high) - low);
-        return {slope, -low * slope};
+        if (lane() == 0) shared().scale = {slope, -low * slope}, shared().finalist_count = 0;
     }
 
-    // Of the lanes that have a number.
+    // No lane may have NaN. The flip makes the bits rank as signed integers, and is its own inverse.
     DEVICE float warp_min(float value) {
-        return value_of(__reduce_min_sync(ALL_LANES, value == value ? key_of(__float_as_uint(value)) : ~0u));
+        const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+        return __uint_as_float(flip(__reduce_min_sync(ALL_LANES, flip(__float_as_uint(value)))));
     }
 };
+
+DEVICE bool is_usable(float2 scale) { return (scale.x > 0) & is_finite(scale.x) & is_finite(scale.y); }
 
 // The subnormal number whose bits are the score's bin, which spares a conversion. No rounding can give a greater score
 // a later bin, or equal scores different ones.

@@ -25,6 +25,12 @@ DEVICE void start_copy(void* to, const void* from, int bytes, Barrier& barrier) 
                  : "memory");
 }
 
+// A `return` from an inlined function would jump to the kernel's distant end, and wait for that code to be fetched.
+[[noreturn]] DEVICE void exit_thread() {
+    asm volatile("exit;" ::: "memory");
+    __builtin_unreachable();
+}
+
 DEVICE int highest_bit(u32 bits) {
     int bit;
     asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(bits));
@@ -38,6 +44,17 @@ DEVICE u32 add_from_lower_lane(u32 value, int distance) {
                  : "r"(distance));
     return value;
 }
+
+// Adds numbers to a list in shared memory, with no branch.
+struct Appender {
+    u32 end;
+
+    METHOD explicit Appender(int* list) : end(shared_address(list)) {}
+    METHOD void add_if(u32 wanted, int value) {
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u32 [%0], %2; @p add.u32 %0, %0, 4; }"
+                     : "+r"(end) : "r"(wanted), "r"(value) : "memory");
+    }
+};
 
 DEVICE int cluster_index() { return __clusterIdx().x; }
 DEVICE int cluster_size() { return __clusterSizeInBlocks(); }

@@ -30,25 +30,31 @@ DEVICE Row read_row(const Params& params, int index) {
     const int table_row = params.table_rows ? params.table_rows[index] : request;
     const int offset = params.offsets ? params.offsets[index] : 0;
 
-    int length = max(max(given, 0) - ((request + 1) * params.draft_rows - 1 - index), 0);
-    if (params.compress_ratio != 1) length /= params.compress_ratio;
-    if (start < 0 || u32(table_row) >= u32(params.table_height)) return {};
-    if (params.lengths_are_ends) length -= start;
-    length = max(min(min(length, params.longest), params.width - start), 0);
-
+    // What does not depend on the length comes first, while that is on its way.
     const Score* first = params.scores + index * params.score_stride + start;
     const int head = reinterpret_cast<u64>(first) % 16 / SCORE_BYTES;
     const int* pages = params.page_table ? params.page_table + table_row * params.table_stride : nullptr;
-    const int vectors_end = min(i64(head + length), i64(params.vectors_end - (first - head)));
-    return {first - head, head, head + length, vectors_end, pages, offset};
+    const bool exists = start >= 0 && u32(table_row) < u32(params.table_height);
+    const int longest = exists ? max(min(params.longest, params.width - start), 0) : 0;
+    const int in_vectors = min(i64(0x7fffffff), i64(params.vectors_end - (first - head)));
+    const int skipped = params.lengths_are_ends ? max(start, 0) : 0;
+
+    int length = given;
+    if (params.draft_rows != 1 || params.compress_ratio != 1) {
+        length = max(max(given, 0) - ((request + 1) * params.draft_rows - 1 - index), 0);
+        if (params.compress_ratio != 1) length /= params.compress_ratio;
+    }
+    const int end = head + min(max(length, skipped) - skipped, longest);
+    return {first - head, head, end, min(end, in_vectors), pages, offset};
 }
 
-// In a small batch, all that a row can hold is on its way to L2 while its length is read. This reads no value, so it
-// need not wait for the previous kernel.
+// In a small batch of rows of at most COLUMNS, all that a row can hold is on its way to L2 while its length is read.
+// This reads no value, so it need not wait for the previous kernel.
+template <int COLUMNS>
 DEVICE void prefetch_scores(const Params& params, int index) {
     constexpr int MOST_ROWS = 264;  // two for each SM
-    constexpr u64 BYTES = CAPACITY * SCORE_BYTES / WARPS;
-    if (gridDim.x > MOST_ROWS || params.row_starts || params.longest <= params.k) return;
+    constexpr u64 BYTES = COLUMNS * SCORE_BYTES / WARPS;
+    if (params.longest > COLUMNS || gridDim.x > MOST_ROWS || params.row_starts || params.longest <= params.k) return;
     const Score* first = params.scores + index * params.score_stride;
     const u64 from = reinterpret_cast<u64>(first) / 16 * 16 + __shfl_sync(ALL_LANES, warp(), 0) * BYTES;
     const u64 end = reinterpret_cast<u64>(first + params.longest) / 16 * 16;

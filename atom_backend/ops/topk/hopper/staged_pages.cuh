@@ -7,7 +7,7 @@ struct StagedPages {
     bool serves;  // the row has no table, or the entries are on their way
 
     // For picks at the positions [begin, end). `wait_for_copies` and a barrier must come before `write`.
-    METHOD StagedPages(const Params& params, const Row& row, int begin, int end) {
+    METHOD void stage(const Params& params, const Row& row, int begin, int end) {
         shift = highest_bit(params.page_size);
         first_page = begin >> shift;
         const int count = begin < end ? ((end - 1) >> shift) + 1 - first_page : 0, page = threadIdx.x;
@@ -16,6 +16,27 @@ struct StagedPages {
         const int* entries = row.pages + first_page * params.table_step;
         if (serves && page < count) start_word_copy(shared().pages + page, entries + page * params.table_step);
         if (!serves && 32 * page < count) prefetch_line(entries + 32 * page * params.table_step);
+    }
+
+    METHOD u32 slot_of(const Params& params, const Row& row, int position) const {
+        const int page = position >> shift, move = row.pages ? shared().pages[page - first_page] - page : 0;
+        return position + move * params.page_size + row.offset;
+    }
+
+    // Writes a list of all the row's k picks, in vectors if it can.
+    METHOD void write_row(const Params& params, const Row& row, int index) const {
+        int* out = params.out + index * params.out_stride;
+        const bool in_vectors = params.out_step == 1 && (reinterpret_cast<u64>(out) | 4 * params.k) % 16 == 0;
+        if (__builtin_expect(!in_vectors || !serves || params.raw_out, false)) {
+            return write(params, row, index, 0, params.k);
+        }
+        let_next_kernel_start();
+        const auto slot = [&](u32 position) { return slot_of(params, row, position); };
+#pragma unroll 1
+        for (int place = 4 * threadIdx.x; place < params.k; place += 4 * THREADS) {
+            const uint4 four = *reinterpret_cast<const uint4*>(shared().positions + place);
+            store_vector(out + place, {slot(four.x), slot(four.y), slot(four.z), slot(four.w)});
+        }
     }
 
     // Writes the list's first `count` positions to the row's outputs, from `first_place` on.
@@ -27,9 +48,7 @@ struct StagedPages {
         if (serves) {
 #pragma unroll 1
             for (int place = threadIdx.x; place < count; place += THREADS) {
-                const int position = memory.positions[place], page = position >> shift;
-                const int move = row.pages ? memory.pages[page - first_page] - page : 0;
-                out[place * params.out_step] = position + move * params.page_size + row.offset;
+                out[place * params.out_step] = slot_of(params, row, memory.positions[place]);
             }
         } else {
 #pragma unroll 1
