@@ -111,16 +111,20 @@ def test_huge_and_tiny_ranges(device, most, k):
     check([*scaled, *shifted, normal.exp(), (9 * normal).exp(), -(9 * normal).exp(), 1 / normal], k)
 
 
-def probed_columns(length):
-    """Where `Probe` in probe.cuh looks."""
-    return [(index << 32 | index * 0x9E3779B9 % 2**32) // 128 * length >> 32 for index in range(128)]
+def probed_columns(length, threads, parts):
+    """The sample of `Probe::load` in a cluster, and of `Stripes::publish_sample` in one block."""
+    if parts > 1:
+        return [(index << 32 | index * 0x9E3779B9 % 2**32) // 128 * length >> 32 for index in range(128)]
+    stripes = -(-length // (4 * threads))
+    return [thread // 32 * stripes * 128 + thread % 32 * 4 + 3 for thread in range(0, threads, threads // 128)]
 
 
 @pytest.mark.parametrize("k", [100, 2048])
-def test_a_misleading_probe(device, most, k):
+def test_a_misleading_probe(device, variant, parts, most, k):
     length, rows = most - 5, []
+    probed = probed_columns(length, variant.threads, parts)
     for factor, offset in ((1, 100), (1, -100), (1e-4, 0), (1e4, 0), (0, 0), (0, 9), (0, -9), (0, NAN), (0, INF)):
-        scores, probed = torch.randn(length, device=device), probed_columns(length)
+        scores = torch.randn(length, device=device)
         scores[probed] = scores[probed] * factor + offset
         rows.append(scores)
     check(rows, k)

@@ -36,6 +36,12 @@ struct Stripes {
         }
     }
 
+    // Each warp's first stripe gives an equal share of the sample. No window starts after a quad's last column.
+    METHOD void publish_sample() const {
+        constexpr int EVERY = THREADS / SAMPLES;
+        if (threadIdx.x % EVERY == 0) shared().samples[threadIdx.x / EVERY] = scores[3];
+    }
+
     // Registers have no index, so each bit of `i` halves the choice.
     template <int FROM = 0, int HALF = 16>
     METHOD float score(u32 i) const {
@@ -97,16 +103,18 @@ DEVICE uint4 find_bin(u32 k) {
 
 // Lists the picks of a row of at most `STRIPES` stripes for each warp, or gives up and returns false.
 template <int STRIPES>
-DEVICE bool list_from_stripes(const Params& params, const Row& row, const Probe& probe, StagedPages& pages) {
+DEVICE bool list_from_stripes(const Params& params, const Row& row, StagedPages& pages) {
     using Own = Stripes<STRIPES>;
     SharedStorage& memory = shared();
 
-    // Bring in the scores and their pages' entries, while the first warp places the bins.
+    // Bring in the scores and their pages' entries. The first warp places the bins.
     Own own(row);
     pages.stage(params, row, 0, row.length());
     memory.won[threadIdx.x] = 0;
-    if (warp() == 0) probe.publish_scale(row.length(), params.k);
     own.trim(row);
+    own.publish_sample();
+    __syncthreads();
+    if (warp() == 0) Probe::published().publish_scale(row.length(), params.k);
     __syncthreads();
     const float2 scale = memory.scale;
     if (!is_usable(scale)) return false;
@@ -147,19 +155,17 @@ DEVICE bool list_from_stripes(const Params& params, const Row& row, const Probe&
 
 // Each jump waits for its code to be fetched, so this halves the choice. A `switch` would also wait for its table.
 template <int LEAST = 1, int MOST = HELD_QUADS>
-DEVICE bool list_picks(const Params& params, const Row& row, const Probe& probe, StagedPages& pages) {
+DEVICE bool list_picks(const Params& params, const Row& row, StagedPages& pages) {
     constexpr int MIDDLE = (LEAST + MOST) / 2;
-    if constexpr (LEAST == MOST) return list_from_stripes<MOST>(params, row, probe, pages);
-    else if (row.end <= MIDDLE * STRIPE * WARPS) return list_picks<LEAST, MIDDLE>(params, row, probe, pages);
-    else return list_picks<MIDDLE + 1, MOST>(params, row, probe, pages);
+    if constexpr (LEAST == MOST) return list_from_stripes<MOST>(params, row, pages);
+    else if (row.end <= MIDDLE * STRIPE * WARPS) return list_picks<LEAST, MIDDLE>(params, row, pages);
+    else return list_picks<MIDDLE + 1, MOST>(params, row, pages);
 }
 
 // The row is longer than k, has at most HELD columns, and lies in whole vectors. Returns only if it gives up.
 DEVICE void try_in_block(const Params& params, const Row& row, int index) {
-    Probe probe;
-    if (warp() == 0) probe.load(row);
     StagedPages pages;
-    if (!list_picks(params, row, probe, pages)) return clear_after_bins();
+    if (!list_picks(params, row, pages)) return clear_after_bins();
     wait_for_copies();
     __syncthreads();
     pages.write_row(params, row, index);

@@ -44,7 +44,7 @@ class Variant:
         """At least the size of `SharedStorage` in `layout.cuh`, which checks it."""
         chunks = self.stages * self.threads * 32 * score_bytes
         candidates = self.capacity * (8 if self.stages else 4)
-        binned = 18 * self.threads + 544 if self.is_binned(score_bytes) else 0
+        binned = 18 * self.threads + 1056 if self.is_binned(score_bytes) else 0
         return chunks + candidates + binned + 18 * self.threads + 448
 
 

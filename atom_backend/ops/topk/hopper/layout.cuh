@@ -9,6 +9,7 @@ constexpr int CHUNK = 32 * 32;              // scores that a warp filters at a t
 constexpr int TILE = WARPS * CHUNK;         // and a block
 constexpr int BINS = 4 * THREADS;
 constexpr int MOST_CONTENDERS = THREADS / 2;  // scores in the k-th best's bin that the binned method can rank
+constexpr int SAMPLES = 128;                // scores that place its bins
 constexpr int VECTOR = 16 / SCORE_BYTES;    // scores in 16 bytes
 
 DEVICE u32 word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
@@ -44,6 +45,7 @@ struct SharedStorage {
     u32 finalist_count;
 #if BINNED
     int pages[THREADS];  // entries of the page table
+    float samples[SAMPLES];
     float2 scale;        // from scores to bins
     uint2 contenders[MOST_CONTENDERS];  // columns and keys
     u32 won[THREADS];                   // for each thread, a bit for each of its contenders that is picked

@@ -6,22 +6,30 @@ constexpr int LAST_BIN = BINS - 1;  // the worst scores, and NaN
 
 DEVICE bool is_finite(float value) { return fabsf(value) < -negative_infinity(); }
 
-// One warp's sample of a row. Every block of a cluster takes the same, and so gets the same bins.
+// One warp's sample of a row. Only its finite scores count.
 struct Probe {
-    static constexpr int SIZE = 128;
-    float scores[SIZE / 32];
+    float scores[SAMPLES / 32];
 
-    // Somewhere in the row's stretch of that number, of SIZE equal ones.
+    // Somewhere in the row's stretch of that number, of SAMPLES equal ones.
     DEVICE u32 position(u32 index, u32 length) {
-        static_assert(SIZE == 1 << 7);
+        static_assert(SAMPLES == 1 << 7);
         return __umulhi(__funnelshift_r(index * 0x9e3779b9u, index, 7), length);
     }
 
+    // Every block of a cluster loads the same, and so gets the same bins.
     METHOD void load(const Row& row) {
 #pragma unroll
-        for (int i = 0; i < SIZE / 32; ++i) {
+        for (int i = 0; i < SAMPLES / 32; ++i) {
             scores[i] = to_float(__ldcg(row.columns + (row.head + position(32 * i + lane(), row.length()))));
         }
+    }
+
+    // A block that holds the whole row takes the sample from its own threads.
+    DEVICE Probe published() {
+        Probe probe;
+#pragma unroll
+        for (int i = 0; i < SAMPLES / 32; ++i) probe.scores[i] = shared().samples[32 * i + lane()];
+        return probe;
     }
 
     // Leaves in `scale` the slope and offset that take the bins' range to [0, 1], and empties the list of contenders.
@@ -29,7 +37,7 @@ struct Probe {
     METHOD void publish_scale(int length, int k) const {
         float most = negative_infinity(), least = -negative_infinity();
 #pragma unroll
-        for (int i = 0; i < SIZE / 32; ++i) {
+        for (int i = 0; i < SAMPLES / 32; ++i) {
             const float score = is_finite(scores[i]) ? scores[i] : not_a_number();  // which fmaxf and fminf pass over
             most = fmaxf(most, score), least = fminf(least, score);
         }
