@@ -49,7 +49,7 @@ class Variant:
 
 
 # These hold a whole row in registers.
-HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(512, 4, 0, 2))
+HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(256, 8, 0, 3))
 # These filter rows of any length, for a k up to the key. Small blocks overlap best; large ones finish a row soonest.
 FILTERING = {
     512: Variant(128, 3, 1, 7),
