@@ -116,7 +116,9 @@ def probed_columns(length, threads, parts):
     if parts > 1:
         return [(index << 32 | index * 0x9E3779B9 % 2**32) // 128 * length >> 32 for index in range(128)]
     stripes = -(-length // (4 * threads))
-    return [thread // 32 * stripes * 128 + thread % 32 * 4 + 3 for thread in range(0, threads, threads // 128)]
+    samplers = (divmod(thread, 32) for thread in range(0, threads, threads // 128))
+    columns = [(warp * stripes + lane * stripes // 32) * 128 + 4 * lane + 3 for warp, lane in samplers]
+    return [column for column in columns if column < length]
 
 
 @pytest.mark.parametrize("k", [100, 2048])

@@ -36,10 +36,16 @@ struct Stripes {
         }
     }
 
-    // Each warp's first stripe gives an equal share of the sample. No window starts after a quad's last column.
+    // Each stripe gives an equal share of the sample, so that it spans a sorted row. No window starts after a quad's
+    // last column.
     METHOD void publish_sample() const {
         constexpr int EVERY = THREADS / SAMPLES;
-        if (threadIdx.x % EVERY == 0) shared().samples[threadIdx.x / EVERY] = scores[3];
+        float sample = scores[3];
+#pragma unroll
+        for (int stripe = 1; stripe < STRIPES; ++stripe) {
+            if (lane() * STRIPES >= 32 * stripe) sample = scores[4 * stripe + 3];
+        }
+        if (threadIdx.x % EVERY == 0) shared().samples[threadIdx.x / EVERY] = sample;
     }
 
     // Registers have no index, so each bit of `i` halves the choice.
