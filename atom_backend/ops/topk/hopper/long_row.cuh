@@ -91,9 +91,18 @@ static __device__ __noinline__ int gather_lists(Census census, int size, int k) 
 
 // The columns that one of `parts` blocks filters. Any rounding serves, since neighbours round alike.
 DEVICE Stream stream_of(const Row& row, int part, int parts) {
+    if (!SOLO_COLUMNS) return {row.columns, 0, row.end, row.vectors_end, 0};
     const float chunks_each = __fdividef((row.end + CHUNK - 1) / CHUNK, parts);
     const int end = part + 1 == parts ? row.end : CHUNK * int(chunks_each * (part + 1));
     return {row.columns, CHUNK * int(chunks_each * part), end, min(end, row.vectors_end), 0};
+}
+
+// Starts the copies of the sample, which is the same in every part, and then the stream's first.
+DEVICE Sample start_pass(const Row& row, const Stream& stream, int parts) {
+    const Sample sample(row, row.end >> highest_bit(parts));
+    if (SOLO_COLUMNS) __syncthreads();  // in a large block, this keeps all of the sample ahead of the stream
+    stream.start();
+    return sample;
 }
 
 // Leaves at least k candidates, the best k among them, in the list of part 0, and returns that list's size there.
@@ -102,15 +111,15 @@ DEVICE int list_candidates(const Row& row, int k, int part, int parts) {
     Census census = {};
     u32 bound;
     int size;
+    // Outside the loop, the first copies do not wait for all that the compiler hoists from it and spills.
+    const Sample sample = start_pass(row, stream, parts);
     for (float caution = 1;; caution *= 4) {  // a sample can mislead, and leave fewer than k
-        const Sample sample(row, row.end >> highest_bit(parts));  // the same in every part, and so is the bound
-        if (SOLO_COLUMNS) __syncthreads();  // in a large block, this keeps all of the sample ahead of the stream
-        stream.start();
         sample.wait();
         bound = sample.bound(row.length(), k, caution);
         size = filter(stream, row.head, bound, k);
         if (parts > 1) census.take(size, parts);
         if ((parts > 1 ? census.total : size) >= k) break;
+        start_pass(row, stream, parts);
     }
     if (parts > 1) {
         if (census.total > CLUSTER_CAPACITY) {  // a plateau, as in `filter`

@@ -45,6 +45,8 @@ DEVICE Row read_row(const Params& params, int index) {
         if (params.compress_ratio != 1) length /= params.compress_ratio;
     }
     const int end = head + min(max(length, skipped) - skipped, longest);
+    // The row is empty either way. With this branch, ptxas spills half as much in the blocks that only filter.
+    if (!BINNED && STAGES > 0 && !exists) return {};
     return {first - head, head, end, min(end, in_vectors), pages, offset};
 }
 
