@@ -1,7 +1,7 @@
 // The binned method in one block.
 //
 // Such a row's time is that of the instructions which every warp issues. So the scores go straight to registers, and
-// each number of them has code of its own, with no loop over them.
+// the code is unrolled for several numbers of them.
 
 #include "ops/topk/hopper/binned.cuh"
 
@@ -159,11 +159,17 @@ DEVICE bool list_from_stripes(const Params& params, const Row& row, StagedPages&
     return true;
 }
 
+// The stripes of the code that serves a row of `needed`. Where the filter's code follows, fewer copies keep it near.
+// The clustered variant keeps three, for the small batches of short rows that it serves in a wide buffer.
+DEVICE constexpr int stripes_for(int needed) {
+    return STAGES == 0 || (SOLO_COLUMNS && needed == 3) ? needed : needed + needed % 2;
+}
+
 // Each jump waits for its code to be fetched, so this halves the choice. A `switch` would also wait for its table.
 template <int LEAST = 1, int MOST = HELD_QUADS>
 DEVICE bool list_picks(const Params& params, const Row& row, StagedPages& pages) {
     constexpr int MIDDLE = (LEAST + MOST) / 2;
-    if constexpr (LEAST == MOST) return list_from_stripes<MOST>(params, row, pages);
+    if constexpr (stripes_for(LEAST) == MOST) return list_from_stripes<MOST>(params, row, pages);
     else if (row.end <= MIDDLE * STRIPE * WARPS) return list_picks<LEAST, MIDDLE>(params, row, pages);
     else return list_picks<MIDDLE + 1, MOST>(params, row, pages);
 }
