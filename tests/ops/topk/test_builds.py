@@ -19,7 +19,7 @@ def test_nothing_is_built_after_warm_up(device, tier, dtype):
     warm_up_topk(k=16, dtype=dtype, device=device)
     shapes = [(1, 1), (2, 16), (17, 33)]
     if device.type == "cuda":
-        shapes += itertools.product((4, 200, 4099), (2048, 4096, 8000, 9000, 20_000, 40_000))
+        shapes += itertools.product((4, 200, 300, 4099), (2048, 4096, 8000, 9000, 20_000, 40_000))
     with new_builds() as built:
         for rows, width in shapes:
             scores, lengths = torch.randn(rows, width, device=device).to(dtype), ints([width] * rows, device)
@@ -32,8 +32,8 @@ def test_nothing_is_built_after_warm_up(device, tier, dtype):
 
 @pytest.mark.parametrize("k", [1, 512, 513, 1024, 1025, 2048, 2049, 4096])
 def test_the_chosen_variant_is_warmed_up_and_holds_the_row(k):
-    batches = (1, 132, 133, 264, 265, 396, 397, 70_000)
-    for rows, columns in itertools.product(batches, (0, 2048, 2049, 4096, 4097, 8192, 8193, 2**20)):
+    batches = (1, 132, 133, 264, 265, 396, 397, 528, 529, 70_000)
+    for rows, columns in itertools.product(batches, (0, 2048, 2049, 4096, 4097, 8192, 8193, 16_385, 2**20)):
         variant = hopper.choose_variant(rows, columns, k, H100.sm_count)
         assert variant in hopper.variants_for(k)
         assert 2 * k <= variant.capacity if variant.stages else columns <= variant.capacity

@@ -9,8 +9,8 @@ pytestmark = UNDER_EACH_TOOL
 
 
 def run_small_cases():
-    # Rows that are held whole, filtered by a large and by a small block, and split over a cluster.
-    for length, k, copies in ((1999, 512, 1), (9001, 512, 1), (5001, 64, 30), (40_001, 1024, 1)):
+    # Rows that are held whole, filtered by blocks of three sizes, and split over a cluster.
+    for length, k, copies in ((1999, 512, 1), (9001, 512, 1), (5001, 64, 30), (8201, 64, 20), (40_001, 1024, 1)):
         for dtype in (torch.float32, torch.bfloat16):
             scores = hard_rows(length, k, "cuda").to(dtype).repeat(copies, 1)
             assert_matches_reference(scores, ints([length] * len(scores), "cuda"), k)

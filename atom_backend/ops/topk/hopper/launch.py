@@ -37,8 +37,8 @@ class Variant:
         return 4 * self.quads * self.threads
 
     def is_binned(self, score_bytes: int) -> bool:
-        """Whether it tries the binned method first. That needs many bins, and scores that seldom tie."""
-        return score_bytes == 4 and self.threads >= 256
+        """Whether it tries the binned method first. That needs many bins and registers, and scores that seldom tie."""
+        return score_bytes == 4 and self.threads >= 256 and (not self.stages or self.blocks_per_sm <= 2)
 
     def shared_bytes(self, score_bytes: int) -> int:
         """At least the size of `SharedStorage` in `layout.cuh`, which checks it."""
@@ -53,16 +53,15 @@ HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(256, 8, 0, 3))
 # These filter rows of any length, for a k up to the key. Small blocks overlap best; large ones finish a row soonest.
 FILTERING = {
     512: Variant(128, 3, 1, 7),
-    1024: Variant(128, 4, 1, 5),
+    1024: Variant(256, 2, 1, 4),
     2048: Variant(256, 4, 2, 2),
     MAX_K: Variant(512, 4, 2, 1, solo=SOLO_COLUMNS),
 }
 
 
 def _filtering(k: int) -> list[Variant]:
-    """The smallest variant that serves k, and those for batches of one or two rows an SM."""
-    serving = [variant for most_k, variant in FILTERING.items() if k <= most_k]
-    return [variant for variant in serving if variant is serving[0] or variant.blocks_per_sm <= 2]
+    """The variants that serve k, smallest first."""
+    return [variant for most_k, variant in FILTERING.items() if k <= most_k]
 
 
 def variants_for(k: int) -> list[Variant]:
@@ -79,6 +78,9 @@ def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
         if columns <= variant.capacity:
             return variant
     filtering = _filtering(k)
+    # From four rows an SM on, larger blocks gain only on long rows.
+    if rows > 3 * sm_count and columns <= 16_384:
+        return filtering[0]
     return next((each for each in reversed(filtering) if rows <= each.blocks_per_sm * sm_count), filtering[0])
 
 
