@@ -37,50 +37,50 @@ class Variant:
         return 4 * self.quads * self.threads
 
     def is_binned(self, score_bytes: int) -> bool:
-        """Whether it tries the binned method first. That needs many bins, and scores that seldom tie."""
-        return score_bytes == 4 and self.threads >= 256
+        """Whether it tries the binned method first. That needs many bins and registers, and scores that seldom tie."""
+        return score_bytes == 4 and self.threads >= 256 and (not self.stages or self.blocks_per_sm <= 2)
 
     def shared_bytes(self, score_bytes: int) -> int:
         """At least the size of `SharedStorage` in `layout.cuh`, which checks it."""
         chunks = self.stages * self.threads * 32 * score_bytes
         candidates = self.capacity * (8 if self.stages else 4)
-        binned = 14 * self.threads + 544 if self.is_binned(score_bytes) else 0
+        binned = 18 * self.threads + 1056 if self.is_binned(score_bytes) else 0
         return chunks + candidates + binned + 18 * self.threads + 448
 
 
 # These hold a whole row in registers.
-HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(512, 4, 0, 2))
+HOLDING = (Variant(128, 4, 0, 12), Variant(256, 4, 0, 5), Variant(256, 8, 0, 3))
 # These filter rows of any length, for a k up to the key. Small blocks overlap best; large ones finish a row soonest.
 FILTERING = {
     512: Variant(128, 3, 1, 7),
-    1024: Variant(128, 4, 1, 5),
+    1024: Variant(256, 2, 1, 4),
     2048: Variant(256, 4, 2, 2),
     MAX_K: Variant(512, 4, 2, 1, solo=SOLO_COLUMNS),
 }
 
 
-def _holding(k: int) -> tuple[Variant, ...]:
-    """Filtering 8,192 scores is faster than holding them, unless most would pass."""
-    return HOLDING if k > 1024 else HOLDING[:2]
-
-
 def _filtering(k: int) -> list[Variant]:
-    """The smallest variant that serves k, and those for batches of one or two rows an SM."""
-    serving = [variant for most_k, variant in FILTERING.items() if k <= most_k]
-    return [variant for variant in serving if variant is serving[0] or variant.blocks_per_sm <= 2]
+    """The variants that serve k, smallest first."""
+    return [variant for most_k, variant in FILTERING.items() if k <= most_k]
 
 
 def variants_for(k: int) -> list[Variant]:
-    return [*_holding(k), *_filtering(k)]
+    return [*HOLDING, *_filtering(k)]
 
 
 def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
     """`columns` bounds a window together with the scores between it and the 16-byte boundary before it."""
     # While each row has an SM to itself, the smallest block is the slowest.
-    for variant in _holding(k)[1 if rows <= sm_count else 0 :]:
+    first = 1 if rows <= sm_count else 0
+    # In a large batch, filtering 8,192 scores is faster than holding them, unless most would pass.
+    end = None if k > 1024 or rows <= HOLDING[-1].blocks_per_sm * sm_count else -1
+    for variant in HOLDING[first:end]:
         if columns <= variant.capacity:
             return variant
     filtering = _filtering(k)
+    # From four rows an SM on, larger blocks gain only on long rows.
+    if rows > 3 * sm_count and columns <= 16_384:
+        return filtering[0]
     return next((each for each in reversed(filtering) if rows <= each.blocks_per_sm * sm_count), filtering[0])
 
 
