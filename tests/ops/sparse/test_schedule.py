@@ -8,9 +8,9 @@ from atom_backend.ops.sparse.hopper.schedule import TokenSchedule, schedule_toke
 from atom_backend.ops.sparse.hopper.sliding.teams import sure_team_tokens, teams_are_faster
 
 
-@given(st.integers(0, 5000), st.integers(1, 200), st.integers(1, 132), st.booleans())
-def test_a_schedule_meets_the_kernels_conditions(tokens, tiles, most_workers, narrow_prefill):
-    schedule = schedule_tokens(tokens, tiles, most_workers, narrow_prefill)
+@given(st.integers(0, 5000), st.integers(1, 200), st.integers(1, 132))
+def test_a_schedule_meets_the_kernels_conditions(tokens, tiles, most_workers):
+    schedule = schedule_tokens(tokens, tiles, most_workers)
     assert schedule.whole_tokens + schedule.split_tokens == tokens
     assert min(tokens, 1) <= schedule.workers <= most_workers
     if schedule.split_tokens:

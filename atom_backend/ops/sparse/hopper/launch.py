@@ -159,8 +159,7 @@ class _Attention:
         if variant.sliding:
             schedule = TokenSchedule(min(-(-tokens // team), sm_count), -(-tokens // team))
         else:
-            narrow_prefill = call.prefill and heads <= 16
-            schedule = schedule_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1), narrow_prefill)
+            schedule = schedule_tokens(tokens, call.most_splits, max(sm_count // row_tiles, 1))
         self._schedule, self.needs_scratch = schedule, variant.sliding or schedule.split_tokens > 0
         partial_rows = row_tiles * 2 * schedule.workers * variant.tile_rows
         self._stats_offset = 2 * latent * partial_rows  # the statistics follow the outputs

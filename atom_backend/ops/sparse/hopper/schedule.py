@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 # In the time of one tile of keys.
 _COMBINE_COST, _SECOND_SPLIT_COST = 1.5, 1.5
-_NARROW_PREFILL_SECOND_SPLIT_COST = 0.25  # its keys come from L2, and its partial results are small
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class TokenSchedule:
 
 
 @functools.lru_cache(maxsize=1024)
-def schedule_tokens(tokens: int, most_splits: int, most_workers: int, narrow_prefill: bool = False) -> TokenSchedule:
+def schedule_tokens(tokens: int, most_splits: int, most_workers: int) -> TokenSchedule:
     """Whole rounds of tokens go unsplit. The rest are split evenly, or shared by all workers, if that pays."""
     rest, tiles = tokens % most_workers, most_splits
     unsplit = TokenSchedule(min(tokens, most_workers), tokens)
@@ -30,8 +29,7 @@ def schedule_tokens(tokens: int, most_splits: int, most_workers: int, narrow_pre
         rest: float(tiles),
         rest * -(-tiles // split_tiles): split_tiles + _COMBINE_COST * (split_tiles < tiles),
     }
-    second_split_cost = _NARROW_PREFILL_SECOND_SPLIT_COST if narrow_prefill else _SECOND_SPLIT_COST
-    costs.setdefault(most_workers, -(-rest * tiles // most_workers) + _COMBINE_COST + second_split_cost)
+    costs.setdefault(most_workers, -(-rest * tiles // most_workers) + _COMBINE_COST + _SECOND_SPLIT_COST)
     split_workers = min(costs, key=costs.__getitem__)
     if split_workers == rest:
         return unsplit
