@@ -173,7 +173,7 @@ def test_serving_sizes_are_right_and_repeatable(device, seed, dims):
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dims", [(192, 128), (256, 256)], ids=str)
-@pytest.mark.parametrize("keys", [201, 641, 961, 2100])
+@pytest.mark.parametrize("keys", [201, 769, 961, 2100])
 def test_few_tiles_over_a_short_context(device, keys, dims, causal):
     """Tiles of 64 rows, whole and split."""
     check_against_reference(random_call([201], [keys], device, heads=8, dims=dims) | {"causal": causal})

@@ -22,7 +22,7 @@ _TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
 # Scratch holds this many partial results an SM: 26 MiB at v_dim 128 on 132 SMs.
 _SPLIT_WAVES = 3
 # Being ready to split costs a call a memset, which fewer keys repay only if half of the SMs would be idle.
-_FEWEST_KEYS_TO_SPLIT, _FEWEST_KEYS_FOR_IDLE_SMS = 1024, 641
+_FEWEST_KEYS_TO_SPLIT, _FEWEST_KEYS_FOR_IDLE_SMS = 1024, 769
 # Weights may grow by this many powers of two before a row's max rises. Those in float16 are lifted by 14 already.
 _HEADROOM_BITS = {torch.bfloat16: 8, torch.float16: 1}
 ARGUMENTS = Struct(  # in layout.cuh

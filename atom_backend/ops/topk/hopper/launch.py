@@ -78,9 +78,6 @@ def choose_variant(rows: int, columns: int, k: int, sm_count: int) -> Variant:
         if columns <= variant.capacity:
             return variant
     filtering = _filtering(k)
-    # From four rows an SM on, larger blocks gain only on long rows.
-    if rows > 3 * sm_count and columns <= 16_384:
-        return filtering[0]
     return next((each for each in reversed(filtering) if rows <= each.blocks_per_sm * sm_count), filtering[0])
 
 
