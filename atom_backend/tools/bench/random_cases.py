@@ -63,7 +63,8 @@ def _v4_layer(draw: random.Random) -> str:
 
 
 def _training(draw: random.Random) -> str:
-    return f"h16 d{draw.choice((64, 128))} {_size(draw, 1, 4)}x{_size(draw, 512, 4096)}"
+    """Whole blocks of 128 tokens: at other lengths the peer's gradients hold NaN, in torch 2.11."""
+    return f"h16 d{draw.choice((64, 128))} {_size(draw, 1, 4)}x{128 * _size(draw, 4, 32)}"
 
 
 DRAWS: dict[str, Callable[[random.Random], str]] = {
