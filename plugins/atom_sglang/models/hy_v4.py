@@ -47,6 +47,7 @@ class Backend(deepseek_v32.Backend):
             lengths=topk_length[:tokens] if topk_length is not None and len(topk_length) >= tokens else None,
             sink=attn_sink,
             batch_invariant=self._batch_invariant,
+            prefill=self._prefill,
             workspace=scratch.workspace(q_all.device),
             return_lse=False,
         )

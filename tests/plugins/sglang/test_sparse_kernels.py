@@ -1,6 +1,7 @@
 """Our side of SGLang's sparse contract, over caches that SGLang's own kernels wrote and against its plain top-k."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4SingleKVPool
 from sglang.test.kernels.deepseek_v4.k_cache_reference import quant_to_nope_fp8_rope_bf16_pack_triton
 
 from atom_backend.serving import scratch
-from atom_sglang.models import deepseek_v4, deepseek_v32
+from atom_sglang.models import deepseek_v4, deepseek_v32, hy_v4
 from atom_sglang.topk import V4Topk, V32Topk
 from tests.helpers.common import assert_attention_close
 from tests.helpers.sparse_models import pad_heads
@@ -69,6 +70,15 @@ def test_v32_reads_the_packed_cache(device, called):
     no_sink = torch.full((HEADS,), -torch.inf, device=device)
     want = [plain_attention(row, keys[slots[slots >= 0]], no_sink) for row, slots in zip(q, picks, strict=True)]
     assert_attention_close(out, None, torch.stack(want), None)
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_hy_v4_says_whether_a_call_is_a_prefill(device, prefill):
+    q, cache = (torch.zeros(1, rows, 576, dtype=torch.bfloat16, device=device) for rows in (HEADS, 1))
+    backend = SimpleNamespace(_batch_invariant=False, _prefill=prefill)
+    with mock.patch.object(hy_v4, "sparse_mla", wraps=hy_v4.sparse_mla) as attend:
+        hy_v4.Backend._forward_flashmla_sparse(backend, q, cache, 512, ints([[0]], device), SCALE)
+    assert attend.call_args.kwargs["prefill"] == prefill
 
 
 def v4_cache(keys, slots, page_size):
