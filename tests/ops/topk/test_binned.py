@@ -123,7 +123,8 @@ def probed_columns(length, threads, parts):
 
 @pytest.mark.parametrize("k", [100, 2048])
 def test_a_misleading_probe(device, variant, parts, most, k):
-    length, rows = most - 5, []
+    """The rows start on 16 bytes, from where a block counts its columns."""
+    length, rows = most - 4, []
     probed = probed_columns(length, variant.threads, parts)
     for factor, offset in ((1, 100), (1, -100), (1e-4, 0), (1e4, 0), (0, 0), (0, 9), (0, -9), (0, NAN), (0, INF)):
         scores = torch.randn(length, device=device)
