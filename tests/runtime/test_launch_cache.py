@@ -223,11 +223,16 @@ def test_a_sparse_repeat_without_a_workspace_gets_scratch(launches):
         assert field(SPARSE_CALL, "partial_out", launches[-1][1])
 
 
-def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches, monkeypatch):
+@pytest.fixture
+def empty_sparse_kernels(monkeypatch):
     monkeypatch.setattr(cuda_kernel, "compile_cubin", lambda *_: b"")
     monkeypatch.setattr(cuda_kernel.builds, "history", [])
     for name in ("_kernels", "_unpacking_kernels"):  # so that no later test gets these empty ones
         monkeypatch.setattr(sparse_api.hopper, name, getattr(sparse_api.hopper, name).__wrapped__)
+
+
+@pytest.mark.usefixtures("empty_sparse_kernels")
+def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches):
     call, start = sparse_call("v4", tokens=least_tokens(16)), workspace_bytes(CPU, 16)
     for room in (0, 2**24, 2**24, 0):
         workspace = torch.empty(start + room, dtype=torch.uint8)
@@ -238,11 +243,8 @@ def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches, monkeypat
         assert (len(launches) >= 4) == bool(room)
 
 
+@pytest.mark.usefixtures("empty_sparse_kernels")
 def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_unchecked(launches, monkeypatch):
-    monkeypatch.setattr(cuda_kernel, "compile_cubin", lambda *_: b"")
-    monkeypatch.setattr(cuda_kernel.builds, "history", [])
-    for name in ("_kernels", "_unpacking_kernels"):
-        monkeypatch.setattr(sparse_api.hopper, name, getattr(sparse_api.hopper, name).__wrapped__)
     call = sparse_call("v4", tokens=256, workspace=torch.empty(workspace_bytes(CPU, 16) + 2**24, dtype=torch.uint8))
     call |= {"kv_cache": call["kv_cache"][:1].expand(1000, -1, -1), "indices": torch.zeros(256, 768, dtype=torch.int32)}
     sparse_mla(**call)
@@ -253,6 +255,16 @@ def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_u
     call["workspace"] = call["workspace"].clone()
     sparse_mla(**call, prefill=True)
     assert field(SPARSE_CALL, "copy.keys", launches[-1][1]) == call["workspace"].data_ptr() + workspace_bytes(CPU, 16)
+
+
+@pytest.mark.usefixtures("empty_sparse_kernels")
+@pytest.mark.parametrize(("tokens", "team_tokens", "has_copy"), [(260, 2, False), (290, 1, True)])
+def test_a_sliding_prefill_works_in_teams_or_over_a_copy(launches, tokens, team_tokens, has_copy):
+    call = sparse_batches.random_batch("v4", CPU, tokens=tokens, heads=32, k=128, extra_k=256)
+    sparse_mla(**call, prefill=True, sliding=True)
+    parameter = launches[-1][1]
+    assert field(SPARSE_CALL, "team_tokens", parameter) == team_tokens
+    assert (field(SPARSE_CALL, "copy.capacity", parameter) > 0) == has_copy
 
 
 def test_a_top_k_repeat_reads_no_further_than_its_own_storage(launches):

@@ -37,7 +37,8 @@ def test_windows_match_the_reference(device, name, heads, backwards):
 
 
 @pytest.mark.parametrize("tokens", [260, 290])
-def test_a_prefill_attends_token_by_token_if_its_last_round_of_teams_would_be_nearly_empty(device, tokens):
+def test_a_prefill_matches_the_reference_on_both_sides_of_a_full_round_of_teams(device, tokens):
+    """On 132 SMs the first works in teams, and the second token by token over a copy."""
     batch = random_batch("v4", device, tokens=tokens, heads=32, k=128, extra_k=256)
     assert_matches_reference(batch, prefill=True, sliding=True, workspace=None)
 
