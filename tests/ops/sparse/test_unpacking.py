@@ -93,7 +93,7 @@ def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, n
     assert copies
 
 
-@pytest.mark.parametrize(("heads", "tokens"), [(8, 1100), (16, 1056), (32, 1100)])
+@pytest.mark.parametrize(("heads", "tokens"), [(8, 1100), (16, 1056), (32, 1100), (64, 1100)])
 def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies, workspace, heads, tokens):
     k = 128
     batch = random_batch("v4", device, tokens=tokens, heads=heads, k=k, ragged=False)
