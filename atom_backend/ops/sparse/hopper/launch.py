@@ -155,7 +155,7 @@ class _Attention:
         tokens, heads, latent = call.out.shape
         self._attend, self._helper = _kernels(call.out.device, variant, only_building())
         self._row_tiles = row_tiles = -(-heads // variant.tile_rows)
-        self._sliding, team = variant.sliding, team_tokens(call, sm_count)
+        self._sliding, team = variant.sliding, team_tokens(call, sm_count) if variant.sliding else 1
         if variant.sliding:
             schedule = TokenSchedule(min(-(-tokens // team), sm_count), -(-tokens // team))
         else:
@@ -216,10 +216,11 @@ class Launch:
         (_, heads, latent), self._device = call.out.shape, call.out.device
         sm_count = processor_of(self._device).sm_count
         self._rope_offset = latent * call.q_latent.element_size()
-        if team_tokens(call, sm_count) == 1 and (copy := copy_for(call)):
+        variant = _variant_for(call, sm_count)
+        if not variant.sliding and (copy := copy_for(call)):
             self._launch, scratch_bytes = _Unpacking(call, copy, sm_count).launch, copy.end
         else:
-            attention = _Attention(call, _variant_for(call, sm_count), sm_count)
+            attention = _Attention(call, variant, sm_count)
             self._launch = lambda addresses: attention.launch(attention.parameter(addresses))
             scratch_bytes = workspace_bytes(self._device, heads, latent) if attention.needs_scratch else 0
         self._scratch_bytes = scratch_bytes if call.workspace is None else 0

@@ -1,7 +1,7 @@
 """Decides which calls over 16-bit keys take the main loop with more buffers. It runs faster, but starts slower."""
 
 from atom_backend.ops.sparse.args import SparseCall
-from atom_backend.ops.sparse.workspace import widest_tile
+from atom_backend.ops.sparse.workspace import widest_tile, work_items
 
 _LEAST_TOKEN_TILES = 4
 # For each SM. Narrow tiles gain nothing in decode, which waits for memory.
@@ -12,7 +12,7 @@ def least_long_tiles(tokens: int, heads: int, sm_count: int, prefill: bool = Fal
     """The tiles of keys that each token of a long call has."""
     rows = widest_tile(heads)
     in_all = sm_count * (_LEAST_PREFILL_TILES if prefill else _LEAST_TILES if rows == 64 else _LEAST_NARROW_TILES)
-    return max(-(-in_all // max(tokens * -(-heads // rows), 1)), _LEAST_TOKEN_TILES)
+    return max(-(-in_all // max(work_items(tokens, heads), 1)), _LEAST_TOKEN_TILES)
 
 
 def is_long(call: SparseCall, sm_count: int) -> bool:

@@ -4,12 +4,12 @@ import itertools
 from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import Source, SparseCall
-from atom_backend.ops.sparse.workspace import widest_tile, workspace_bytes
+from atom_backend.ops.sparse.workspace import by_heads, work_items, workspace_bytes
 
 GROUP_KEYS, MOST_GROUPS = 64, 4096
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
 _RESERVED_READS_A_KEY = 16
-_LEAST_PREFILL_ITEMS = 128  # tokens times row tiles
+_LEAST_PREFILL_ITEMS = 128
 _LEAST_PREFILL_GROUPS = 200  # a copy's further launches take as long as unpacking 110 groups, and its own come on top
 _OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes as long as unpacking this many more
 
@@ -26,16 +26,8 @@ def least_tokens(heads: int) -> int:
     return 513 if heads > 32 else 1025
 
 
-def _break_even_reads(heads: int) -> int:
-    return _BREAK_EVEN_READS[0 if heads <= 8 else 1 if heads <= 16 else 2]
-
-
-def _work_items(tokens: int, heads: int) -> int:
-    return tokens * -(-heads // widest_tile(heads))
-
-
 def _capacity(tokens: int, heads: int, picks: int, reads_a_key: int) -> int:
-    return min(_work_items(tokens, heads) * picks // reads_a_key // GROUP_KEYS, MOST_GROUPS)
+    return min(work_items(tokens, heads) * picks // reads_a_key // GROUP_KEYS, MOST_GROUPS)
 
 
 def reserved_capacity(tokens: int, heads: int, picks: int) -> int:
@@ -87,8 +79,8 @@ def copy_for(call: SparseCall) -> UnpackedCopy | None:
     if call.batch_invariant or call.cache_dtype.itemsize > 1:
         return None
     (tokens, heads, latent), picks = call.out.shape, sum(source.indices.shape[1] for source in call.sources)
-    repaid = _capacity(tokens, heads, picks, _break_even_reads(heads))
-    repays_launches = _work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
+    repaid = _capacity(tokens, heads, picks, by_heads(_BREAK_EVEN_READS, heads))
+    repays_launches = work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
     if not (call.prefill and repays_launches) and tokens < least_tokens(heads):
         return None
     all_groups, start = sum(map(groups_of, call.sources)), workspace_bytes(call.out.device, heads, latent)

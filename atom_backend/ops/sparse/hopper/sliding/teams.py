@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.hopper.unpacking import copy_for
-from atom_backend.ops.sparse.workspace import workspace_bytes
+from atom_backend.ops.sparse.workspace import by_heads, workspace_bytes
 
 TEAM_ROWS = 64
 MOST_TEAM_TOKENS = 8
@@ -20,8 +20,7 @@ class _Costs(NamedTuple):
     tile_us: tuple[float, float, float]  # at up to 8, up to 16 and more heads
 
     def time_us(self, heads: int, rounds: int, tiles_an_sm: float) -> float:
-        tile_us = self.tile_us[0 if heads <= 8 else 1 if heads <= 16 else 2]
-        return self.call_us + rounds * self.round_us + tiles_an_sm * tile_us
+        return self.call_us + rounds * self.round_us + tiles_an_sm * by_heads(self.tile_us, heads)
 
 
 _IN_TEAMS = _Costs(6.2, 4.2, (2.47, 2.47, 2.47))
@@ -45,16 +44,11 @@ def _team_size(heads: int) -> int:
     return min(max(TEAM_ROWS // heads, 1), MOST_TEAM_TOKENS)
 
 
-def _slides(call: SparseCall) -> bool:
-    """`sliding` counts only if a tile has room for two tokens. With more heads, the plain path is faster."""
-    return call.sliding and _team_size(call.out.shape[1]) > 1
-
-
 def team_tokens(call: SparseCall, sm_count: int) -> int:
     """1 if each token works alone."""
     tokens, heads, latent = call.out.shape
     size = _team_size(heads)
-    if not _slides(call) or call.batch_invariant:
+    if not call.sliding or size == 1 or call.batch_invariant:
         return 1
     if not teams_are_faster(tokens, heads, call.most_splits, sm_count, copy_for(call) is not None):
         return 1
