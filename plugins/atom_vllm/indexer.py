@@ -1,5 +1,6 @@
 """Our indexer in the place of vLLM's scoring and top-k. vLLM prepares the queries and writes the keys."""
 
+import dataclasses
 import functools
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -55,9 +56,19 @@ class Picker:
 
     @untraced
     def pick(
-        self, cache: Any, q: torch.Tensor, weights: torch.Tensor, buffer: torch.Tensor, *, is_cleared: bool
+        self,
+        cache: Any,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        buffer: torch.Tensor,
+        *,
+        is_cleared: bool,
+        rows_read: int | None = None,
     ) -> None:
-        """Rows that no request owns must hold -1, as they do if the buffer `is_cleared`."""
+        """Rows that no request owns must hold -1, as they do if the buffer `is_cleared`.
+
+        With `rows_read`, attention reads only that many rows, and a chunk that has none of them is left out.
+        """
         step = get_forward_context().attn_metadata
         if not isinstance(step, dict):  # the memory profile
             memory.take_briefly(self._temporary_bytes, self._device)
@@ -73,7 +84,8 @@ class Picker:
         if own is not None and len(own) != len(q):
             q, weights = q.view(torch.uint8)[own].view(q.dtype), weights[own]
         for chunk in metadata.prefill_chunks:
-            self._select(chunk, q, weights, cache.kv_cache, picks)
+            if rows_read is None or chunk.tokens.start < rows_read:
+                self._select(chunk, q, weights, cache.kv_cache, picks)
 
     def _select(
         self, chunk: Chunk, q: torch.Tensor, weights: torch.Tensor, pages: torch.Tensor, picks: torch.Tensor
@@ -117,6 +129,17 @@ def score_v32(indexer: Any, config: Any, device: torch.device) -> None:
     _v32_pickers[indexer.k_cache] = _take_over(indexer, config, device, indexer_metadata.V32Backend)
 
 
+def _rows_read(attention: Any, graph_mode: Any) -> int | None:
+    """Attention's decodes, if its prompts take the expanded form and so read no picks; otherwise None, for all.
+
+    Those decodes include short extends that the indexer counts as prompts. vLLM's test passes only without decodes.
+    """
+    if attention is None or attention.prefill is None:
+        return None
+    prompts = dataclasses.replace(attention, num_decode_tokens=0)
+    return int(attention.num_decode_tokens) if should_skip_indexer_scoring(prompts, graph_mode) else None
+
+
 @functools.cache
 def _route_v32() -> None:
     def wrap(stock: Any) -> Any:
@@ -138,8 +161,9 @@ def _route_v32() -> None:
                 return stock(*arguments, **options)
             step, buffer = context.attn_metadata, sizes_and_buffer[-1]
             attention = step.get(options["dense_mha_metadata_layer_name"]) if isinstance(step, dict) else None
-            if attention is None or not should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode):
-                picker.pick(cache, q_quant, weights, buffer, is_cleared=options["skip_topk_buffer_clear"])
+            if (rows_read := _rows_read(attention, context.cudagraph_runtime_mode)) != 0:
+                is_cleared = options["skip_topk_buffer_clear"]
+                picker.pick(cache, q_quant, weights, buffer, is_cleared=is_cleared, rows_read=rows_read)
             return buffer
 
         return sparse_attn_indexer

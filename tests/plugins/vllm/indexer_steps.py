@@ -4,6 +4,7 @@ import inspect
 from unittest import mock
 
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
@@ -43,7 +44,7 @@ class IndexerSteps:
         want = indexer_reference(q, weights, self._pages, table, lengths, TOPK, table_rows=requests)
         return q.to(DEVICE), weights.to(DEVICE), want
 
-    def call(self, metadata, q, weights):
+    def call(self, metadata, q, weights, attention=None, graphs=CUDAGraphMode.NONE):
         """Leaves the arguments of each `index_topk` in `calls`."""
         layer, step = self.worker.layer, metadata and {self.indexer.k_cache.prefix: metadata}
         self.worker.picks.fill_(7 if self.ratio > 1 else -1)  # V3.2's writer clears them
@@ -52,7 +53,8 @@ class IndexerSteps:
                 with set_forward_context(step, self.worker.config):
                     self.indexer.indexer_op(q, q, None, weights)
             else:  # without attention's metadata, the layer stops after its indexer
-                with set_forward_context(step and step | {layer.layer_name: None}, self.worker.config, slot_mapping={}):
+                step = step and step | {layer.layer_name: attention}
+                with set_forward_context(step, self.worker.config, cudagraph_runtime_mode=graphs, slot_mapping={}):
                     call = dict.fromkeys(inspect.signature(layer._sparse_indexer_and_attn).parameters, layer.layer_name)
                     call |= {"index_q_fp8": q, "index_k": None, "index_weights_out": weights, "output": weights.clone()}
                     layer._sparse_indexer_and_attn(**call | {"q_c": q})

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer as stock
 from vllm.v1.attention.backends.mla import indexer as stock_metadata
@@ -110,6 +111,33 @@ def test_v32_scores_nothing_for_prompts_that_take_the_expanded_form(tmp_path):
     ):
         layer(spans[2].to(DEVICE), torch.randn(3, 128).to(DEVICE, torch.bfloat16))
     assert step[layer.layer_name].prefill.route.name == "DENSE_MHA" and not select.called
+
+
+@pytest.mark.parametrize(
+    ("batch", "changes", "scored"),
+    [
+        pytest.param({0: 1, 2: 3}, {}, [1], id="a decode and a short prompt"),
+        pytest.param({0: 1, 1: 2, 2: 3}, {}, [1, 5], id="an extend that is a decode only to attention"),
+        pytest.param({1: 2, 2: 3}, {}, [5], id="the same, with no decode of the indexer's"),
+        pytest.param({0: 1, 2: 3, 3: 3}, {}, [1, 6], id="a long prompt too"),
+        pytest.param({0: 1, 2: 3}, {"graphs": CUDAGraphMode.FULL}, [1, 3], id="in a whole graph"),
+        pytest.param({0: 1, 2: 3}, {"is_draft": True}, [1, 3], id="in a draft, which reuses its picks"),
+    ],
+)
+def test_v32_scores_the_chunks_of_a_mixed_batch_that_attention_reads(tmp_path, batch, changes, scored):
+    steps = steps_of(tmp_path, "v32")
+    worker, layer = steps.worker, steps.worker.layer
+    worker.cache.builder.reorder_batch_threshold = 2
+    if "is_draft" in changes:
+        layer._dense_mha_metadata_layer_name = ""
+    spans = worker.advance(batch)
+    q, weights, want = steps.queries(spans)
+    attention = worker.cache.describe(spans)
+    attention.num_actual_tokens = 0  # so that the layer stops after its indexer
+    steps.call(steps.cache.describe(spans), q, weights, attention, changes.get("graphs", CUDAGraphMode.NONE))
+    assert [len(call.args[0]) for call in steps.calls] == scored
+    rows = sum(scored)
+    assert torch.equal(worker.picks[:rows].cpu(), want[:rows]) and (worker.picks[rows:] == -1).all()
 
 
 def test_v4s_compressor_writes_keys_as_we_read_them(tmp_path):
