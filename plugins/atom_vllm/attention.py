@@ -5,22 +5,16 @@ import itertools
 from typing import Any, ClassVar
 
 import torch
-import vllm._custom_ops as vllm_ops
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention.mla_attention import (
-    MLACommonImpl,
-    MLACommonMetadataBuilder,
-    _get_kv_b_proj_input_dtype,
-)
+from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl, MLACommonMetadataBuilder
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import max_decode_query_len
 
-from atom_backend import mla_decode, mla_prefill
-from atom_backend.ops.prefill.args import WholeOrParts
+from atom_backend import mla_decode
 from atom_backend.serving import plans
 from atom_backend.serving.context_parallel import KeyShare
-from atom_vllm import device, layer_patches, lora, memory, names
+from atom_vllm import device, expanded, layer_patches, lora, memory, names
 from atom_vllm.config import admit_layer
 from atom_vllm.prefill import AtomPrefill
 
@@ -34,7 +28,7 @@ class AtomAttention(MLACommonImpl):
     OWN_NAMES = (
         *("sinks", "adapters", "decode_shape", "lanes", "fp8_cache", "_expansion_bytes", "_temporary_bytes"),
         *("_our_prefill", "key_share"),
-        *("use_adapters_of", "reserve_all_temporaries", "_longest_absorbed_query", "_peak_bytes", "_gather", "_expand"),
+        *("use_adapters_of", "reserve_all_temporaries", "_longest_absorbed_query", "_peak_bytes"),
     )
     READ_BY: ClassVar[dict[str, str]] = {"supports_quant_query_input": MLACommonImpl.__module__}
 
@@ -153,74 +147,14 @@ class AtomAttention(MLACommonImpl):
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
     ) -> None:
-        """Attend to the new tokens, then fold each chunk of context into `output` in place: no copy, no merge."""
         prefill = attn_metadata.prefill
-        if not isinstance(prefill.prefill_backend, AtomPrefill) or self.dcp_world_size > 1:
-            if isinstance(prefill.prefill_backend, AtomPrefill):  # which the layers of a group share
-                prefill.prefill_backend.use_sinks(self.sinks)
-            super().forward_mha(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale)
+        arguments = q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output
+        if expanded.serves(self, prefill):
+            expanded.attend(self, *arguments, sinks=self.sinks, adapters=self.adapters)
             return
-        context, first = prefill.chunked_context, attn_metadata.num_decode_tokens
-        out, lse = mla_prefill(
-            q,
-            *self._expand(kv_c_normed, k_pe, slice(first, first + len(q))),
-            prefill.query_start_loc,
-            prefill.query_start_loc,
-            scale=self.scale,
-            max_seqlen_q=prefill.max_query_len,
-            sink=self.sinks,
-            out=output.view(-1, self.num_heads, self.v_head_dim),
-            return_lse=context is not None,
-        )
-        if lse is None:
-            return
-        for chunk in context.chunks:
-            state = out[chunk.token_slice], lse[chunk.token_slice]
-            tokens = None
-            if self.adapters is not None:  # a row of context has the adapter of its request's first new token
-                starts = chunk.query_start_loc + (first + chunk.token_slice.start)
-                tokens = starts[chunk.token_to_seq[: chunk.num_context_tokens]]
-            mla_prefill(
-                q[chunk.token_slice],
-                *self._expand(*self._gather(chunk, prefill, kv_c_and_k_pe_cache, k_scale), tokens),
-                chunk.query_start_loc,
-                chunk.cu_seq_lens,
-                scale=self.scale,
-                causal=False,
-                max_seqlen_q=chunk.max_query_len,
-                state=state,
-                out=state[0],
-                out_lse=state[1],
-            )
-
-    def _gather(
-        self, chunk: Any, prefill: Any, cache: torch.Tensor, k_scale: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """A chunk of the paged context, as latent [tokens, rank] and rope [tokens, 1, rope] in the model's dtype."""
-        workspace = prefill.chunked_context.workspace
-        vllm_ops.gather_and_maybe_dequant_cache(
-            src_cache=cache,
-            dst=workspace,
-            block_table=prefill.block_table[chunk.request_slice],
-            cu_seq_lens=chunk.cu_seq_lens,
-            token_to_seq=chunk.token_to_seq,
-            num_tokens=chunk.num_context_tokens,
-            kv_cache_dtype=self.kv_cache_dtype,
-            scale=k_scale,
-            seq_starts=chunk.starts,
-        )
-        latent, rope = workspace[: chunk.num_context_tokens].split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        input_dtype = _get_kv_b_proj_input_dtype(self.kv_b_proj, use_fp8_prefill=False)
-        return latent.to(input_dtype or latent.dtype), rope.unsqueeze(1)
-
-    def _expand(self, latent: torch.Tensor, rope: torch.Tensor, tokens: Any) -> tuple[WholeOrParts, torch.Tensor]:
-        """Each head's keys and values. `tokens` are those of the batch whose adapters the rows get."""
-        both = self.kv_b_proj(latent)[0]
-        if self.adapters is not None:
-            lora.add_adapters(self.adapters, latent, both, tokens)
-        both = both.view(-1, self.num_heads, self.qk_nope_head_dim + self.v_head_dim)
-        k_nope, v = both.split([self.qk_nope_head_dim, self.v_head_dim], -1)
-        return (k_nope, rope), v
+        if isinstance(prefill.prefill_backend, AtomPrefill):  # which the layers of a group share
+            prefill.prefill_backend.use_sinks(self.sinks)
+        super().forward_mha(*arguments, output_scale)
 
     def _concat_k_nope_k_pe(self, k_nope: torch.Tensor, k_pe: torch.Tensor) -> Any:
         """vLLM's own loops only hand the result to the prefill backend."""

@@ -26,6 +26,9 @@ _USED = {
     "vllm._custom_ops:gather_and_maybe_dequant_cache": (
         "src_cache dst block_table cu_seq_lens token_to_seq num_tokens kv_cache_dtype scale seq_starts"
     ),
+    "vllm._custom_ops:cp_gather_and_upconvert_fp8_kv_cache": (
+        "src_cache dst block_table workspace_starts batch_size seq_starts"
+    ),
     "vllm.v1.attention.backend:max_decode_query_len": "vllm_config",
     "vllm.v1.worker.ubatching:dbo_current_ubatch_id": "",
 }

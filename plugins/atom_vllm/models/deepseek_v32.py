@@ -16,7 +16,7 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
 )
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf, max_decode_query_len
 from vllm.v1.attention.backends.mla.indexer import _BUILD_PREFILL_CHUNK_METADATA_KERNEL, _PREPARE_UNIFORM_DECODE_KERNEL
-from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
+from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute, align_blocks_to_rows, flat_kv_row_view
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
 from atom_backend import sparse_mla
@@ -24,7 +24,7 @@ from atom_backend.ops.sparse.formats import PACKINGS, KvFormat
 from atom_backend.ops.sparse.warmup import warm_up_sparse
 from atom_backend.serving import scratch
 from atom_backend.serving.models import tokens_picked
-from atom_vllm import device, gathered_context, indexer, layer_patches, memory, names, self_check
+from atom_vllm import device, expanded, gathered_context, indexer, layer_patches, memory, names, self_check
 from atom_vllm.backend import AtomBackend
 from atom_vllm.config import admit_sparse_layer, has_our_indexer
 from atom_vllm.contract import CONTRACT
@@ -36,6 +36,7 @@ USED = {
     "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonMetadata": (
         "num_decode_tokens query_start_loc req_id_per_token shardq"
     ),
+    "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLAPrefillMetadata": "route",
     "vllm.v1.attention.backends.mla.sparse_utils:flat_kv_row_view": "kv_cache block_size",
     "vllm.v1.attention.backends.mla.sparse_utils:align_blocks_to_rows": "spec",
     "vllm.v1.attention.backends.mla.sparse_utils:triton_convert_req_index_to_global_index": (
@@ -131,6 +132,25 @@ class AtomSparseAttention(SparseMLACommonImpl):
         if self._our_prefill and not self.masked_mha_available:
             return k_nope, k_pe
         return super()._concat_k_nope_k_pe(k_nope, k_pe)
+
+    def forward_mha(
+        self,
+        q: torch.Tensor,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: Any,
+        k_scale: torch.Tensor,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+    ) -> None:
+        """For prompts so short that top-k keeps every key. Masked attention, on Blackwell, stays vLLM's."""
+        prefill = attn_metadata.prefill
+        arguments = q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output
+        if prefill.route is SparseMLAPrefillRoute.DENSE_MHA and expanded.serves(self, prefill):
+            expanded.attend(self, *arguments, sinks=self.sink_for(self.num_heads))
+        else:
+            super().forward_mha(*arguments, output_scale)
 
     def forward_mqa(
         self,

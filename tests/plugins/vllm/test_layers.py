@@ -58,7 +58,7 @@ def rope_heads(monkeypatch):
         calls.append(k[1].shape[1] if isinstance(k, tuple) else None)
         return attend(q, k, *args, **kwargs)
 
-    for module in "attention", "prefill":
+    for module in "expanded", "prefill":
         monkeypatch.setattr(f"atom_vllm.{module}.mla_prefill", noting)
     return calls
 

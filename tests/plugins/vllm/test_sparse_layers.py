@@ -27,7 +27,7 @@ EXACT_CACHE, FP8_CACHE = 0.02, 0.09  # the worst head's relative error; the seco
 )
 @pytest.mark.usefixtures("with_flashinfer")
 def test_v32_attends_to_the_best_keys_and_builds_nothing_after_start_up(tmp_path, name, cache, allowed):
-    prefill = mock.patch("atom_vllm.prefill.mla_prefill", wraps=mla_prefill)
+    prefill = mock.patch("atom_vllm.expanded.mla_prefill", wraps=mla_prefill)
     worker = V32Worker(sparse_config(tmp_path, name, kv_cache_dtype=cache), cached={0: 300, 1: 20})
     worker.cache.builder.reorder_batch_threshold = 2  # so that three tokens are a prefill
     with new_builds() as built, prefill as attend:
@@ -36,6 +36,17 @@ def test_v32_attends_to_the_best_keys_and_builds_nothing_after_start_up(tmp_path
             assert worker.metadata.prefill.route.name == route
     assert not built
     assert [type(call.args[1]) for call in attend.call_args_list] == [tuple, tuple]  # the keys stay in two parts
+
+
+@pytest.mark.parametrize(("cache", "allowed"), [("auto", EXACT_CACHE), ("fp8_ds_mla", FP8_CACHE)])
+def test_v32_folds_the_contexts_of_short_prompts_into_their_output(tmp_path, cache, allowed):
+    """After a decode come two prompts whose contexts take three chunks, with one between them that has none."""
+    worker = V32Worker(sparse_config(tmp_path, "v32", kv_cache_dtype=cache), cached={0: 300, 1: 100, 3: 50})
+    worker.cache.builder.reorder_batch_threshold, worker.cache.builder.chunked_prefill_workspace_size = 2, 64
+    with new_builds() as built, mock.patch("atom_vllm.prefill.merge_states") as merge:
+        assert worker.step({0: 1, 1: 3, 2: 4, 3: 3}) < allowed
+    assert len(worker.metadata.prefill.chunked_context.chunks) == 3
+    assert not merge.called and not built
 
 
 def test_v32_declares_a_step_with_a_prompt_a_prefill(tmp_path):
