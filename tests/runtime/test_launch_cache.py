@@ -5,9 +5,12 @@ import struct
 import pytest
 import torch
 
-from atom_backend import DecodePlan, merge_states, mla_decode, mla_prefill, sparse_mla, topk_transform
+from atom_backend import DecodePlan, index_topk, merge_states, mla_decode, mla_prefill, sparse_mla, topk_transform
 from atom_backend.ops.decode import api as decode_api
 from atom_backend.ops.decode.hopper import launch as decode_launch
+from atom_backend.ops.indexer import api as indexer_api
+from atom_backend.ops.indexer.hopper import launch as indexer_launch
+from atom_backend.ops.indexer.workspace import row_bytes
 from atom_backend.ops.merge import api as merge_api
 from atom_backend.ops.prefill import api as prefill_api
 from atom_backend.ops.prefill.hopper import launch as prefill_launch
@@ -21,6 +24,7 @@ from atom_backend.runtime import cuda_kernel, devices
 from atom_backend.runtime.cuda_kernel import CudaKernel
 from atom_backend.runtime.launch_cache import LaunchCache, _layout_test
 from tests.ops.decode.batches import ints, random_batch
+from tests.ops.indexer import batches as indexer_batches
 from tests.ops.prefill.cases import random_call
 from tests.ops.sparse import batches as sparse_batches
 
@@ -28,7 +32,7 @@ CPU = torch.device("cpu")
 
 
 def forget_launches(monkeypatch):
-    for launcher in prefill_api, merge_api, sparse_api, topk_api:
+    for launcher in prefill_api, merge_api, sparse_api, topk_api, indexer_api:
         monkeypatch.setattr(launcher, "_launch_cache", LaunchCache())
 
 
@@ -40,7 +44,7 @@ def launches(request, monkeypatch):
     seen = []
     monkeypatch.setattr(CudaKernel, "launch", lambda _, grid, parameter, *cluster: seen.append((grid, parameter)))
     forget_launches(monkeypatch)
-    for module in (decode_launch, prefill_launch):
+    for module in (decode_launch, prefill_launch, indexer_launch):
         monkeypatch.setattr(module, "swizzled_tensor_map", lambda _, address, *geometry: str(address).encode())
     with devices.building_for(devices.H100):
         yield seen
@@ -91,6 +95,12 @@ def topk_call(**changes):
     return call | {name: torch.empty(2, 8, dtype=torch.int32) for name in ("out", "raw_out")} | changes
 
 
+def indexer_call(**changes):
+    call = indexer_batches.random_batch([100, 70], [1, 1], CPU)
+    call |= {"out": torch.empty(2, 32, dtype=torch.int32), "workspace": torch.empty(4096, dtype=torch.uint8)}
+    return call | changes
+
+
 def field(declared, path, parameter):
     offset, leaf = declared.leaves[path]
     return struct.unpack_from(leaf.code, parameter, offset)[0]
@@ -114,6 +124,9 @@ PAIR = tuple(torch.zeros(2, 16, width, dtype=torch.bfloat16) for width in (512, 
         (sparse_mla, sparse_call, {"q": PAIR, "lengths": None, "out_lse": None, "return_lse": False}),
         (topk_transform, topk_call, {}),
         (topk_transform, topk_call, {"raw_out": None, "row_starts": None}),
+        (index_topk, indexer_call, {}),
+        (index_topk, indexer_call, {"cu_seqlens_q": None, "table_rows": ints([1, 0], CPU), "max_length": 100}),
+        (index_topk, indexer_call, {"page_table": ints([[0, 1]] * 2, CPU), "page_size": 50}),
     ],
 )
 def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, function, make, changes):
@@ -128,10 +141,10 @@ def test_a_repeat_launches_what_a_first_call_would(launches, monkeypatch, functi
     function(**first)
     assert launches[len(checked) :] != checked
     launches.clear()
-    for launcher in decode_api, prefill_api, merge_api, sparse_api, topk_api:
+    for launcher in decode_api, prefill_api, merge_api, sparse_api, topk_api, indexer_api:
         monkeypatch.setattr(launcher, "checks", None)
     result = function(**second)
-    assert (result if function is topk_transform else result[0]) is second["out"]
+    assert (result if function in (topk_transform, index_topk) else result[0]) is second["out"]
     assert launches == checked
 
 
@@ -265,6 +278,33 @@ def test_a_sliding_prefill_works_in_teams_or_over_a_copy(launches, tokens, team_
     parameter = launches[-1][1]
     assert field(SPARSE_CALL, "team_tokens", parameter) == team_tokens
     assert (field(SPARSE_CALL, "copy.capacity", parameter) > 0) == has_copy
+
+
+def test_an_indexer_repeat_selects_from_scratch_of_its_own_into_an_output_of_its_own(launches):
+    call = indexer_call(out=None, workspace=None)
+    first, second = index_topk(**call), index_topk(**call)
+    (_, scoring), (_, selection) = launches[2:]
+    assert field(indexer_launch.PARAMS, "scores", scoring) == field(PARAMS, "scores", selection) != 0
+    assert field(indexer_launch.PARAMS, "slab_lengths", scoring) == field(PARAMS, "lengths", selection)
+    assert field(PARAMS, "out", selection) == second.data_ptr() != first.data_ptr()
+
+
+def test_an_indexer_call_of_two_slabs_launches_both_each_time(launches):
+    call = indexer_call(max_length=100, workspace=torch.empty(row_bytes(100, 32), dtype=torch.uint8))
+    for _ in range(2):
+        index_topk(**call)
+    assert len(launches) == 8 and launches[:4] == launches[4:]
+    for name in "q", "weights", "lengths":
+        assert field(indexer_launch.PARAMS, name, launches[2][1]) == call[name][1].data_ptr()
+
+
+def test_a_wrong_indexer_call_is_refused_after_a_right_one(launches):
+    call = indexer_call(raw_out=torch.empty(2, 32, dtype=torch.int32))
+    index_topk(**call)
+    with pytest.raises(ValueError, match="are the same memory"):
+        index_topk(**call | {"raw_out": call["out"]})
+    with pytest.raises(ValueError, match="workspace has 16 bytes"):
+        index_topk(**call | {"workspace": call["workspace"][:16]})
 
 
 def test_a_top_k_repeat_reads_no_further_than_its_own_storage(launches):

@@ -2,15 +2,19 @@
 
 import torch
 
+from atom_backend.ops.indexer import slabs
 from atom_backend.ops.indexer.args import HEAD_DIM, KEY_BYTES, MAX_HEADS, MAX_K, MAX_WIDTH, IndexerCall
 from atom_backend.ops.indexer.hopper import launch as hopper
 from atom_backend.ops.indexer.portable import launch as portable
 from atom_backend.ops.indexer.workspace import row_bytes
 from atom_backend.runtime import checks
 from atom_backend.runtime.devices import Processor, Tier, announce_tier, hopper_tier_allowed, processor_of
+from atom_backend.runtime.launch_cache import LaunchCache, describe
 from atom_backend.runtime.tracing import untraced
 
 _INT32, _FLOAT32 = (torch.int32,), (torch.float32,)
+
+_launch_cache = LaunchCache()  # of the scoring, in calls of one slab; its second output is the scratch
 
 
 @untraced
@@ -59,6 +63,15 @@ def index_topk(
     Returns:
         int32 `[tokens, k]`: `min(length, k)` picks in ascending order of position, and then -1.
     """
+    inputs = (q, weights, k_cache, block_table, lengths, cu_seqlens_q, table_rows, page_table, raw_out, scores_out)
+    signature = describe((*inputs, out, workspace), (k, max_seqlen_q, max_length, page_size))
+    if scored := _launch_cache.repeat(signature, out, workspace):
+        out, scratch = scored
+        assert scratch is not None
+        (tokens, k), width = out.shape, _width(block_table, k_cache, page_table, page_size, max_length)
+        slabs.select(slabs.slab_in(scratch, 0, tokens, width, k), page_table, page_size, out, raw_out, scores_out)
+        return out
+
     tokens, heads, _ = checks.check_tensor("q", q, ("tokens", "heads", HEAD_DIM), checks.FP8_DTYPES).shape
     device = q.device
     checks.check_count("q's token count", tokens, 0, 2**30)
@@ -69,16 +82,16 @@ def index_topk(
     checks.check_index_vector("lengths", lengths, tokens, device)
     k = checks.check_count("k", k, 1, MAX_K)
     requests = _check_requests(block_table, table_rows, cu_seqlens_q, device)
-    table_height, width = block_table.shape[0], block_table.shape[1] * k_cache.shape[1]
+    table_height = block_table.shape[0]
     if (page_table is None) != (page_size is None):
         given, missing = ("page_size", "page_table") if page_table is None else ("page_table", "page_size")
         raise ValueError(f"{given} was given without {missing}; pass both or neither")
     if page_table is not None:
         checks.check_tensor("page_table", page_table, (table_height, "pages"), _INT32, device)
         page_size = checks.check_count("page_size", page_size, 1)
-        width = min(width, page_table.shape[1] * page_size)
     if max_length is not None:
-        width = min(width, checks.check_count("max_length", max_length, 0))
+        checks.check_count("max_length", max_length, 0)
+    width = _width(block_table, k_cache, page_table, page_size, max_length)
     checks.check_count("the keys that block_table and max_length allow a token", width, 0, MAX_WIDTH)
     out = checks.check_output("out", out, (tokens, k), _INT32, device)
     if raw_out is not None:
@@ -112,13 +125,32 @@ def index_topk(
     processor = processor_of(device)
     tier = tier_for(processor, heads, hopper.follows_layout(call))
     announce_tier("index_topk", tier, processor.name)
-    (hopper if tier == "Hopper" else portable).launch(call)
+    if tier == "Hopper" and slabs.slab_rows(call) == tokens:
+        slab = slabs.slab_in(slabs.scratch_for(call, tokens), 0, tokens, width, k)
+        _launch_cache.launch(signature, hopper.Scorer(call, slab), inputs, out, slab.scratch)
+        slabs.select(slab, page_table, page_size, out, raw_out, scores_out)
+    else:
+        (hopper if tier == "Hopper" else portable).launch(call)
     return out
 
 
 def tier_for(processor: Processor, heads: int, plain_layout: bool = True) -> Tier:
     """The tier that scores such calls. A `plain_layout` is one that `hopper.follows_layout` accepts."""
     return "Hopper" if hopper_tier_allowed(processor) and heads in hopper.HEAD_COUNTS and plain_layout else "portable"
+
+
+def _width(
+    block_table: torch.Tensor,
+    k_cache: torch.Tensor,
+    page_table: torch.Tensor | None,
+    page_size: int | None,
+    max_length: int | None,
+) -> int:
+    """The most keys that a token can see."""
+    width = block_table.shape[1] * k_cache.shape[1]
+    if page_table is not None and page_size is not None:
+        width = min(width, page_table.shape[1] * int(page_size))
+    return width if max_length is None else min(width, int(max_length))
 
 
 def _check_cache(value: object, device: torch.device) -> None:

@@ -13,12 +13,14 @@ from atom_backend.ops.topk.api import topk_transform
 
 @dataclass(frozen=True)
 class Slab:
-    """Consecutive tokens of a call. A scorer fills the three tensors, which lie in the scratch."""
+    """Consecutive tokens of a call. A scorer fills `scores`, `lengths` and `table_rows`."""
 
     first: int
+    scratch: torch.Tensor  # holds the other tensors, and starts with the scores
     scores: torch.Tensor  # float32 [rows, call.width]; only a row's first `lengths` are read
     lengths: torch.Tensor  # int32 [rows]: 0 for a token that has no request, or whose request has no table row
     table_rows: torch.Tensor  # int32 [rows]: each token's row of the tables
+    picks: torch.Tensor  # int32 [rows * k]: room for the positions before their page lookup
 
     @property
     def rows(self) -> int:
@@ -36,33 +38,53 @@ def slab_rows(call: IndexerCall, tile_tokens: int = 1) -> int:
     return min(rows + -rows % tile_tokens, most) if together == 1 and slabs > 1 else rows
 
 
-def select_in_slabs(call: IndexerCall, score: Callable[[Slab], None], tile_tokens: int = 1) -> None:
-    rows, stride, k = slab_rows(call, tile_tokens), score_stride(call.width), call.k
-    size, scratch = rows * row_bytes(call.width, k), call.workspace
-    if scratch is None:
-        scratch = torch.empty(size, dtype=torch.uint8, device=call.out.device)
-    words = scratch[:size].view(torch.int32)
-    score_words, picks, lengths, table_rows = words.split_with_sizes([rows * stride, rows * k, rows, rows])
-    scores = score_words.view(torch.float32).view(rows, stride)[:, : call.width]
-    is_paged = call.page_table is not None
+def scratch_for(call: IndexerCall, rows: int) -> torch.Tensor:
+    if call.workspace is not None:
+        return call.workspace
+    return torch.empty(rows * row_bytes(call.width, call.k), dtype=torch.uint8, device=call.out.device)
 
+
+def slab_in(scratch: torch.Tensor, first: int, rows: int, width: int, k: int) -> Slab:
+    stride = score_stride(width)
+    words = scratch[: rows * row_bytes(width, k)].view(torch.int32)
+    scores, picks, lengths, table_rows = words.split_with_sizes([rows * stride, rows * k, rows, rows])
+    scores = scores.view(torch.float32).as_strided((rows, width), (stride, 1))
+    return Slab(first, scratch, scores, lengths, table_rows, picks)
+
+
+def select(
+    slab: Slab,
+    page_table: torch.Tensor | None,
+    page_size: int | None,
+    out: torch.Tensor,
+    raw_out: torch.Tensor | None,
+    scores_out: torch.Tensor | None,
+) -> None:
+    """From a slab that has been scored. The outputs have only its rows."""
+    is_paged = page_table is not None
+    if raw_out is None and is_paged and scores_out is not None:
+        raw_out = slab.picks.view(out.shape)
+    topk_transform(
+        slab.scores,
+        slab.lengths,
+        out.shape[1],
+        page_table=page_table,
+        page_size=page_size,
+        table_rows=slab.table_rows if is_paged else None,
+        out=out,
+        raw_out=raw_out,
+        starts_early=True,
+    )
+    if scores_out is not None:
+        gather_picked_scores(slab.scores, out if raw_out is None else raw_out, scores_out)
+
+
+def select_in_slabs(call: IndexerCall, score: Callable[[Slab], None], tile_tokens: int = 1) -> None:
+    rows = slab_rows(call, tile_tokens)
+    scratch = scratch_for(call, rows)
     for first in range(0, call.tokens, rows):
-        count = min(rows, call.tokens - first)
-        slab, own = Slab(first, scores[:count], lengths[:count], table_rows[:count]), slice(first, first + count)
+        own = slice(first, min(first + rows, call.tokens))
+        slab = slab_in(scratch, first, own.stop - first, call.width, call.k)
         score(slab)
-        out, raw_out = call.out[own], None if call.raw_out is None else call.raw_out[own]
-        if raw_out is None and is_paged and call.scores_out is not None:
-            raw_out = picks.view(rows, k)[:count]
-        topk_transform(
-            slab.scores,
-            slab.lengths,
-            k,
-            page_table=call.page_table,
-            page_size=call.page_size,
-            table_rows=slab.table_rows if is_paged else None,
-            out=out,
-            raw_out=raw_out,
-            starts_early=True,
-        )
-        if call.scores_out is not None:
-            gather_picked_scores(slab.scores, out if raw_out is None else raw_out, call.scores_out[own])
+        raw_out, scores_out = (None if each is None else each[own] for each in (call.raw_out, call.scores_out))
+        select(slab, call.page_table, call.page_size, call.out[own], raw_out, scores_out)

@@ -97,36 +97,51 @@ def follows_layout(call: IndexerCall) -> bool:
     return is_aligned and is_dense and has_work and call.keys_per_page == PAGE_KEYS and q.dtype == torch.float8_e4m3fn
 
 
+class Scorer:
+    """Scores this slab of every call that differs from this one only in its tensors' addresses."""
+
+    def __init__(self, call: IndexerCall, slab: Slab) -> None:
+        q, cache, device = call.q, call.k_cache, call.q.device
+        self._kernel = kernel_for(choose_variant(call.heads, call.max_seqlen_q), device, only_building())
+        self._grid, self._device = (processor_of(device).sm_count, 1), device.index
+        page = (HEAD_DIM // 2, PAGE_KEYS)  # in the map's 16-bit elements
+        self._geometry = (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1)
+        self._input_offsets = [slab.first * each.stride(0) * each.itemsize for each in (q, call.weights, call.lengths)]
+        self._output_offsets = [each.data_ptr() - slab.scratch.data_ptr() for each in (slab.lengths, slab.table_rows)]
+        fields = {
+            "page_stride": cache.stride(0),
+            "q_token_stride": q.stride(0),
+            "q_head_stride": q.stride(1),
+            "weight_stride": call.weights.stride(0),
+            "table_stride": call.block_table.stride(0),
+            "table_step": call.block_table.stride(1),
+            "score_stride": slab.scores.stride(0),
+            "first_token": slab.first,
+            "rows": slab.rows,
+            "requests": call.requests,
+            "seqlen_q": call.max_seqlen_q,
+            "table_height": call.table_height,
+            "pages": len(cache),
+            "width": call.width,
+            "most_unscored": call.k if call.scores_out is None else 0,
+        }
+        self._pack = _PACKER.bind(fields)
+
+    def __call__(self, addresses: list[int]) -> None:
+        """Takes first those of `index_topk`'s arguments that are named here, and last the scratch's."""
+        q, weights, cache, block_table, lengths, cu_seqlens_q, table_rows, *_, scratch = addresses
+        (to_q, to_weights, to_lengths), (to_slab_lengths, to_slab_rows) = self._input_offsets, self._output_offsets
+        codes = swizzled_tensor_map(self._device, cache, *self._geometry)
+        inputs = cache, q + to_q, weights + to_weights, block_table, lengths + to_lengths, cu_seqlens_q, table_rows
+        outputs = scratch, scratch + to_slab_lengths, scratch + to_slab_rows
+        self._kernel.launch(self._grid, self._pack((codes, *inputs, *outputs)))
+
+
 def launch(call: IndexerCall) -> None:
-    q, cache, device = call.q, call.k_cache, call.q.device
     variant = choose_variant(call.heads, call.max_seqlen_q)
-    kernel, grid = kernel_for(variant, device, only_building()), (processor_of(device).sm_count, 1)
-    page = (HEAD_DIM // 2, PAGE_KEYS)  # in the map's 16-bit elements
-    codes = swizzled_tensor_map(
-        device.index, cache.data_ptr(), (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1)
-    )
-    fields = {
-        "page_stride": cache.stride(0),
-        "q_token_stride": q.stride(0),
-        "q_head_stride": q.stride(1),
-        "weight_stride": call.weights.stride(0),
-        "table_stride": call.block_table.stride(0),
-        "table_step": call.block_table.stride(1),
-        "requests": call.requests,
-        "seqlen_q": call.max_seqlen_q,
-        "table_height": call.table_height,
-        "pages": len(cache),
-        "width": call.width,
-        "most_unscored": call.k if call.scores_out is None else 0,
-    }
+    inputs = call.q, call.weights, call.k_cache, call.block_table, call.lengths, call.cu_seqlens_q, call.table_rows
 
     def score(slab: Slab) -> None:
-        own = slice(slab.first, None)
-        pack = _PACKER.bind(
-            {**fields, "first_token": slab.first, "rows": slab.rows, "score_stride": slab.scores.stride(0)}
-        )
-        inputs = (cache, q[own], call.weights[own], call.block_table, call.lengths[own])
-        tensors = (*inputs, call.cu_seqlens_q, call.table_rows, slab.scores, slab.lengths, slab.table_rows)
-        kernel.launch(grid, pack((codes, *map(address, tensors))))
+        Scorer(call, slab)([*map(address, inputs), slab.scratch.data_ptr()])
 
     select_in_slabs(call, score, variant.tokens * (_CONSUMERS if variant.shares_pages else 1))
