@@ -106,6 +106,11 @@ DEVICE void copy_vector(u32 to, const void* from, bool real) {
 // A thread that has started copies calls this before it exits, even if a barrier tells their readers.
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// A thread's copies form groups, and it can wait for all of them but the latest PENDING.
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wait_for_copy_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 // Made by `runtime/tensor_map.py`. It must lie in a __grid_constant__ kernel parameter.
 struct alignas(64) TensorMap {
     u64 opaque[16];

@@ -45,11 +45,11 @@ def _overlap_attribute(starts_early: bool) -> Any:
     return attribute
 
 
-def _cluster_attribute(blocks: int) -> Any:
+def _cluster_attribute(width: int, height: int = 1) -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     size = attribute.value.clusterDim
-    size.x, size.y, size.z = blocks, 1, 1
+    size.x, size.y, size.z = width, height, 1
     return attribute
 
 
@@ -59,7 +59,7 @@ class CudaKernel:
     The build fails unless the C++ struct is as `parameter` declares it, and `defines` become macros. A kernel that
     `starts_early` (programmatic dependent launch) must call `wait_for_previous_kernel()` before it writes global
     memory or trusts what it reads there. After a kernel that gives no early signal, that costs up to 0.6 microseconds
-    more than a plain launch.
+    more than a plain launch. `cluster_height` blocks of the grid's second dimension run in one cluster.
     """
 
     def __init__(
@@ -74,12 +74,13 @@ class CudaKernel:
         device: torch.device,
         starts_early: bool = True,
         namespaces: Mapping[str, Mapping[str, int]] | None = None,
+        cluster_height: int = 1,
     ) -> None:
         cubin = compile_cubin(define(defines) + read_source(path, set(), namespaces) + parameter.assertions(name), name)
         variant = " ".join(f"{macro}={int(value)}" for macro, value in defines.items())
         builds.record(builds.Build(name, variant, cubin, shared_bytes))
         self._threads, self._shared_bytes, self._device = threads, shared_bytes, device.index
-        self._starts_early = starts_early
+        self._starts_early, self._cluster_height = starts_early, cluster_height
         self._launch_config = functools.lru_cache(maxsize=256)(self._new_launch_config)
         self._function = None if only_building() else self._load(cubin, name)
 
@@ -112,7 +113,8 @@ class CudaKernel:
 
     def _new_launch_config(self, grid: tuple[int, int], cluster: int, starts_early: bool, stream: int) -> Any:
         overlap = _overlap_attribute(self._starts_early and starts_early)
-        config = self._config(grid, [overlap] if cluster == 1 else [overlap, _cluster_attribute(cluster)])
+        shape = cluster, self._cluster_height
+        config = self._config(grid, [overlap] if shape == (1, 1) else [overlap, _cluster_attribute(*shape)])
         config.hStream = stream
         return config
 

@@ -83,6 +83,7 @@ CALLS = {
     "long sparse": functools.partial(picked, name="bf16", tokens=1100, heads=8),
     "wide sparse": functools.partial(picked, name="bf16", tokens=140, heads=64),
     "long wide sparse": functools.partial(picked, name="bf16", tokens=210, heads=64),
+    "paired sparse": functools.partial(picked, name="bf16", tokens=110, heads=128),
     "sparse fp8": functools.partial(picked, name="v32"),
     "sparse widened": functools.partial(picked, name="v4", tokens=140, heads=64),
     "sliding": sliding,

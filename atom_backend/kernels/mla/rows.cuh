@@ -17,6 +17,9 @@
 #ifndef TWO_QUERIES  // likewise
 #define TWO_QUERIES 0
 #endif
+#ifndef PAIRED  // likewise
+#define PAIRED 0
+#endif
 #ifndef LAZY_MAX  // see `try_old_max` in online_softmax.cuh
 #define LAZY_MAX 0
 #endif

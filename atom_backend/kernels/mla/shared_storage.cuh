@@ -1,5 +1,6 @@
 // The pipeline's stages in shared memory, and the barriers through which the roles hand over tiles of 16-bit keys.
 
+#include "kernels/cluster.cuh"
 #include "kernels/mla/tile.cuh"
 
 constexpr int STAGES = 2;
@@ -29,6 +30,11 @@ constexpr int FRONT_ROWS = FRONT_IN_REGISTERS ? 0 : TILE_ROWS;  // of the querie
 
 // With TWO_QUERIES, even and odd splits each have a buffer of queries, so that none waits for the one before to end.
 constexpr int QUERY_BUFFERS = 1 + TWO_QUERIES;
+
+// PAIRED blocks are a cluster of two that walk the same tiles for different query rows, and write to each other's
+// buffers. So a buffer is empty only once both have released it.
+DEVICE int partner() { return blockIdx.y ^ 1; }
+constexpr int RELEASES = PV_THREADS + (PAIRED ? PV_WARPS : 0);
 
 // The third buffer lets a tile's back start before its front, unless the tile must wait for its queries.
 DEVICE bool comes_back_first(int flags) { return THIRD_BACK && (TWO_QUERIES || !(flags & STARTS_SPLIT)); }
@@ -95,6 +101,9 @@ struct SharedStorage {
     METHOD Barrier& loaded_at(Cursor at, int part) { return loaded[at.buffers().of(part)][part]; }
     METHOD void wait_until_loaded(Cursor at, int part) { loaded_at(at, part).wait(at.phase(part)); }
     METHOD void wait_until_empty(Cursor at, int part) { empty[at.buffers().of(part)][part].wait(at.phase(part) - 1); }
-    METHOD void release(Buffers in, int part) { empty[in.of(part)][part].arrive(); }
+    METHOD void release(Buffers in, int part) {
+        empty[in.of(part)][part].arrive();
+        if constexpr (PAIRED) arrive_in_block(empty[in.of(part)][part], partner());
+    }
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);

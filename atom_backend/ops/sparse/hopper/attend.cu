@@ -48,19 +48,20 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
         for (int stage = 0; stage < STAGES; ++stage) {
             for (int part = FRONT; part <= BACK; ++part) {
                 shared.loaded[stage][part].init(2 * WARPGROUP);  // each thread's copies, and its stores
-                shared.empty[stage][part].init(PV_THREADS);
+                shared.empty[stage][part].init(RELEASES);
             }
             shared.weights_ready[stage].init(QK_THREADS);
             shared.factors_ready[stage].init(QK_THREADS);
         }
         if constexpr (THIRD_BACK) {
             shared.loaded[BACKS - 1][BACK].init(2 * WARPGROUP);
-            shared.empty[BACKS - 1][BACK].init(PV_THREADS);
+            shared.empty[BACKS - 1][BACK].init(RELEASES);
         }
         for (Barrier& issued : shared.logits_issued) issued.init(QK_THREADS);
         for (int split = 0; split < QUERY_BUFFERS; ++split) shared.queries_free_of(split).init(QK_THREADS);
     }
     if (role == 0) TileScheduler(call).prefetch_first_indices();
+    if constexpr (PAIRED) cluster_arrive(), cluster_wait();  // the partner's barriers are set up
     if constexpr (READS_COPY) {  // only the producer waits for the kernel before, and only to read its keys
         let_next_kernel_start();
         const bool is_spare = __syncthreads_or(threadIdx.x == WARPGROUP && has_overflowed(call.copy));
@@ -90,4 +91,5 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
         if constexpr (ACC_NEEDS_REGISTERS) raise_registers<160>();
         PvWarpgroup{{}, call, shared, role - 2}.run();
     }
+    if constexpr (PAIRED) cluster_arrive_relaxed(), cluster_wait();  // the partner has made its last release here
 }

@@ -36,14 +36,16 @@ struct OwnVectors {
     }
 
     // `to` is where the first pass's vector of the part's first chunk goes. Skipped keys arrive as zeros.
-    METHOD void copy(int part, u32 to, u64 policy) const {
+    // The warp has two groups of eight keys. Of `sent_group`, which the partner sends, it copies only the rope.
+    METHOD void copy(int part, u32 to, u64 policy, int sent_group = -1) const {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
             const u32 pass_to = (to ^ swizzled_offset(pass % 2 * 4, 0)) + pass / 2 * group_bytes(part);
 #pragma unroll
             for (int chunk = first_chunk(part); chunk < end_chunk(part); ++chunk)
-                copy_key_vector(pass_to + (chunk - first_chunk(part)) * BLOCK_BYTES, starts[pass] + 128 * chunk,
-                                real[pass], policy);
+                if (chunk >= LATENT_CHUNKS || pass / 2 != sent_group)
+                    copy_key_vector(pass_to + (chunk - first_chunk(part)) * BLOCK_BYTES, starts[pass] + 128 * chunk,
+                                    real[pass], policy);
         }
     }
 };

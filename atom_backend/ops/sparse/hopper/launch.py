@@ -46,6 +46,7 @@ class _Variant(NamedTuple):
     reads_copy: bool = False
     sliding: bool = False
     third_back: bool = False  # see kernels/mla/shared_storage.cuh
+    paired: bool = False  # a token's two tiles of heads run in one cluster, and share the gather of its keys
 
     @property
     def tile_rows(self) -> int:
@@ -56,6 +57,11 @@ class _Variant(NamedTuple):
         """Only the narrowest tile has room for them."""
         return self.third_back and self.tile_rows == 16
 
+    def for_length(self, call: SparseCall, sm_count: int) -> "_Variant":
+        """Takes the main loop that suits a call over 16-bit keys."""
+        third_back, has_two_tiles = is_long(call, sm_count), 64 < call.out.shape[1] <= 128
+        return self._replace(third_back=third_back, paired=third_back and has_two_tiles)
+
     @property
     def main_loop_macros(self) -> dict[str, int]:
         wide = self.tile_rows == 64 and not self.fp8
@@ -64,6 +70,7 @@ class _Variant(NamedTuple):
             "TWO_QUERIES": self.two_queries,
             "LAZY_MAX": wide and self.third_back,
             "HOLDS_BACK": wide and (self.third_back or self.rope > 0),  # V4's short lists gain nothing by it
+            "PAIRED": self.paired,
         }
 
     @property
@@ -97,7 +104,7 @@ def _variant_for(call: SparseCall, sm_count: int, may_narrow: bool = True) -> _V
     if fp8 and (heads <= 16 or (is_small and may_narrow)):
         tile_heads = 8 if heads <= 8 else 16
     variant = _Variant(call.out.dtype, call.kv_format, fp8, latent, call.q_rope.shape[2], tile_heads)
-    variant = variant._replace(third_back=not fp8 and is_long(call, sm_count))
+    variant = variant if fp8 else variant.for_length(call, sm_count)
     return variant._replace(tile_heads=TEAM_ROWS, sliding=True) if team_tokens(call, sm_count) > 1 else variant
 
 
@@ -118,7 +125,7 @@ def _kernels(device: torch.device, variant: _Variant, building: bool) -> tuple[C
         shared_bytes = variant.main_loop_bytes
     build = functools.partial(CudaKernel, parameter=SPARSE_CALL, device=device)
     macros = {**variant.macros, **roles, "FILLS_COPY": variant.fills_copy, "SHARED_BYTES": shared_bytes}
-    attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes)
+    attend = build(path, name, macros, threads=512, shared_bytes=shared_bytes, cluster_height=1 + variant.paired)
     if variant.sliding:
         path, threads = "ops/sparse/hopper/sliding/align.cu", 32 * MOST_TEAM_TOKENS
         return attend, build(path, "atom_sparse_hopper_align", {"THREADS": threads}, threads=threads, shared_bytes=0)
@@ -192,7 +199,7 @@ class _Unpacking:
     def __init__(self, call: SparseCall, copy: UnpackedCopy, sm_count: int) -> None:
         packed = _variant_for(call, sm_count, may_narrow=False)  # so that both split alike, for one combine
         unpacked = packed._replace(kv_format=KvFormat.PLAIN, fp8=False, tile_heads=packed.tile_rows, reads_copy=True)
-        unpacked = unpacked._replace(third_back=is_long(call, sm_count))
+        unpacked = unpacked.for_length(call, sm_count)
         self._over_copy = _Attention(call, unpacked, sm_count, copy)
         self._over_cache = _Attention(call, packed._replace(fills_copy=True), sm_count, copy)
         kernels = _unpacking_kernels(call.out.device, packed._replace(tile_heads=16), only_building())

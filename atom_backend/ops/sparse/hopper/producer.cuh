@@ -87,8 +87,33 @@ struct GatheringProducer {
         at.advance();
     }
 
+    // Each block of a pair gathers the back's latent for one of a warp's two groups of keys, and sends it to the other.
+    // Nothing may overwrite it on its way out. So both gather the rope, whose place the weights take, and a split's
+    // last tile, through which the output passes. The first tile and the fronts are needed too soon for a second hop.
+    METHOD void share_tile(const Located& tile) {
+        constexpr int SENT_BYTES = HALF_CHUNKS * BLOCK_BYTES;  // by each warp
+        const OwnVectors own(tile);
+        const bool is_shared = __all_sync(ALL_LANES, !(tile.flags & (STARTS_SPLIT | ENDS_SPLIT)));
+        const Cursor place = at;
+        load_tile(tile, [&](int part, u32 to) {
+            const bool shares = is_shared && part == BACK;
+            own.copy(part, to, call.key_policy, shares ? partner() : -1);
+            end_copy_group();
+            if (shares && threadIdx.x % 32 == 0) shared.loaded_at(at, BACK).expect(SENT_BYTES);
+        });
+        if (!is_shared) return;
+        wait_for_copy_groups<1>();  // the back's, which came first
+        fence_async_proxy();
+        __syncwarp();
+        const u32 group = 2 * __shfl_sync(ALL_LANES, threadIdx.x / 32, 0) + blockIdx.y;
+        const u32 start = shared.address_in(place.buffers(), BACK) + group * group_bytes(BACK);
+        if (elect_one()) send_to_block(partner(), start, start, SENT_BYTES, shared.loaded_at(place, BACK));
+    }
+
     METHOD void copy_tile(const Located& tile) {
-        if constexpr (THIRD_BACK) {
+        if constexpr (PAIRED) {
+            share_tile(tile);
+        } else if constexpr (THIRD_BACK) {
             const OwnVectors own(tile);
             load_tile(tile, [&](int part, u32 to) { own.copy(part, to, call.key_policy); });
         } else {

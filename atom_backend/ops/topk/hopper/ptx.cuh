@@ -1,6 +1,6 @@
 // The PTX instructions that only the top-k kernel uses.
 
-#include "kernels/pipeline.cuh"
+#include "kernels/cluster.cuh"
 
 DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
@@ -56,55 +56,7 @@ struct Appender {
     }
 };
 
-DEVICE int cluster_index() { return __clusterIdx().x; }
-DEVICE int cluster_size() { return __clusterSizeInBlocks(); }
-DEVICE int block_in_cluster() { return __clusterRelativeBlockRank(); }
-
-DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
-
-// Arrives, and makes this block's shared memory visible to the cluster. A full release would wait on global memory.
-DEVICE void cluster_arrive() {
-#if __CUDACC_VER_MAJOR__ >= 13
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-    cluster_arrive_relaxed();
-#else
-    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-#endif
-}
-
-// The address of the same place in the shared memory of another block of the cluster.
-DEVICE u32 address_in_block(const void* local, int block) {
-    u32 remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(block));
-    return remote;
-}
-
-DEVICE u32 load_from_block(const void* local, int block) {
-    u32 value;
-    asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address_in_block(local, block)) : "memory");
-    return value;
-}
-
-// Gives zero if there is nothing to read.
-DEVICE u32 load_from_block_if(bool real, const void* local, int block) {
-    u32 value = 0;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared::cluster.u32 %0, [%1]; }"
-                 : "+r"(value) : "r"(address_in_block(local, block)), "r"(u32(real)) : "memory");
-    return value;
-}
-
-DEVICE uint2 load_pair_from_block(const void* local, int block) {
-    uint2 pair;
-    asm volatile("ld.shared::cluster.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(pair.x), "=r"(pair.y) : "r"(address_in_block(local, block)) : "memory");
-    return pair;
-}
-
-// `to` and `barrier` name places in the cluster's first block, which must expect the bytes.
-DEVICE void send_to_first_block(void* to, const void* from, int bytes, Barrier& barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(address_in_block(to, 0)), "r"(shared_address(from)), "r"(bytes),
-                 "r"(address_in_block(&barrier, 0))
-                 : "memory");
+// `to` and `landed` name places in the cluster's first block.
+DEVICE void send_to_first_block(void* to, const void* from, int bytes, Barrier& landed) {
+    send_to_block(0, shared_address(to), shared_address(from), bytes, landed);
 }
