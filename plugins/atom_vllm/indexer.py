@@ -81,20 +81,28 @@ class Picker:
         if not is_cleared and decodes < len(q):
             picks[decodes : len(q)] = -1
         own = None if metadata.prefill is None else metadata.prefill.shardq_gather_indices
-        if own is not None and len(own) != len(q):
-            q, weights = q.view(torch.uint8)[own].view(q.dtype), weights[own]
+        own = None if own is None or len(own) == len(q) else own  # vLLM may have made only this rank's queries
         for chunk in metadata.prefill_chunks:
             if rows_read is None or chunk.tokens.start < rows_read:
-                self._select(chunk, q, weights, cache.kv_cache, picks)
+                self._select(chunk, q, weights, cache.kv_cache, picks, own)
 
     def _select(
-        self, chunk: Chunk, q: torch.Tensor, weights: torch.Tensor, pages: torch.Tensor, picks: torch.Tensor
+        self,
+        chunk: Chunk,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        pages: torch.Tensor,
+        picks: torch.Tensor,
+        q_rows: torch.Tensor | None = None,
     ) -> None:
+        if q_rows is None:
+            q, weights = q[chunk.tokens], weights[chunk.tokens]
         table, out = chunk.block_table, picks[chunk.tokens]
         select = functools.partial(
             index_topk,
-            *(q[chunk.tokens], weights[chunk.tokens], pages, table, chunk.lengths, self._k),
+            *(q, weights, pages, table, chunk.lengths, self._k),
             cu_seqlens_q=chunk.offsets,
+            q_rows=None if q_rows is None else q_rows[chunk.tokens],
             max_length=self._own_keys(chunk.longest),
             workspace=memory.workspace(self._device),
         )

@@ -294,8 +294,8 @@ def test_an_indexer_call_of_two_slabs_launches_both_each_time(launches):
     for _ in range(2):
         index_topk(**call)
     assert len(launches) == 8 and launches[:4] == launches[4:]
-    for name in "q", "weights", "lengths":
-        assert field(indexer_launch.PARAMS, name, launches[2][1]) == call[name][1].data_ptr()
+    second = [field(indexer_launch.PARAMS, name, launches[2][1]) for name in ("first_token", "q", "lengths")]
+    assert second == [1, call["q"].data_ptr(), call["lengths"][1].data_ptr()]
 
 
 def test_a_wrong_indexer_call_is_refused_after_a_right_one(launches):

@@ -29,6 +29,7 @@ def index_topk(
     cu_seqlens_q: torch.Tensor | None = None,
     max_seqlen_q: int | None = None,
     table_rows: torch.Tensor | None = None,
+    q_rows: torch.Tensor | None = None,
     max_length: int | None = None,
     page_table: torch.Tensor | None = None,
     page_size: int | None = None,
@@ -53,6 +54,8 @@ def index_topk(
         k: 1 to 4096.
         cu_seqlens_q: int32 `[requests + 1]`, offsets into q. Without it the requests share the tokens equally.
         max_seqlen_q: the most tokens that a request has. It only guides how the work is divided.
+        q_rows: int32 `[tokens]`: each token's row of q and weights, which may then have any number of rows but 0.
+            One out of range stands for the nearest.
         max_length: no token sees more keys than this. Under a wide table it saves scratch and launches.
         page_table, page_size: int32 `[rows, pages]`, with the block table's rows, and any page size. Position `p`
             becomes the cache slot `table[p // page_size] * page_size + p % page_size`.
@@ -63,7 +66,8 @@ def index_topk(
     Returns:
         int32 `[tokens, k]`: `min(length, k)` picks in ascending order of position, and then -1.
     """
-    inputs = (q, weights, k_cache, block_table, lengths, cu_seqlens_q, table_rows, page_table, raw_out, scores_out)
+    scorer_inputs = q, weights, k_cache, block_table, lengths, cu_seqlens_q, table_rows, q_rows
+    inputs = *scorer_inputs, page_table, raw_out, scores_out
     signature = describe((*inputs, out, workspace), (k, max_seqlen_q, max_length, page_size))
     if scored := _launch_cache.repeat(signature, out, workspace):
         out, scratch = scored
@@ -77,6 +81,9 @@ def index_topk(
     checks.check_count("q's token count", tokens, 0, 2**30)
     checks.check_count("q's head count", heads, 1, MAX_HEADS)
     checks.check_tensor("weights", weights, (tokens, heads), _FLOAT32, device)
+    if q_rows is not None:
+        checks.check_count("q's row count", tokens, 1)
+        tokens = checks.check_index_vector("q_rows", q_rows, "tokens", device).shape[0]
     _check_cache(k_cache, device)
     checks.check_tensor("block_table", block_table, ("rows", "pages"), _INT32, device)
     checks.check_index_vector("lengths", lengths, tokens, device)
@@ -113,6 +120,7 @@ def index_topk(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=_check_query_lengths(cu_seqlens_q, max_seqlen_q, tokens, requests),
         table_rows=table_rows,
+        q_rows=q_rows,
         table_height=table_height,
         width=width,
         page_table=page_table,

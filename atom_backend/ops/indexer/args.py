@@ -25,6 +25,7 @@ class IndexerCall:
     cu_seqlens_q: torch.Tensor | None
     max_seqlen_q: int  # every request's tokens without `cu_seqlens_q`; with it, a hint that no result may depend on
     table_rows: torch.Tensor | None
+    q_rows: torch.Tensor | None
     table_height: int  # a request whose row is not below this sees no key
     width: int  # the most keys that a token can see: no more than `max_length` and both tables cover
     page_table: torch.Tensor | None
@@ -36,7 +37,7 @@ class IndexerCall:
 
     @property
     def tokens(self) -> int:
-        return self.q.shape[0]
+        return self.lengths.shape[0]
 
     @property
     def heads(self) -> int:

@@ -24,30 +24,37 @@ _SCORE_BYTES = 512 << 20  # vLLM's limit for one call of DeepGEMM
 _PADDED_HEADS = 64  # the least that the engines give FlashMLA
 
 Rows = slice | torch.Tensor
-# Scores these rows' keys, and fills the last tensor with their picks.
-Pick = Callable[[ShardedInputs, Rows, torch.Tensor], None]
+# Makes, for some rows, the call that scores their keys and fills a tensor with their picks. What the engines prepare
+# once for all layers is made beforehand.
+Pick = Callable[[ShardedInputs, Rows], Callable[[torch.Tensor], object]]
 # Makes, for some rows' q, the call that takes their picks and gives their output.
 Attention = Callable[[ShardedInputs, Rows, torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
 
 
-def _our_picks(inputs: ShardedInputs, rows: Rows, out: torch.Tensor) -> None:
-    """In SGLang it also looks up the pages."""
-    q, weights, lengths = inputs.indexer_rows(rows)
-    cache, table = inputs.index_cache
+def _our_picks(inputs: ShardedInputs, rows: Rows) -> Callable[[torch.Tensor], object]:
+    """In SGLang it also looks up the pages. Scattered rows are read where they lie, as in the vLLM plugin."""
+    (cache, table), lengths = inputs.index_cache, inputs.lengths[rows]
+    own, q_rows = (rows, None) if isinstance(rows, slice) else (slice(None), rows.int())
     pages = {"page_table": table, "page_size": PAGE_SIZE} if inputs.case.engine == "sglang" else dict[str, Any]()
-    workspace = scratch.reserve(out.device, MOST_BYTES)
-    atom_backend.index_topk(q, weights, cache, table, lengths, out.shape[1], out=out, workspace=workspace, **pages)
+    arguments = *inputs.indexer_rows(own), cache, table, lengths, inputs.case.model.picks
+    select = functools.partial(atom_backend.index_topk, *arguments, q_rows=q_rows, **pages)
+    return lambda out: select(out=out, workspace=scratch.reserve(out.device, MOST_BYTES))
 
 
-def _stock_picks(inputs: ShardedInputs, rows: Rows, out: torch.Tensor) -> None:
+def _stock_picks(inputs: ShardedInputs, rows: Rows) -> Callable[[torch.Tensor], object]:
     from vllm._custom_ops import top_k_per_row_prefill
     from vllm.utils.deep_gemm import fp8_fp4_mqa_logits
 
-    keys, step = inputs.case.keys, _SCORE_BYTES // (4 * inputs.case.keys)
-    for q, weights, ends, picks in zip(*(each.split(step) for each in (*inputs.indexer_rows(rows), out)), strict=True):
-        starts = torch.zeros_like(ends)
-        scores = fp8_fp4_mqa_logits((q, None), inputs.index_keys, weights, starts, ends, keys)
-        top_k_per_row_prefill(scores, starts, ends, picks, len(picks), *scores.stride(), picks.shape[1])
+    keys, step, lengths = inputs.case.keys, _SCORE_BYTES // (4 * inputs.case.keys), inputs.lengths[rows]
+    zeros = torch.zeros_like(lengths)
+
+    def pick(out: torch.Tensor) -> None:
+        chunks = (each.split(step) for each in (*inputs.indexer_rows(rows), zeros, lengths, out))
+        for q, weights, starts, ends, picks in zip(*chunks, strict=True):
+            scores = fp8_fp4_mqa_logits((q, None), inputs.index_keys, weights, starts, ends, keys)
+            top_k_per_row_prefill(scores, starts, ends, picks, len(picks), *scores.stride(), picks.shape[1])
+
+    return pick
 
 
 def _our_attention(inputs: ShardedInputs, rows: Rows, q: torch.Tensor) -> Callable[..., torch.Tensor]:
@@ -55,9 +62,10 @@ def _our_attention(inputs: ShardedInputs, rows: Rows, q: torch.Tensor) -> Callab
     picks = model.picks + model.window
     size = scratch.reserve_sparse(q.device, heads=q.shape[1], max_tokens=len(q), picks=picks, kv_format=kv_format)
     workspace = scratch.reserve(q.device, max(size, MOST_BYTES))  # the indexer's too, so it never grows under a graph
+    counts = inputs.counts[rows]
 
     def attend(picks: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        keys = inputs.keys_of(rows, picks)
+        keys = inputs.keys_of(rows, picks, counts)
         return atom_backend.sparse_mla(q, **keys, prefill=True, workspace=workspace, out=out, return_lse=False)[0]
 
     return attend
@@ -138,9 +146,10 @@ class _Side:
         self, rows: Rows, picks: torch.Tensor, attend: Callable[[], torch.Tensor], collectives: list[int]
     ) -> Contender:
         numbers = torch.arange(self.inputs.case.tokens, device=picks.device)[rows]
+        pick = self.pick(self.inputs, rows)
 
         def call(_: int) -> Outputs:
-            self.pick(self.inputs, rows, picks)
+            pick(picks)
             return picks, attend()
 
         modelled_us = sharding.collective_time(collectives) / sharding.US
@@ -153,7 +162,7 @@ class _Side:
         picks = self._new_picks(case.tokens)
         if shards is None:
             return [self._rank(slice(None), picks, lambda: attend(picks), [])]
-        self.pick(inputs, slice(None), picks)
+        self.pick(inputs, slice(None))(picks)
         gathered = picks.clone() if case.engine == "vllm" else picks  # SGLang gathers in place
 
         def gather_and_attend(rank: int) -> torch.Tensor:

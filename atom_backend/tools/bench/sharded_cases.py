@@ -113,13 +113,13 @@ class ShardedInputs:
         cache = pack_keys(codes.view(-1, PAGE_SIZE, INDEX_WIDTH), pad(scales, (0, spare)).view(-1, PAGE_SIZE))
         return cache, torch.arange(len(cache), dtype=torch.int32, device=cache.device)[None]
 
-    def indexer_rows(self, rows: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Their q, weights and lengths."""
-        return self.index_q.view(torch.int64)[rows].view(self.index_q.dtype), self.weights[rows], self.lengths[rows]
+    def indexer_rows(self, rows: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Their q and weights."""
+        return self.index_q.view(torch.int64)[rows].view(self.index_q.dtype), self.weights[rows]
 
-    def keys_of(self, rows: slice | torch.Tensor, picks: torch.Tensor) -> dict[str, Any]:
+    def keys_of(self, rows: slice | torch.Tensor, picks: torch.Tensor, counts: torch.Tensor) -> dict[str, Any]:
         """For `sparse_mla` and its reference."""
-        cache, counts = self.attention.cache, self.counts[rows]
+        cache = self.attention.cache
         fixed = {"kv_cache": cache, "scale": SCALE, "kv_format": self.attention.case.kv_format}
         if not self.case.model.window:
             return fixed | {"indices": picks, "lengths": counts}
@@ -139,7 +139,7 @@ class ShardedInputs:
             if len(best) < len(scores) and scores[picked].min() < best[-1] - _SCORE_TOLERANCE * scores.std():
                 return Verdict(False, f"row {row} does not pick its best keys")
         q = self.attention.q[rows, : out.shape[1]]
-        want = sparse_reference(q, **self.keys_of(rows, picks))
+        want = sparse_reference(q, **self.keys_of(rows, picks, self.counts[rows]))
         return compare_attention((out, want[1]), want, slack)
 
 

@@ -12,6 +12,9 @@ def zeros(*shape, dtype=torch.int32):
     return torch.zeros(shape).to(dtype)
 
 
+NO_QUERIES = {"q": zeros(0, 16, 128, dtype=FP8), "weights": zeros(0, 16, dtype=torch.float32)}
+
+
 def arguments(device, **change):
     inputs = {"q": zeros(4, 16, 128, dtype=FP8), "weights": zeros(4, 16, dtype=torch.float32), "lengths": zeros(4)}
     inputs |= {"k_cache": zeros(3, 64, 132, dtype=torch.uint8), "block_table": zeros(2, 3), "k": 2}
@@ -32,6 +35,9 @@ def arguments(device, **change):
         ({"block_table": zeros(3, 3)}, ValueError, "4 tokens, which 3 requests cannot share equally"),
         ({"block_table": zeros(2, 2**19 + 1)}, ValueError, "is 33554496; supported: 0 to 33554432"),
         ({"lengths": zeros(2)}, ValueError, r"lengths has shape \[2\]; expected \[4\]"),
+        ({"q_rows": zeros(4, dtype=torch.int64)}, TypeError, "q_rows has dtype torch.int64"),
+        ({"q_rows": zeros(6)}, ValueError, r"lengths has shape \[4\]; expected \[6\]"),
+        ({"q_rows": zeros(4)} | NO_QUERIES, ValueError, "q's row count is 0"),
         ({"k": 4097}, ValueError, "k is 4097; supported: 1 to 4096"),
         ({"cu_seqlens_q": zeros(4)}, ValueError, "block_table has 2 rows; without table_rows it needs one for each"),
         ({"cu_seqlens_q": zeros(4), "table_rows": zeros(2)}, ValueError, r"cu_seqlens_q has shape \[4\]"),

@@ -29,22 +29,30 @@ struct Consumer {
     METHOD int first_own_token() const { return quad_lane() * SLOTS / HEADS; }
     METHOD int first_own_head() const { return quad_lane() * SLOTS % HEADS; }
 
+    // Where the slab's `row` lies in `q` and `weights`.
+    METHOD int source_of(int row) const {
+        if (!params.q_rows) return params.first_token + row;
+        return min(max(params.q_rows[params.first_token + min(row, params.rows - 1)], 0), params.q_height - 1);
+    }
+
     // `tokens` of them exist, from the slab's `row` on. The others get zeros.
     METHOD void load_tokens(int row, int tokens) {
         named_wait(QUERIES_BARRIER + index, WARPGROUP);  // the last tile's wgmmas have ended
 #pragma unroll 1
         for (int column = threadIdx.x % WARPGROUP / 8; column < COLUMNS; column += WARPGROUP / 8) {
             const int pair = column % 8 / 2 * SLOTS + column / 8 * 2 + column % 2, token = pair / HEADS;
-            const char* from = params.q + (row + token) * params.q_token_stride + pair % HEADS * params.q_head_stride;
+            const char* heads = params.q + source_of(row + token) * params.q_token_stride;
+            const char* from = heads + pair % HEADS * params.q_head_stride;
             const u32 to = column / 8 * BLOCK_BYTES + swizzled_offset(column % 8, threadIdx.x % 8);
             const bool exists = token < tokens;
             copy_vector(shared_address(shared.queries[index]) + to, exists ? from + threadIdx.x % 8 * 16 : params.q, exists);
         }
-        const float* own = params.weights + (row + first_own_token()) * params.weight_stride + first_own_head();
+        const float* own;
 #pragma unroll
         for (int slot = 0; slot < SLOTS; ++slot) {
-            if (slot && slot % HEADS == 0) own += params.weight_stride;
-            weights[slot] = first_own_token() + slot / HEADS < tokens ? own[slot % HEADS] : 0;
+            const int token = first_own_token() + slot / HEADS;
+            if (slot % HEADS == 0) own = params.weights + source_of(row + token) * params.weight_stride;
+            weights[slot] = token < tokens ? own[first_own_head() + slot % HEADS] : 0;
         }
         wait_for_copies();
         fence_async_proxy();

@@ -19,10 +19,10 @@ _CONSUMERS = 3  # warpgroups
 _MOST_COLUMNS = 256  # (token, head) pairs of a consumer
 _LEAST_SHARED_BYTES = 116 << 10  # over half an SM's, so that no SM takes two blocks while another has none
 _MOST_REQUESTS = 2**20  # slots are counted in 32 bits
-_ADDRESSES = ("k_cache", "q", "weights", "block_table", "lengths", "cu_seqlens_q", "table_rows")
+_ADDRESSES = ("k_cache", "q", "weights", "block_table", "lengths", "cu_seqlens_q", "table_rows", "q_rows")
 _OUTPUTS = ("scores", "slab_lengths", "slab_table_rows")
 _STRIDES = ("page_stride", "q_token_stride", "q_head_stride", "weight_stride", "table_stride", "table_step")
-_COUNTS = ("first_token", "rows", "requests", "seqlen_q", "table_height", "pages", "width", "most_unscored")
+_COUNTS = ("first_token", "rows", "requests", "seqlen_q", "table_height", "pages", "width", "most_unscored", "q_height")
 PARAMS = Struct(  # in layout.cuh
     "Params",
     codes=TENSOR_MAP,
@@ -106,7 +106,7 @@ class Scorer:
         self._grid, self._device = (processor_of(device).sm_count, 1), device.index
         page = (HEAD_DIM // 2, PAGE_KEYS)  # in the map's 16-bit elements
         self._geometry = (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1)
-        self._input_offsets = [slab.first * each.stride(0) * each.itemsize for each in (q, call.weights, call.lengths)]
+        self._lengths_offset = slab.first * call.lengths.itemsize
         self._output_offsets = [each.data_ptr() - slab.scratch.data_ptr() for each in (slab.lengths, slab.table_rows)]
         fields = {
             "page_stride": cache.stride(0),
@@ -123,23 +123,24 @@ class Scorer:
             "table_height": call.table_height,
             "pages": len(cache),
             "width": call.width,
+            "q_height": len(q),
             "most_unscored": call.k if call.scores_out is None else 0,
         }
         self._pack = _PACKER.bind(fields)
 
     def __call__(self, addresses: list[int]) -> None:
         """Takes first those of `index_topk`'s arguments that are named here, and last the scratch's."""
-        q, weights, cache, block_table, lengths, cu_seqlens_q, table_rows, *_, scratch = addresses
-        (to_q, to_weights, to_lengths), (to_slab_lengths, to_slab_rows) = self._input_offsets, self._output_offsets
+        q, weights, cache, block_table, lengths, cu_seqlens_q, table_rows, q_rows, *_, scratch = addresses
         codes = swizzled_tensor_map(self._device, cache, *self._geometry)
-        inputs = cache, q + to_q, weights + to_weights, block_table, lengths + to_lengths, cu_seqlens_q, table_rows
-        outputs = scratch, scratch + to_slab_lengths, scratch + to_slab_rows
+        inputs = cache, q, weights, block_table, lengths + self._lengths_offset, cu_seqlens_q, table_rows, q_rows
+        outputs = scratch, scratch + self._output_offsets[0], scratch + self._output_offsets[1]
         self._kernel.launch(self._grid, self._pack((codes, *inputs, *outputs)))
 
 
 def launch(call: IndexerCall) -> None:
     variant = choose_variant(call.heads, call.max_seqlen_q)
-    inputs = call.q, call.weights, call.k_cache, call.block_table, call.lengths, call.cu_seqlens_q, call.table_rows
+    vectors = call.lengths, call.cu_seqlens_q, call.table_rows, call.q_rows
+    inputs = call.q, call.weights, call.k_cache, call.block_table, *vectors
 
     def score(slab: Slab) -> None:
         Scorer(call, slab)([*map(address, inputs), slab.scratch.data_ptr()])

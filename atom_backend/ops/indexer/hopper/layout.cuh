@@ -22,13 +22,15 @@ struct Params {
     const int* lengths;
     const int* cu_seqlens_q;  // or null, and then each request has `seqlen_q` tokens
     const int* table_rows;    // or null
+    const int* q_rows;        // or null
     float* scores;
     int* slab_lengths;
     int* slab_table_rows;
     i64 page_stride, q_token_stride, q_head_stride, weight_stride, table_stride, table_step, score_stride;
-    int first_token, rows;  // the slab; `q`, `weights` and `lengths` start at its first token
+    int first_token, rows;  // the slab; `lengths` starts at its first token
     int requests, seqlen_q, table_height, pages, width;
     int most_unscored;  // top-k needs no score of a token that sees no more keys than this
+    int q_height;       // the rows of `q` and `weights`
 };
 
 struct SharedStorage {

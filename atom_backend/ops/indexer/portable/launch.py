@@ -1,5 +1,6 @@
 """The portable tier of the indexer: scores each slab with the Triton kernel."""
 
+import dataclasses
 import functools
 
 import torch
@@ -16,6 +17,10 @@ _PROGRAMS_PER_SM = 16  # enough to even out requests of unlike lengths
 
 
 def launch(call: IndexerCall) -> None:
+    if call.q_rows is not None:
+        rows = call.q_rows.clamp(0, len(call.q) - 1)
+        q = call.q.view(torch.uint8)[rows].view(call.q.dtype)
+        call = dataclasses.replace(call, q=q, weights=call.weights[rows], q_rows=None)
     select_in_slabs(call, functools.partial(score, call))
 
 
