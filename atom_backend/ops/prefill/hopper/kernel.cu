@@ -20,6 +20,7 @@ atom_prefill_hopper(const __grid_constant__ Arguments args) {
     }
     __syncthreads();
     wait_for_previous_kernel();
+    if (args.shares) let_next_kernel_start();  // the combine
     if (warp < 4) {
         lower_registers<24>();
         if (warp == 0) produce(args, shared);

@@ -19,16 +19,25 @@ constexpr int V_PANELS = V_DIM / PANEL_COLUMNS;
 
 DEVICE u32 swizzled(u32 panel, int row, int vector) { return panel + row * ROW_BYTES + (vector ^ row % 8) * 16; }
 
+// Some rows of a tile that was split. Each split has TILE_ROWS partial rows, which follow those of the one before.
+struct alignas(16) SplitRows {
+    int first_token, head, first_partial_row;
+    short count, splits;
+};
+
 struct Arguments {  // `ARGUMENTS` in launch.py
     TensorMap q, q_rope, k, k_rope, v;  // the rope maps give the last panel, and repeat the others if q or k is whole
     Strided<Element> out, state;
     Strided<float> out_lse, state_lse;
     const int *cu_seqlens_q, *cu_seqlens_k;
     const float* sink;
-    // Zeroed: one for the work queue, then one for each warp of each partial result. Null if no tile may be split and
-    // no block can get a second one.
+    // Zeroed: one for the work queue, then, unless the combine follows, one for each warp of each partial result.
+    // If null, the blocks take the queue's places in turn.
     int* counters;
-    float4* partials;  // null if no tile may be split
+    SplitRows* shares;      // for each partial result, the rows that the combine joins there; null if none follows
+    float2* partial_stats;  // for each partial row, its LSE and the factor on its output
+    Element* partial_out;   // in float16; null if no tile may be split
+    float join_steps;       // how long the join takes for each split, in key tiles
     float scale_log2;
     float headroom;  // how far a score may pass its row's max before that rises
     int causal, requests, q_tokens, k_tokens, state_tokens, heads, heads_per_kv_head, sm_count;

@@ -25,7 +25,7 @@ DEVICE void copy_tile(Ring<DEPTH>& ring, u32 use, void* tile, const TensorMap& m
     }
 }
 
-// Copies a tile's operands in the order of their use, and gives the block's next place in the queue.
+// Copies a tile's operands in the order of their use, and claims a further item from the queue.
 DEVICE int copy_operands(const Arguments& args, SharedStorage& shared, const Work& work, u32& q_uses, u32& kv_uses) {
     const int kv_head = uniform(u32(work.head) / args.heads_per_kv_head), end = uniform(work.first_key + work.keys);
     const auto claim = [&] { return threadIdx.x == 0 && args.counters ? atomicAdd(args.counters, 1) : 0; };
@@ -38,7 +38,7 @@ DEVICE int copy_operands(const Arguments& args, SharedStorage& shared, const Wor
         copy_tile<V_PANELS, TILE_KEYS>(shared.v_ring, use, shared.v[use % STAGES], args.v, key, end, kv_head, last);
     };
     int key = uniform(work.first_key);
-    if (key == end) return gridDim.x + uniform(claim());
+    if (key == end) return uniform(claim());
 
     if (!Q_IN_REGISTERS) copy_keys(kv_uses, key);  // Q's buffer is then in use for longer than K's
     const int end_row = work.first_row + work.rows;
@@ -52,7 +52,7 @@ DEVICE int copy_operands(const Arguments& args, SharedStorage& shared, const Wor
     }
     const int claimed = claim();  // this late, so that the next tile goes to a block that is nearly free
     copy_values(kv_uses++, key);
-    return gridDim.x + uniform(claimed);
+    return uniform(claimed);
 }
 
 DEVICE void produce(const Arguments& args, SharedStorage& shared) {
@@ -65,6 +65,7 @@ DEVICE void produce(const Arguments& args, SharedStorage& shared) {
         __syncwarp();
         shared.work_ring.full(works).arrive();
         if (!uniform(found)) return;
-        place = copy_operands(args, shared, work, q_uses, kv_uses);
+        const int claimed = copy_operands(args, shared, work, q_uses, kv_uses);
+        place = gridDim.x + (args.counters ? claimed : works * gridDim.x + blockIdx.x);
     }
 }

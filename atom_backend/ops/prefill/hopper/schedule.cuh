@@ -51,14 +51,14 @@ struct Segment {
     // Take the quickest such choice. Over all segments, that makes at most SPLIT_WAVES partial results an SM.
     METHOD int splits(const Arguments& args, float sms_per_step) const {
         const float length = steps(args), share = length * sms_per_step;
-        const float most_that_pay = fminf(fminf(length / 2, MOST_SPLITS), 2 * length * rsqrtf(2 * length) + 1);
+        const float most_that_pay = fminf(length * rsqrtf(length * args.join_steps) + 1, MOST_SPLITS);
         int best = 1;
         float best_time = ceilf(__fdividef(1, share)) * (length + 1);
 #pragma unroll
         for (int waves = 1; waves <= SPLIT_WAVES; ++waves) {
             const float most = floorf(fminf(waves * share, most_that_pay));
             const float longest = divide_up(length, most), count = divide_up(length, longest);
-            const float time = waves * (longest + 2 + count / 2);  // with the write and the merge
+            const float time = waves * (longest + 2 + count * args.join_steps);  // with the write and the join
             if (most >= 2 && time < best_time) best = count, best_time = time;
         }
         return best;
@@ -83,15 +83,20 @@ class Schedule {
 #pragma unroll
         for (int lanes = 16; lanes; lanes /= 2) steps += __shfl_xor_sync(ALL_LANES, steps, lanes);
         const float steps_per_sm = __fdividef(fmaxf(steps, 1) * args.heads, args.sm_count);
-        if (args.partials) sms_per_step = __fdividef(1.0001f, steps_per_sm);  // an exact fit must count
+        if (args.partial_out) sms_per_step = __fdividef(1.0001f, steps_per_sm);  // an exact fit must count
 
-        int most_keys = TILE_KEYS;
+        int most_keys = TILE_KEYS, split_items = 0;
         for (int first = 0, row = 0; first < args.requests + 2; first += 32) {
             const Segment segment(args, first, row);
             const int splits = segment.splits(args, sms_per_step);
             items += __reduce_add_sync(ALL_LANES, segment.tiles(args) * splits);
+            split_items += __reduce_add_sync(ALL_LANES, splits > 1 ? segment.tiles(args) * splits : 0);
             most_keys = max(most_keys, __reduce_max_sync(ALL_LANES, segment.q_rows ? segment.keys / splits : 0));
         }
+        // Partial results that no item leaves have an empty share.
+        const int partial = threadIdx.x * gridDim.x + blockIdx.x;
+        if (args.shares && threadIdx.x < SPLIT_WAVES && partial >= split_items * args.heads) args.shares[partial] = {};
+
         // A pass lasts about as long as its heaviest item, which leaves light ones enough to fill the gaps.
         const int passes = clamp(rintf(__fdividef(steps_per_sm * TILE_KEYS, most_keys)), 1, args.heads);
         heads_per_pass = uniform((args.heads + passes - 1) / passes);

@@ -1,0 +1,16 @@
+// Joins the splits of a call with few tiles, on all SMs. Each column of the grid takes one share of each wave.
+
+#include "ops/prefill/hopper/join.cuh"
+
+// Without the second bound, the compiler saves registers by loading one split after another.
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 2)
+atom_prefill_combine(const __grid_constant__ Arguments args) {
+    wait_for_previous_kernel();
+    SplitRows next = args.shares[blockIdx.x];
+#pragma unroll 1
+    for (int wave = 1; wave <= SPLIT_WAVES; ++wave) {
+        const SplitRows rows = next;
+        if (wave < SPLIT_WAVES) next = args.shares[wave * gridDim.x + blockIdx.x];
+        join_splits<1, 8>(args, rows, blockIdx.y * COMBINE_THREADS + threadIdx.x, gridDim.y * COMBINE_THREADS);
+    }
+}
