@@ -1,4 +1,4 @@
-// Joins the splits of a call with few tiles, on all SMs. Each column of the grid takes one share of each wave.
+// Joins the splits of a call with few tiles, on all SMs. Each block takes one share of each wave.
 
 #include "ops/prefill/hopper/join.cuh"
 
@@ -11,6 +11,7 @@ atom_prefill_combine(const __grid_constant__ Arguments args) {
     for (int wave = 1; wave <= SPLIT_WAVES; ++wave) {
         const SplitRows rows = next;
         if (wave < SPLIT_WAVES) next = args.shares[wave * gridDim.x + blockIdx.x];
-        join_splits<1, 8>(args, rows, blockIdx.y * COMBINE_THREADS + threadIdx.x, gridDim.y * COMBINE_THREADS);
+        if (rows.splits <= 4) join_splits<2, 4>(args, rows, threadIdx.x, COMBINE_THREADS);
+        else join_splits<1, 8>(args, rows, threadIdx.x, COMBINE_THREADS);
     }
 }

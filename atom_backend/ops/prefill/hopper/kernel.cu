@@ -3,6 +3,8 @@
 // A producer warp works out each tile and copies its Q, K and V to shared memory by TMA. Two consumer warpgroups take
 // 64 rows each. A consumer issues the scores of one key tile together with the values of the one before, and does its
 // softmax while the other consumer has the tensor cores. No block waits for another.
+//
+// A tile's splits leave partial results, which the last warp to finish joins or, where tiles are few, `combine.cu`.
 
 #include "ops/prefill/hopper/consumer.cuh"
 #include "ops/prefill/hopper/producer.cuh"

@@ -45,6 +45,12 @@ struct Arguments {  // `ARGUMENTS` in launch.py
     int log2_tile_rows;  // of TILE_ROWS or, where SMs would be idle, of half as many
 };
 
+// A request, or the rows before the first or after the last.
+struct Segment {
+    int q_start, q_rows, k_start, keys;
+    int splits;  // of each of its tiles
+};
+
 // One tile of one head, over all the keys that it sees or over one split of them.
 struct Work {
     int first_row, rows;  // 0 rows: the queue is empty
@@ -81,6 +87,7 @@ struct SharedStorage {
     char v[STAGES][V_PANELS * KV_PANEL_BYTES];
     char out[CONSUMER_WARPS][WARP_ROWS * ROW_BYTES];  // a warp's output passes through, a panel at a time
     Work work[WORK_STAGES];
+    Segment segments[32];  // that the producer's lanes read last, and have no registers for
     Ring<WORK_STAGES, 32> work_ring;
     Ring<1> q_ring;
     Ring<STAGES> k_ring, v_ring;

@@ -56,12 +56,12 @@ DEVICE int copy_operands(const Arguments& args, SharedStorage& shared, const Wor
 }
 
 DEVICE void produce(const Arguments& args, SharedStorage& shared) {
-    Schedule schedule(args);
+    Schedule schedule(args, shared);
     int place = blockIdx.x;
     for (u32 works = 0, q_uses = 0, kv_uses = 0;; ++works) {
         Work& work = shared.work[works % WORK_STAGES];
         shared.work_ring.wait_until_empty(works);
-        const bool found = schedule.describe(args, place, work);
+        const bool found = schedule.describe(args, shared, place, work);
         __syncwarp();
         shared.work_ring.full(works).arrive();
         if (!uniform(found)) return;

@@ -23,47 +23,48 @@ DEVICE int scan_lanes(int value, Combine combine) {
     return value;
 }
 
-struct Segment {
-    int q_start, q_rows, k_start, keys;
+// Reads 32 segments, one a lane. The first starts at row `start`, which then moves to the end of the last.
+DEVICE Segment read_segments(const Arguments& args, int first, int& start) {
+    const int index = first + threadIdx.x % 32;
+    const bool is_request = index >= 1 && index <= args.requests;
+    const int offset = index <= args.requests ? args.cu_seqlens_q[index] : args.q_tokens;
+    const int k_start = is_request ? clamp(args.cu_seqlens_k[index - 1], 0, args.k_tokens) : 0;
+    const int keys = is_request ? clamp(args.cu_seqlens_k[index], k_start, args.k_tokens) - k_start : 0;
+    const int end = scan_lanes(clamp(offset, start, args.q_tokens), [](int a, int b) { return max(a, b); });
+    const int previous_end = __shfl_up_sync(ALL_LANES, end, 1);
+    const int q_start = index == first ? start : previous_end;
+    start = __reduce_max_sync(ALL_LANES, end);
+    return {q_start, end - q_start, k_start, keys, 1};
+}
 
-    // Reads 32 segments, one a lane. The first starts at row `start`, which then moves to the end of the last.
-    METHOD Segment(const Arguments& args, int first, int& start) {
-        const int index = first + threadIdx.x % 32;
-        const bool is_request = index >= 1 && index <= args.requests;
-        const int offset = index <= args.requests ? args.cu_seqlens_q[index] : args.q_tokens;
-        k_start = is_request ? clamp(args.cu_seqlens_k[index - 1], 0, args.k_tokens) : 0;
-        keys = is_request ? clamp(args.cu_seqlens_k[index], k_start, args.k_tokens) - k_start : 0;
-        const int end = scan_lanes(clamp(offset, start, args.q_tokens), [](int a, int b) { return max(a, b); });
-        const int previous_end = __shfl_up_sync(ALL_LANES, end, 1);
-        q_start = index == first ? start : previous_end;
-        q_rows = end - q_start;
-        start = __reduce_max_sync(ALL_LANES, end);
-    }
+DEVICE int tiles_of(const Segment& segment, const Arguments& args) {
+    return ((segment.q_rows - 1) >> args.log2_tile_rows) + 1;
+}
 
-    METHOD int tiles(const Arguments& args) const { return ((q_rows - 1) >> args.log2_tile_rows) + 1; }
+// How many key tiles its average tile takes.
+DEVICE int steps_of(const Segment& segment, const Arguments& args) {
+    return (max(segment.keys - args.causal * segment.q_rows / 2, 0) + TILE_KEYS - 1) / TILE_KEYS;
+}
 
-    // How many key tiles its average tile takes.
-    METHOD int steps(const Arguments& args) const {
-        return (max(keys - args.causal * q_rows / 2, 0) + TILE_KEYS - 1) / TILE_KEYS;
-    }
-
-    // If all tiles were like these, `waves` rounds over the SMs would have room for `waves * share` splits of each.
-    // Take the quickest such choice. Over all segments, that makes at most SPLIT_WAVES partial results an SM.
-    METHOD int splits(const Arguments& args, float sms_per_step) const {
-        const float length = steps(args), share = length * sms_per_step;
-        const float most_that_pay = fminf(length * rsqrtf(length * args.join_steps) + 1, MOST_SPLITS);
-        int best = 1;
-        float best_time = ceilf(__fdividef(1, share)) * (length + 1);
+// If all tiles were like these, `waves` rounds over the SMs would have room for `waves * share` splits of each.
+// Take the quickest such choice. Over all segments, that makes at most SPLIT_WAVES partial results an SM.
+DEVICE int choose_splits(const Segment& segment, const Arguments& args, float sms_per_step) {
+    const float length = steps_of(segment, args), share = length * sms_per_step;
+    const float most_that_pay = fminf(length * rsqrtf(length * args.join_steps) + 1, MOST_SPLITS);
+    int best = 1;
+    float best_time = ceilf(__fdividef(1, share)) * (length + 1);
 #pragma unroll
-        for (int waves = 1; waves <= SPLIT_WAVES; ++waves) {
-            const float most = floorf(fminf(waves * share, most_that_pay));
-            const float longest = divide_up(length, most), count = divide_up(length, longest);
-            const float time = waves * (longest + 2 + count * args.join_steps);  // with the write and the join
-            if (most >= 2 && time < best_time) best = count, best_time = time;
-        }
-        return best;
+    for (int waves = 1; waves <= SPLIT_WAVES; ++waves) {
+        const float most = floorf(fminf(waves * share, most_that_pay));
+        const float longest = divide_up(length, most), count = divide_up(length, longest);
+        const float time = waves * (longest + 2 + count * args.join_steps);  // with the write and the join
+        if (most >= 2 && time < best_time) best = count, best_time = time;
     }
-};
+    return best;
+}
+
+// If not, the segments are read only once, which brings a block's first copies forward.
+DEVICE bool has_more_segments_than_lanes(const Arguments& args) { return args.requests + 2 > 32; }
 
 class Schedule {
     float sms_per_step = 0;  // stays 0 if no tile may be split
@@ -74,11 +75,12 @@ class Schedule {
     } cursor;
 
   public:
-    METHOD explicit Schedule(const Arguments& args) {
+    METHOD Schedule(const Arguments& args, SharedStorage& shared) {
+        Segment segment;
         float steps = 0;
         for (int first = 0, row = 0; first < args.requests + 2; first += 32) {
-            const Segment segment(args, first, row);
-            steps += float(segment.tiles(args)) * segment.steps(args);
+            segment = read_segments(args, first, row);
+            steps += float(tiles_of(segment, args)) * steps_of(segment, args);
         }
 #pragma unroll
         for (int lanes = 16; lanes; lanes /= 2) steps += __shfl_xor_sync(ALL_LANES, steps, lanes);
@@ -87,11 +89,14 @@ class Schedule {
 
         int most_keys = TILE_KEYS, split_items = 0;
         for (int first = 0, row = 0; first < args.requests + 2; first += 32) {
-            const Segment segment(args, first, row);
-            const int splits = segment.splits(args, sms_per_step);
-            items += __reduce_add_sync(ALL_LANES, segment.tiles(args) * splits);
-            split_items += __reduce_add_sync(ALL_LANES, splits > 1 ? segment.tiles(args) * splits : 0);
-            most_keys = max(most_keys, __reduce_max_sync(ALL_LANES, segment.q_rows ? segment.keys / splits : 0));
+            if (has_more_segments_than_lanes(args)) segment = read_segments(args, first, row);
+            if (args.partial_out) segment.splits = choose_splits(segment, args, sms_per_step);
+            shared.segments[threadIdx.x] = segment;
+            const int own_items = tiles_of(segment, args) * segment.splits;
+            items += __reduce_add_sync(ALL_LANES, own_items);
+            split_items += __reduce_add_sync(ALL_LANES, segment.splits > 1 ? own_items : 0);
+            const int own_keys = segment.q_rows ? segment.keys / segment.splits : 0;
+            most_keys = max(most_keys, __reduce_max_sync(ALL_LANES, own_keys));
         }
         // Partial results that no item leaves have an empty share.
         const int partial = threadIdx.x * gridDim.x + blockIdx.x;
@@ -103,7 +108,7 @@ class Schedule {
     }
 
     // Writes the work at this place of the queue. False if the queue is shorter.
-    METHOD bool describe(const Arguments& args, int place, Work& work) {
+    METHOD bool describe(const Arguments& args, SharedStorage& shared, int place, Work& work) {
         if (place >= items * args.heads) {
             if (threadIdx.x == 0) work.rows = 0;
             return false;
@@ -114,8 +119,13 @@ class Schedule {
         if (item < cursor.items) cursor = Cursor();
         while (true) {
             int next_row = cursor.row;
-            const Segment segment(args, cursor.segment, next_row);
-            const int splits = segment.splits(args, sms_per_step), own_items = segment.tiles(args) * splits;
+            Segment& segment = shared.segments[threadIdx.x];
+            if (has_more_segments_than_lanes(args)) {
+                Segment read = read_segments(args, cursor.segment, next_row);
+                read.splits = choose_splits(read, args, sms_per_step);
+                segment = read;
+            }
+            const int splits = segment.splits, own_items = tiles_of(segment, args) * splits;
             const int end = cursor.items + scan_lanes(own_items, [](int a, int b) { return a + b; });
             const int split_items = __reduce_add_sync(ALL_LANES, splits > 1 && end <= item ? own_items : 0);
             const int all_end = __reduce_max_sync(ALL_LANES, end);
