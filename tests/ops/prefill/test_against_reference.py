@@ -179,9 +179,55 @@ def test_few_tiles_over_a_short_context(device, keys, dims, causal):
     check_against_reference(random_call([201], [keys], device, heads=8, dims=dims) | {"causal": causal})
 
 
+# Lengths and heads whose splits the combine joins, in one wave or several, and last some for the last warp.
+SPLIT_CALLS = [
+    ([1], [9000], 1),
+    ([128], [5000], 8),
+    ([380], [20_000], 16),
+    ([70, 0, 3, 129], [2000, 50, 9000, 100], 4),
+    ([1] * 40, [5] * 39 + [9000], 1),
+    ([200] + [20] * 8, [12_000] + [30] * 8, 16),
+]
+
+
 @pytest.mark.gpu
-def test_a_graph_follows_the_lengths(device):
-    call = random_call([200, 200], [8000, 8000], device, heads=4)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("q_lengths", "k_lengths", "heads"), SPLIT_CALLS)
+def test_splits_take_the_sink_and_a_state_in_place_once(device, q_lengths, k_lengths, heads, dtype):
+    call = random_call(q_lengths, k_lengths, device, heads=heads, dtype=dtype)
+    out, lse = random_state(call, 10)
+    call |= {"sink": 10 + torch.randn(heads, device=device), "state_tokens": len(out) - len(out) // 3}
+    first = check_against_reference(call | {"state": (out, lse)})
+    assert torch.equal(mla_prefill(**call, state=(out, lse), return_lse=False)[0], first[0])
+    assert all(map(torch.equal, mla_prefill(**call, state=(out, lse), out=out, out_lse=lse), first))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("power", [-80, 80])
+def test_splits_keep_the_range_of_bfloat16(device, power):
+    call = random_call([100], [3000], device, dtype=torch.bfloat16)
+    out, lse = mla_prefill(**call | {"v": call["v"] * 2.0**power})
+    assert_attention_close(out * 2.0**-power, lse, *prefill_reference(**call))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_the_offsets_of_one_request(device):
+    """Its blocks take their places in turn, and some replays leave the combine little or nothing to join."""
+    call = random_call([400], [8000], device, heads=16)
+    mla_prefill(**call)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = mla_prefill(**call)
+    for q_offsets, k_offsets in ([0, 400], [0, 8000]), ([0, 1], [0, 1]), ([130, 140], [9, 7000]), ([0, 400], [0, 300]):
+        call["cu_seqlens_q"].copy_(torch.tensor(q_offsets))
+        call["cu_seqlens_k"].copy_(torch.tensor(k_offsets))
+        graph.replay()
+        assert_attention_close(*result, *prefill_reference(**call))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [4, 24])
+def test_a_graph_follows_the_lengths(device, heads):
+    call = random_call([200, 200], [8000, 8000], device, heads=heads)
     mla_prefill(**call)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = mla_prefill(**call)
