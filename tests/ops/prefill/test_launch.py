@@ -30,6 +30,7 @@ def strategy_for(*sizes, batch_invariant=False):
         (([128], [961], 8, False), Strategy(64, Join.COMBINE, False)),
         (([128], [5000], 8, False), Strategy(128, Join.COMBINE, False)),
         (([128] * 4, [32_768] * 4, 16, False), Strategy(128, Join.COMBINE, True)),
+        (([1] * 7 + [500], [9000] * 8, 16), Strategy(128, Join.LAST_WARP, True)),
         (([512] * 16, [512] * 16, 16), Strategy(128, Join.LAST_WARP, True)),
         (([8192], [8192], 16), Strategy(128, Join.LAST_WARP, True)),
         (([1000], [1000], 128), Strategy(128, None, True)),

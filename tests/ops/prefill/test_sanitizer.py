@@ -9,7 +9,7 @@ pytestmark = UNDER_EACH_TOOL
 
 
 def run_small_cases():
-    many_tiles = [1] * 40, [5] * 39 + [2000], False  # the last warp joins its splits, and the combine those before
+    many_tiles = [1] * 40, [5] * 39 + [2000], False  # whose splits the last warp joins
     for q_lengths, k_lengths, causal in (([130, 0, 7], [130, 5, 300], True), ([20], [4200], False), many_tiles):
         call = random_call(q_lengths, k_lengths, "cuda", dtype=torch.bfloat16) | {"causal": causal}
         check_against_reference(call | {"sink": torch.randn(2, device="cuda")})

@@ -10,6 +10,8 @@ TILE_ROWS = 128
 SPLIT_WAVES = 3
 # Times are in steps: what a whole tile of rows takes for one tile of keys.
 _HALF_TILE_STEP, _COMBINE_STEPS = 0.8, 1.65
+# Half tiles take twice the SMs if one request has most of the rows, which only a short call can afford.
+_MOST_STEPS_FOR_HALF_TILES = 8
 # Being ready to split costs a call a memset, which fewer keys do not repay.
 _FEWEST_KEYS_TO_SPLIT = 1024
 
@@ -34,7 +36,7 @@ def _quickest(call: PrefillCall, tile_keys: int, sm_count: int) -> tuple[int, bo
     times = {}
     for rows, step in (TILE_ROWS, 1.0), (TILE_ROWS // 2, _HALF_TILE_STEP):
         tiles = max(-(-tokens // (requests * rows)), 1) * requests * heads
-        if tiles <= sm_count:
+        if tiles <= sm_count and (rows == TILE_ROWS or steps <= _MOST_STEPS_FOR_HALF_TILES):
             times[rows, False] = step * steps
             times[rows, True] = step * -(-steps // (sm_count // tiles)) + _COMBINE_STEPS
     return min(times, key=times.__getitem__, default=(TILE_ROWS, False))
