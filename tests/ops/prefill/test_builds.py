@@ -56,5 +56,5 @@ def test_portable_tiles_fit_in_shared_memory(arch, limit):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_hopper_kernels_compile(dtype):
     built = builds_for((90, 232_448), [(192, 128), (128, 128), (256, 256)], dtype, kernels="auto")
-    assert [name for name, _ in built] == ["atom_prefill_hopper", "atom_prefill_combine"] * 3
+    assert [name for name, _ in built] == ["atom_prefill_hopper", "atom_prefill_hopper_combine"] * 3
     assert all(shared_bytes <= 232_448 for _, shared_bytes in built)

@@ -69,9 +69,10 @@ def _kernels(
         "SHARED_BYTES": shared_bytes,
     }
     build = functools.partial(CudaKernel, defines=defines, parameter=ARGUMENTS, device=device)
+    folder, name = "ops/prefill/hopper", "atom_prefill_hopper"
     return (
-        build("ops/prefill/hopper/kernel.cu", "atom_prefill_hopper", threads=384, shared_bytes=shared_bytes),
-        build("ops/prefill/hopper/combine.cu", "atom_prefill_combine", threads=_COMBINE_THREADS, shared_bytes=0),
+        build(f"{folder}/kernel.cu", name, threads=384, shared_bytes=shared_bytes),
+        build(f"{folder}/combine.cu", f"{name}_combine", threads=_COMBINE_THREADS, shared_bytes=0),
     )
 
 
