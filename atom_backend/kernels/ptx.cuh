@@ -30,6 +30,18 @@ struct Divisor {
     METHOD int remainder(int number) const { return number - quotient(number) * value; }
 };
 
+// The sum over this lane and those below it, among the first LANES.
+template <int LANES = 32>
+DEVICE u32 running_sum(u32 value) {
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2)
+        asm volatile("{ .reg .u32 t; .reg .pred p; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t; }"
+                     : "+r"(value) : "r"(distance));
+    return value;
+}
+
+DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // Loads that the compiler may not put off until their values are used.
 DEVICE int load_now(const int* from) {
     int value;

@@ -10,10 +10,6 @@ struct NarrowTiles {
     int band = -1;                        // -1 except between `take_over` and `hand_back`
     float row_maxes[OWN], row_sums[OWN];  // the sums are those that the wide softmax has not got yet
 
-    // As `own_row` and `row_index` are in a variant that is not WIDE.
-    static METHOD int row_in_band(int index) { return index / 2 * 8 + 2 * (threadIdx.x % 4) + index % 2; }
-    static METHOD constexpr int index_of(int element) { return element / 4 * 2 + element % 2; }
-
     // Rows of the band that do not hold the tile get an infinite max, and so no weight.
     METHOD void take_over(const WideSoftmax& wide, SoftmaxScratch& scratch, const Tile& tile) {
         band = u32(tile.first_holder_row) / BAND_ROWS;
@@ -25,7 +21,7 @@ struct NarrowTiles {
         named_wait(QK_BARRIER, WARPGROUP);
 #pragma unroll
         for (int i = 0; i < OWN; ++i)
-            row_maxes[i] = scratch.row_maxes[band * BAND_ROWS + row_in_band(i)], row_sums[i] = 0.0f;
+            row_maxes[i] = scratch.row_maxes[band * BAND_ROWS + narrow_row(i)], row_sums[i] = 0.0f;
     }
 
     // Each of a wide row's four lanes gets one warp's sum.
@@ -35,7 +31,7 @@ struct NarrowTiles {
 #pragma unroll
             for (int distance = 4; distance < 32; distance *= 2)
                 row_sums[i] += __shfl_xor_sync(ALL_LANES, row_sums[i], distance);
-            const int row = band * BAND_ROWS + row_in_band(i);
+            const int row = band * BAND_ROWS + narrow_row(i);
             if (threadIdx.x % 32 < 4) scratch.warp_sums[warp_in_group()][row] = row_sums[i];
         }
         named_wait(QK_BARRIER, WARPGROUP);
@@ -72,8 +68,8 @@ struct NarrowTiles {
         float sums[OWN];
 #pragma unroll
         for (int i = 0; i < 2 * OWN; ++i) {
-            logits[i] = fast_exp2(fmaf(logits[i], factor, -row_maxes[index_of(i)]));
-            sums[index_of(i)] = i % 4 < 2 ? logits[i] : sums[index_of(i)] + logits[i];
+            logits[i] = fast_exp2(fmaf(logits[i], factor, -row_maxes[narrow_index(i)]));
+            sums[narrow_index(i)] = i % 4 < 2 ? logits[i] : sums[narrow_index(i)] + logits[i];
         }
 #pragma unroll
         for (int i = 0; i < OWN; ++i) fits &= sums[i] <= LARGEST_SUM;

@@ -59,13 +59,15 @@ constexpr int OWN_ROWS = WIDE ? 2 : TILE_ROWS / 4;
 
 DEVICE int warp_in_group() { return threadIdx.x / 32 % 4; }
 
-DEVICE int own_row(int index) {
-    const int lane = threadIdx.x % 32;
-    return WIDE ? 16 * warp_in_group() + lane / 4 + 8 * index : index / 2 * 8 + 2 * (lane % 4) + index % 2;
-}
+// With the keys on M: the row that is a thread's `index`th, and the index of an accumulator's element.
+DEVICE int narrow_row(int index) { return index / 2 * 8 + 2 * (threadIdx.x % 4) + index % 2; }
+DEVICE constexpr int narrow_index(int element) { return element / 4 * 2 + element % 2; }
 
-// Which of them an accumulator's element belongs to.
-DEVICE constexpr int row_index(int element) { return WIDE ? element / 2 % 2 : element / 4 * 2 + element % 2; }
+// The same for this variant's layout.
+DEVICE int own_row(int index) {
+    return WIDE ? 16 * warp_in_group() + threadIdx.x % 32 / 4 + 8 * index : narrow_row(index);
+}
+DEVICE constexpr int row_index(int element) { return WIDE ? element / 2 % 2 : narrow_index(element); }
 
 // The key of the tile that an element of the logits belongs to. The step from the thread's first key is a constant.
 #if PAIRED_KEYS  // see ops/decode/hopper/fp8/shared_storage.cuh

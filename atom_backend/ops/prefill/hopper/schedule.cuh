@@ -13,13 +13,10 @@ DEVICE int clamp(int value, int least, int most) { return min(max(value, least),
 // For whole numbers. The half keeps the fast division's error from crossing one.
 DEVICE float divide_up(float count, float size) { return ceilf(__fdividef(count - 0.5f, size)); }
 
-template <typename Combine>
-DEVICE int scan_lanes(int value, Combine combine) {
+// Over this lane and those below it. A lane with none that far below gets its own value.
+DEVICE int running_max(int value) {
 #pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-        const int lower = __shfl_up_sync(ALL_LANES, value, step);
-        if (threadIdx.x % 32 >= step) value = combine(value, lower);
-    }
+    for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_up_sync(ALL_LANES, value, distance));
     return value;
 }
 
@@ -30,7 +27,7 @@ DEVICE Segment read_segments(const Arguments& args, int first, int& start) {
     const int offset = index <= args.requests ? args.cu_seqlens_q[index] : args.q_tokens;
     const int k_start = is_request ? clamp(args.cu_seqlens_k[index - 1], 0, args.k_tokens) : 0;
     const int keys = is_request ? clamp(args.cu_seqlens_k[index], k_start, args.k_tokens) - k_start : 0;
-    const int end = scan_lanes(clamp(offset, start, args.q_tokens), [](int a, int b) { return max(a, b); });
+    const int end = running_max(clamp(offset, start, args.q_tokens));
     const int previous_end = __shfl_up_sync(ALL_LANES, end, 1);
     const int q_start = index == first ? start : previous_end;
     start = __reduce_max_sync(ALL_LANES, end);
@@ -126,7 +123,7 @@ class Schedule {
                 segment = read;
             }
             const int splits = segment.splits, own_items = tiles_of(segment, args) * splits;
-            const int end = cursor.items + scan_lanes(own_items, [](int a, int b) { return a + b; });
+            const int end = cursor.items + running_sum(own_items);
             const int split_items = __reduce_add_sync(ALL_LANES, splits > 1 && end <= item ? own_items : 0);
             const int all_end = __reduce_max_sync(ALL_LANES, end);
             if (item >= all_end) {

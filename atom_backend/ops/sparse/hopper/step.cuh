@@ -25,6 +25,4 @@ DEVICE Tile description(const SparseCall& call, int token, int flags) {
     return {flags, 0, 0, first_row_of(0), {token, SLIDING ? min(call.team_tokens, call.tokens - token) : 1}, slot};
 }
 
-DEVICE void prefetch_line(const void* start) { asm volatile("prefetch.global.L2 [%0];" ::"l"(start)); }
-
 DEVICE int tiles_for(int keys) { return u32(keys + TILE_KEYS - 1) / TILE_KEYS; }

@@ -93,13 +93,6 @@ struct Prefix {
     u32 before, total;
 };
 
-template <int LANES = 32>
-DEVICE u32 running_sum(u32 value) {
-#pragma unroll
-    for (int step = 1; step < LANES; step *= 2) value = add_from_lower_lane(value, step);
-    return value;
-}
-
 // Sums over the block, with one barrier. Another barrier must pass before `warp_sums` is used again.
 DEVICE Prefix block_prefix(u32 value, u32* warp_sums) {
     const u32 running = running_sum(value);

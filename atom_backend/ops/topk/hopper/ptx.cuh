@@ -2,8 +2,6 @@
 
 #include "kernels/cluster.cuh"
 
-DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 // 16 bytes. Unlike `copy_vector`, it brings none of their neighbours into L2.
 DEVICE void start_small_copy(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -35,14 +33,6 @@ DEVICE int highest_bit(u32 bits) {
     int bit;
     asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(bits));
     return bit;
-}
-
-// Adds the value of the lane `distance` below, where there is one.
-DEVICE u32 add_from_lower_lane(u32 value, int distance) {
-    asm volatile("{ .reg .u32 t; .reg .pred p; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t; }"
-                 : "+r"(value)
-                 : "r"(distance));
-    return value;
 }
 
 // Adds numbers to a list in shared memory, with no branch.

@@ -67,14 +67,8 @@ DEVICE int collect(const SparseCall& call, const Source& source, int token, int 
 
 // The first of `count` places for this lane. A warp takes all its lanes' at once.
 DEVICE int take_places(const UnpackedCopy& copy, int count) {
-    const int lane = threadIdx.x % 32;
-    int through_own = count, first = 0;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const int before = __shfl_up_sync(ALL_LANES, through_own, distance);
-        if (lane >= distance) through_own += before;
-    }
-    if (lane == 31 && through_own > 0) first = atomicAdd(copy.picked_groups, through_own);
+    const int through_own = running_sum(count);
+    const int first = threadIdx.x % 32 == 31 && through_own > 0 ? atomicAdd(copy.picked_groups, through_own) : 0;
     return __shfl_sync(ALL_LANES, first, 31) + through_own - count;
 }
 
