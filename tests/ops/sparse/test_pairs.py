@@ -9,7 +9,7 @@ pytestmark = pytest.mark.hopper
 
 
 @pytest.mark.parametrize(
-    ("cache", "heads", "width"), [("bf16", 65, 576), ("bf16", 128, 512), ("fp16", 96, 320), ("v32", 128, 576)]
+    ("cache", "heads", "width"), [("bf16", 65, 576), ("bf16", 128, 576), ("fp16", 96, 320), ("v32", 128, 576)]
 )
 def test_pairs_take_tokens_of_every_length(device, cache, heads, width):
     assert_matches_reference(random_batch(cache, device, tokens=530, heads=heads, width=width, k=512), prefill=True)

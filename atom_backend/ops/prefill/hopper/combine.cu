@@ -3,7 +3,7 @@
 #include "ops/prefill/hopper/join.cuh"
 
 // Without the second bound, the compiler saves registers by loading one split after another.
-extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 2)
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 1)
 atom_prefill_hopper_combine(const __grid_constant__ Arguments args) {
     wait_for_previous_kernel();
     SplitRows next = args.shares[blockIdx.x];

@@ -20,7 +20,7 @@ _PANEL_COLUMNS = 64
 ROPE_DIM = _PANEL_COLUMNS  # of a q or k in two parts
 # Keys a step for each (qk_dim, v_dim): two stages must fit in shared memory.
 _TILE_KEYS = {(192, 128): 128, (128, 128): 128, (256, 256): 64}
-_COMBINE_THREADS = 256
+_COMBINE_THREADS = 512
 _SHARE_BYTES, _STATS_BYTES = 16, 8
 # Weights may grow by this many powers of two before a row's max rises. Those in float16 are lifted by 14 already.
 _HEADROOM_BITS = {torch.bfloat16: 8, torch.float16: 1}

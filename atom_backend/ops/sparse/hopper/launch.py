@@ -58,9 +58,9 @@ class _Variant(NamedTuple):
         return self.third_back and self.tile_rows == 16
 
     def for_length(self, call: SparseCall, sm_count: int) -> "_Variant":
-        """Takes the main loop that suits a call over 16-bit keys."""
+        """Takes the main loop that suits a call over 16-bit keys. V4's short lists gain nothing by pairs."""
         third_back, has_two_tiles = is_long(call, sm_count), 64 < call.out.shape[1] <= 128
-        return self._replace(third_back=third_back, paired=third_back and has_two_tiles)
+        return self._replace(third_back=third_back, paired=third_back and has_two_tiles and self.rope > 0)
 
     @property
     def main_loop_macros(self) -> dict[str, int]:
