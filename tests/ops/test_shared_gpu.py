@@ -46,8 +46,8 @@ def bundled_decode(device):
     return functools.partial(mla_decode, **batch, plan=sharing_plan(batch))
 
 
-def prefill(device):
-    call = random_call([300, 70, 9], [300, 500, 4100], device, heads=16, dtype=BF16)
+def prefill(device, heads=16):
+    call = random_call([300, 70, 9], [300, 500, 4100], device, heads=heads, dtype=BF16)
     return functools.partial(mla_prefill, **call)
 
 
@@ -79,6 +79,7 @@ CALLS = {
     "invariant decode": functools.partial(decode, batch_invariant=True),
     "bundled decode": bundled_decode,
     "prefill": prefill,
+    "prefill without the combine": functools.partial(prefill, heads=32),
     "sparse": functools.partial(picked, name="bf16"),
     "long sparse": functools.partial(picked, name="bf16", tokens=1100, heads=8),
     "wide sparse": functools.partial(picked, name="bf16", tokens=140, heads=64),

@@ -71,7 +71,8 @@ def shared_prefixes(device, seed):
 
 def prefill(device, seed):
     lengths = [300, 0, 1500, 70] if device.type == "cuda" else [100, 0, 130, 7]
-    call = random_call([3, 20, 130, 1], lengths, device, heads=1, dtype=BF16)
+    heads = 24 if device.type == "cuda" and seed // 2 % 2 else 1  # the last warp joins the splits, or the combine
+    call = random_call([3, 20, 130, 1], lengths, device, heads=heads, dtype=BF16)
     mla_prefill(**with_wild_integers(call), causal=bool(seed % 2))
 
 
@@ -119,6 +120,8 @@ def indexing(device, seed):
         batch["max_seqlen_q"] = 1  # the one-token scorer guesses a slot's request from the offsets
     if seed % 2 == 0:
         batch |= {"table_rows": dense.ints([0, 1, 2, 3], device), "page_table": batch["block_table"], "page_size": 64}
+    if seed % 5 == 2:
+        batch["q_rows"] = torch.arange(len(batch["q"]), dtype=torch.int32, device=device)
     index_topk(**with_wild_integers(batch), scores_out=torch.empty(len(batch["q"]), batch["k"], device=device))
 
 
