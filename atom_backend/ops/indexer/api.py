@@ -55,13 +55,13 @@ def index_topk(
         cu_seqlens_q: int32 `[requests + 1]`, offsets into q. Without it the requests share the tokens equally.
         max_seqlen_q: the most tokens that a request has. It only guides how the work is divided.
         q_rows: int32 `[tokens]`: each token's row of q and weights, which may then have any number of rows but 0.
-            One out of range stands for the nearest.
+            One out of range stands for the nearest. The portable tier allocates a copy of those rows.
         max_length: no token sees more keys than this. Under a wide table it saves scratch and launches.
         page_table, page_size: int32 `[rows, pages]`, with the block table's rows, and any page size. Position `p`
             becomes the cache slot `table[p // page_size] * page_size + p % page_size`.
         out, raw_out: int32 `[tokens, k]`, with any strides. `raw_out` gets the positions without lookup.
         scores_out: float32 `[tokens, k]`, with any strides. It gets the picks' scores, and then -inf.
-        workspace: uint8 scratch, with room for one token's scores at least. No call uses or allocates over 256 MiB.
+        workspace: uint8 scratch, with room for one token's scores at least. No call's scratch exceeds 256 MiB.
 
     Returns:
         int32 `[tokens, k]`: `min(length, k)` picks in ascending order of position, and then -1.
