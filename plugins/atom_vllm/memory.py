@@ -8,7 +8,7 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 from atom_backend.serving import scratch
 
 # Covers the partial results of a prefill that splits its keys, at any head size.
-PREFILL_SCRATCH_BYTES = 64 << 20
+PREFILL_SCRATCH_BYTES = 32 << 20
 
 
 def lanes(vllm_config: Any) -> int:
