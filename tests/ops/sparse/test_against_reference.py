@@ -44,6 +44,18 @@ def test_every_hopper_variant(device, name, heads, width, dtype):
     assert_matches_reference(batch | {"q": batch["q"].to(dtype)}, batch_invariant=True)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("heads", [5, 16])
+@pytest.mark.parametrize("name", ["fp8", "v32", "v4"])
+def test_queries_far_outside_the_range_of_float16(device, name, heads):
+    """Each head has its own size, which also changes from one token of an SM to its next."""
+    batch = random_batch(name, device, tokens=300, heads=heads)
+    sizes = torch.tensor([1, 0, 2**-3, 2**-30, 1, 2**-90], device=device)
+    batch["q"] *= sizes[torch.randint(len(sizes), (300, heads, 1), device=device)]
+    for power in 2.0**40, 1.0, 2.0**-40:
+        assert_matches_reference(batch | {"q": batch["q"] * power, "scale": batch["scale"] / power})
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 7])
 @pytest.mark.parametrize("k", [0, 1, 65])
 def test_small_counts(device, tier, tokens, k):

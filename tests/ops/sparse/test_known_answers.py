@@ -127,6 +127,14 @@ def test_every_finite_fp8_value_is_read_exactly(device, tier, dtype):
     assert torch.equal(out.float(), cache[..., :512].float())
 
 
+@pytest.mark.parametrize("column", [1, 2, 511])
+def test_a_small_number_beside_a_querys_largest_is_read_exactly(device, tier, column):
+    q, key = torch.zeros(1, 1, 576, dtype=BF16, device=device), torch.zeros(1, 1, 576, device=device)
+    q[..., 0], q[..., column], key[..., column] = -(2**30), 255 / 128, 4
+    _, lse = attend("fp8", key.to(FP8), [[0]], q=q)
+    assert float(lse) == pytest.approx(255 / 32)
+
+
 def test_takes_the_slots_that_top_k_looks_up(device, tier):
     scores = torch.arange(6.0, device=device)[None]
     slots = topk_transform(scores, ints([6], device), 1, page_table=ints([[7, 2]], device), page_size=4)

@@ -37,10 +37,10 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
 
     // The four roles start with 128 registers a thread. The QK warpgroup's queries alone take more.
     if (warp < PRODUCER_WARPS) {
-        lower_registers<80>();
+        lower_registers<64>();
         Producer{call, shared}.run();
     } else if (warp < PRODUCER_WARPS + QK_WARPS) {
-        raise_registers<240>();
+        raise_registers<256>();
         QkWarpgroup{{call, shared.scratch}, shared}.run(call.schedule);
     } else {
         lower_registers<96>();

@@ -57,7 +57,7 @@ struct PvWarpgroup : PvAccumulator<MMAS, TILE_ROWS / 2> {
 #pragma unroll
             for (int i = 0; i < HEAD_GROUPS * MMAS; ++i) {
                 const int mma = i / HEAD_GROUPS, j = i % HEAD_GROUPS;
-                mma_m16n8k16(acc[mma] + 4 * j, values[mma], weights[2 * j], weights[2 * j + 1]);
+                mma_m16n8k16<BFLOAT16>(acc[mma] + 4 * j, values[mma], weights[2 * j], weights[2 * j + 1]);
             }
         }
     }

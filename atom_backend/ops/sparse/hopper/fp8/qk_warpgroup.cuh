@@ -1,7 +1,7 @@
 // Each of the QK warpgroup's warps holds all the queries in registers, and takes the logits of 16 keys of a tile.
 
 #include "kernels/mla/online_softmax.cuh"
-#include "ops/sparse/hopper/fp8/shared_storage.cuh"
+#include "ops/sparse/hopper/fp8/queries.cuh"
 
 constexpr int COLUMN_STEPS = (LATENT + ROPE) / 16, FP8_STEPS = 4 * FP8_CHUNKS;
 
@@ -21,20 +21,24 @@ DEVICE void store_transposed_pairs(u32 address, const u32 (&pairs)[4]) {
 
 struct QkWarpgroup : OnlineSoftmax {
     SharedStorage& shared;
-    // A thread takes four neighbouring columns of each 16, of queries and keys alike. Their order is nothing to a sum.
+    // A thread takes four neighbouring columns of each 16 in fp8, of queries and keys alike. Their order is nothing to
+    // a sum. A 16-bit rope keeps the MMA's own order.
     uint2 queries[COLUMN_STEPS][HEAD_GROUPS];
+    float query_factors[OWN_ROWS];
     float scales[2][SCALES];  // of this thread's two keys
 
     METHOD void read_queries() {
-        const u32 lift = power_pair(QUERY_LIFT);
-        const char* own = shared.queries[threadIdx.x % 32 / 4] + threadIdx.x % 4 * 8;
+        if constexpr (BFLOAT16) convert_queries(shared);
+#pragma unroll
+        for (int i = 0; i < 2 * HEAD_GROUPS; ++i) query_factors[i] = BFLOAT16 ? shared.query_factors[own_row(i)] : 1.0f;
+        const int quarter = threadIdx.x % 4;
 #pragma unroll
         for (int k = 0; k < COLUMN_STEPS; ++k)
 #pragma unroll
             for (int j = 0; j < HEAD_GROUPS; ++j) {
-                const uint2 pairs = *reinterpret_cast<const uint2*>(own + 8 * j * QUERY_BYTES + 32 * k);
-                if (k >= FP8_STEPS || QUERY_LIFT == 0) queries[k][j] = pairs;
-                else queries[k][j] = {multiply_pairs(pairs.x, lift), multiply_pairs(pairs.y, lift)};
+                const u32* pairs = reinterpret_cast<const u32*>(shared.queries[8 * j + threadIdx.x % 32 / 4]) + 8 * k;
+                if (k < FP8_STEPS) queries[k][j] = reinterpret_cast<const uint2*>(pairs)[quarter];
+                else queries[k][j] = {pairs[quarter], pairs[quarter + 4]};
             }
     }
 
@@ -56,9 +60,11 @@ struct QkWarpgroup : OnlineSoftmax {
         }
     }
 
+    template <bool IS_BFLOAT16>
     METHOD void add_mmas(float (&acc)[LOGITS], const u32 (&keys)[4], int k) {
 #pragma unroll
-        for (int j = 0; j < HEAD_GROUPS; ++j) mma_m16n8k16(acc + 4 * j, keys, queries[k][j].x, queries[k][j].y);
+        for (int j = 0; j < HEAD_GROUPS; ++j)
+            mma_m16n8k16<IS_BFLOAT16>(acc + 4 * j, keys, queries[k][j].x, queries[k][j].y);
     }
 
     METHOD void multiply(int stage) {
@@ -74,10 +80,10 @@ struct QkWarpgroup : OnlineSoftmax {
                 load_16x16(bytes, keys + 16 * k);
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    const u32 upper = bytes[2 * i], lower = bytes[2 * i + 1];
-                    const u32 pairs[4] = {biased_pair(upper, 0, 1), biased_pair(lower, 0, 1), biased_pair(upper, 2, 3),
-                                          biased_pair(lower, 2, 3)};
-                    add_mmas(acc, pairs, k + i);
+                    u32 pairs[4];
+                    widen_fp8(pairs[0], pairs[2], bytes[2 * i]);
+                    widen_fp8(pairs[1], pairs[3], bytes[2 * i + 1]);
+                    add_mmas<false>(acc, pairs, k + i);
                 }
             }
 #pragma unroll
@@ -86,13 +92,12 @@ struct QkWarpgroup : OnlineSoftmax {
         float of_rope[LOGITS] = {};
 #pragma unroll
         for (int k = FP8_STEPS; k < COLUMN_STEPS; ++k) {
-            const char* own = shared.keys[stage][own_key(0)] + PACKED_ROPE_OFFSET + 32 * (k - FP8_STEPS) + lane % 4 * 8;
-            const uint2 upper = *reinterpret_cast<const uint2*>(own);
-            const uint2 lower = *reinterpret_cast<const uint2*>(own + 8 * ROW_BYTES);
-            add_mmas(of_rope, {upper.x, lower.x, upper.y, lower.y}, k);
+            u32 pairs[4];
+            load_16x16(pairs, keys + PACKED_ROPE_OFFSET + 32 * (k - FP8_STEPS));
+            add_mmas<BFLOAT16>(of_rope, pairs, k);
         }
 #pragma unroll
-        for (int i = 0; i < LOGITS; ++i) logits[i] = of_fp8[i] * power_of_two(BIAS - QUERY_LIFT) + of_rope[i];
+        for (int i = 0; i < 4 * HEAD_GROUPS; ++i) logits[i] = of_fp8[i] * query_factors[row_index(i)] + of_rope[i];
     }
 
     // V4's scales are powers of two, so the weights are rounded once and then scaled in pairs. A store takes four

@@ -16,8 +16,9 @@ constexpr int GROUP_CHUNKS = FORMAT == DEEPSEEK_V4 ? 1 : FORMAT == DEEPSEEK_V32 
 constexpr int SCALES = FP8_CHUNKS / GROUP_CHUNKS, WEIGHT_COPIES = SCALES + (FORMAT == DEEPSEEK_V4);
 constexpr int WEIGHTS_BYTES = TILE_ROWS / 8 * BLOCK_BYTES;
 
-// Keys enter the MMAs over 2^BIAS. Queries and weights are lifted by these powers of two to keep the sums in range.
-constexpr int QUERY_LIFT = BFLOAT16 ? 90 : 0, WEIGHT_LIFT = BFLOAT16 ? 70 : 0;
+// Scaled weights need bfloat16's range, so values are widened to the queries' type, and enter the MMAs over 2^BIAS.
+// The weights are lifted by this power of two to keep the sums in range.
+constexpr int WEIGHT_LIFT = BFLOAT16 ? 70 : 0;
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float(exponent + 127 << 23); }
 
@@ -25,6 +26,7 @@ struct SharedStorage {
     char weights[2][WEIGHT_COPIES][WEIGHTS_BYTES];  // for even and odd steps
     char keys[STAGES][TILE_KEYS][ROW_BYTES];
     char queries[TILE_ROWS][QUERY_BYTES];
+    float query_factors[TILE_ROWS];  // undo the scaling in queries.cuh
     StageMeta meta[STAGES];
     SoftmaxScratch scratch;
     u32 warp_largest[STAGES][PV_WARPS];
@@ -39,13 +41,14 @@ struct SharedStorage {
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
 
 // d += A B^T in one warp, for A of 16 x 16 and B of 8 x 16. Two of them lie as a warp's part of a wgmma does.
+template <bool IS_BFLOAT16>
 DEVICE void mma_m16n8k16(float* d, const u32 (&a)[4], u32 b_low, u32 b_high) {
 #define MMA(TYPES)                                                                                      \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "     \
         "{%0, %1, %2, %3};"                                                                                      \
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), \
           "r"(b_high))
-    if constexpr (BFLOAT16) MMA("bf16.bf16");
+    if constexpr (IS_BFLOAT16) MMA("bf16.bf16");
     else MMA("f16.f16");
 #undef MMA
 }
