@@ -86,7 +86,7 @@ def test_a_long_prefill_with_a_copy_and_in_a_workspace_without_room(device, copi
 
 @pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 16), ("v32", 32), ("v4", 128)])
 def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, name, heads):
-    batch = random_batch(name, device, tokens=150, heads=heads, k=2600)
+    batch = random_batch(name, device, tokens=520 if heads == 8 else 150, heads=heads, k=2600)
     assert_matches_reference(batch, workspace=None)
     assert not copies
     assert_matches_reference(batch, workspace=None, prefill=True)

@@ -15,7 +15,7 @@ _OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes a
 
 # How often a key must be read for unpacking it to pay, at up to 8, up to 16 and more heads. The narrowest tiles read
 # fp8 nearly as fast as 16 bits.
-_BREAK_EVEN_READS = (27, 10, 5)
+_BREAK_EVEN_READS = (64, 16, 5)
 
 
 def least_tokens(heads: int) -> int:
