@@ -26,6 +26,12 @@ struct QkWarpgroup : OnlineSoftmax {
     uint2 queries[COLUMN_STEPS][HEAD_GROUPS];
     float query_factors[OWN_ROWS];
     float scales[2][SCALES];  // of this thread's two keys
+    // Found once, where the compiler would work them out again for each tile.
+    const u32 own_keys = in_one_register(  // in the first stage
+        shared_address(shared.keys[0][16 * warp_in_group() + threadIdx.x % 16]) + threadIdx.x % 32 / 16 * 16);
+    const u32 own_v4_weights = in_one_register(  // an offset
+        threadIdx.x % 32 / 16 * (HEAD_GROUPS == 1 ? WEIGHTS_BYTES : BLOCK_BYTES)
+        + swizzled_offset(threadIdx.x % 8, 2 * warp_in_group() + threadIdx.x / 8 % 2));
 
     METHOD void read_queries() {
         if constexpr (BFLOAT16) convert_queries(shared);
@@ -68,8 +74,7 @@ struct QkWarpgroup : OnlineSoftmax {
     }
 
     METHOD void multiply(int stage) {
-        const int lane = threadIdx.x % 32;
-        const u32 keys = shared_address(shared.keys[stage][16 * warp_in_group() + lane % 16]) + lane / 16 * 16;
+        const u32 keys = own_keys + stage * sizeof(shared.keys[0]);
         float of_fp8[LOGITS] = {};
 #pragma unroll
         for (int group = 0; group < SCALES; ++group) {
@@ -103,9 +108,7 @@ struct QkWarpgroup : OnlineSoftmax {
     // V4's scales are powers of two, so the weights are rounded once and then scaled in pairs. A store takes four
     // pairs, which with one group of heads are those of two copies.
     METHOD void store_v4_weights(u32 weights) {
-        constexpr int PAIRS = 2 * HEAD_GROUPS, HALVES_APART = HEAD_GROUPS == 1 ? WEIGHTS_BYTES : BLOCK_BYTES;
-        const int lane = threadIdx.x % 32;
-        weights += lane / 16 * HALVES_APART + swizzled_offset(lane % 8, 2 * warp_in_group() + lane / 8 % 2);
+        constexpr int PAIRS = 2 * HEAD_GROUPS;
         const float lift = power_of_two(WEIGHT_LIFT);
         u32 rounded[PAIRS];
 #pragma unroll
@@ -124,7 +127,7 @@ struct QkWarpgroup : OnlineSoftmax {
     }
 
     METHOD void store_scaled_weights(u32 weights) {
-        if constexpr (FORMAT == DEEPSEEK_V4) return store_v4_weights(weights);
+        if constexpr (FORMAT == DEEPSEEK_V4) return store_v4_weights(weights + own_v4_weights);
 #pragma unroll
         for (int copy = 0; copy < SCALES; ++copy) {
             float scaled[LOGITS] = {};
@@ -147,23 +150,31 @@ struct QkWarpgroup : OnlineSoftmax {
         return flags;
     }
 
-    // The PV warpgroups' MMAs would slow the QK warpgroup's, whereas its softmax mostly waits. So if the next tile is
-    // there, they get their weights only once its logits are taken. Returns the split's last step.
-    METHOD u32 attend_split(u32 step, float factor) {
-        for (bool holds_weights = false;; ++step) {
-            const int stage = step % STAGES;
-            shared.loaded[stage].wait(step / STAGES);
-            const int flags = take_logits(stage, factor);
+    // Goes on for as long as the split's next tile has arrived, and leaves `step` at the last one, whose flags it
+    // returns. The PV warpgroups' MMAs would slow the QK warpgroup's, whereas its softmax mostly waits. So they get a
+    // tile's weights only once the next tile's logits are taken.
+    METHOD int attend_arrived_tiles(u32& step, float factor) {
+        for (bool holds_weights = false;; holds_weights = true, ++step) {
+            const int stage = step % STAGES, flags = take_logits(stage, factor);
             pin(logits);
             if (holds_weights) shared.weights_ready[(step - 1) % STAGES].arrive();
             update_softmax({flags}, shared.meta[stage]);
 #pragma unroll
             for (int i = 4 * HEAD_GROUPS; i < LOGITS; ++i) logits[i] = 0.0f;  // so that their powers are not computed
-            if (step >= 2) shared.empty[(step - 2) % STAGES].wait((step - 2) / STAGES);
+            shared.empty[(step - 2) % STAGES].wait((step - 2) / STAGES);  // as phase -1 in the first two steps
+            const bool next_has_arrived = shared.loaded[(step + 1) % STAGES].has_ended((step + 1) / STAGES);
             store_scaled_weights(shared_address(shared.weights[step % 2]));
-            holds_weights = !(flags & ENDS_SPLIT) && shared.loaded[(step + 1) % STAGES].has_ended((step + 1) / STAGES);
-            if (!holds_weights) shared.weights_ready[stage].arrive();
             count_weights();
+            if (flags & ENDS_SPLIT || !next_has_arrived) return flags;
+        }
+    }
+
+    // Returns the split's last step.
+    METHOD u32 attend_split(u32 step, float factor) {
+        for (;; ++step) {
+            shared.loaded[step % STAGES].wait(step / STAGES);
+            const int flags = attend_arrived_tiles(step, factor);
+            shared.weights_ready[step % STAGES].arrive();
             if (flags & ENDS_SPLIT) return step;
         }
     }
