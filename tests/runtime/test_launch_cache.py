@@ -16,7 +16,7 @@ from atom_backend.ops.prefill import api as prefill_api
 from atom_backend.ops.prefill.hopper import launch as prefill_launch
 from atom_backend.ops.sparse import api as sparse_api
 from atom_backend.ops.sparse.hopper.parameter import SPARSE_CALL
-from atom_backend.ops.sparse.hopper.unpacking import least_tokens
+from atom_backend.ops.sparse.hopper.unpacking import least_tokens, reserved_capacity
 from atom_backend.ops.sparse.workspace import workspace_bytes
 from atom_backend.ops.topk import api as topk_api
 from atom_backend.ops.topk.hopper.launch import PARAMS
@@ -259,7 +259,10 @@ def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches):
 @pytest.mark.usefixtures("empty_sparse_kernels")
 def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_unchecked(launches, monkeypatch):
     call = sparse_call("v4", tokens=256, workspace=torch.empty(workspace_bytes(CPU, 16) + 2**24, dtype=torch.uint8))
-    call |= {"kv_cache": call["kv_cache"][:1].expand(1000, -1, -1), "indices": torch.zeros(256, 768, dtype=torch.int32)}
+    call |= {
+        "kv_cache": call["kv_cache"][:1].expand(1000, -1, -1),
+        "indices": torch.zeros(256, 1280, dtype=torch.int32),
+    }
     sparse_mla(**call)
     assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == 0
     sparse_mla(**call, prefill=True)
@@ -268,6 +271,15 @@ def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_u
     call["workspace"] = call["workspace"].clone()
     sparse_mla(**call, prefill=True)
     assert field(SPARSE_CALL, "copy.keys", launches[-1][1]) == call["workspace"].data_ptr() + workspace_bytes(CPU, 16)
+
+
+@pytest.mark.usefixtures("empty_sparse_kernels")
+@pytest.mark.parametrize(("heads", "capacity"), [(8, 0), (16, 1024), (32, 4096)])
+def test_the_copy_of_a_long_prefill_is_as_large_as_a_server_has_reserved(launches, heads, capacity):
+    call = sparse_batches.random_batch("v4", CPU, tokens=1, heads=heads, k=2048, ragged=False)
+    call |= {"q": call["q"].expand(2048, -1, -1), "indices": call["indices"].expand(2048, -1)}
+    sparse_mla(**call | {"kv_cache": call["kv_cache"][:1].expand(10**6, -1, -1)}, prefill=True)
+    assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == reserved_capacity(2048, heads, 2048) == capacity
 
 
 @pytest.mark.usefixtures("empty_sparse_kernels")

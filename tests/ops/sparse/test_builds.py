@@ -68,7 +68,9 @@ def test_the_kernels_that_unpack_a_prefills_keys_compile():
     assert kernels == {"_clear", "_mark", "", "_fp8", "_combine"}
 
 
-@pytest.mark.parametrize(("name", "heads"), [("v4", 8), in_full("bf16", 16), in_full("v4", 32), in_full("v32", 128)])
+@pytest.mark.parametrize(
+    ("name", "heads"), [("v4", 16), in_full("v4", 8), in_full("bf16", 16), in_full("v4", 32), in_full("v32", 128)]
+)
 def test_warm_up_builds_the_hopper_kernels_of_short_and_of_long_calls(name, heads):
     assert int(run_without_interpreter(CALL_AFTER_WARM_UP.format(name=name, heads=heads))) == 0
 

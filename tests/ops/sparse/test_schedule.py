@@ -39,6 +39,7 @@ def test_the_device_is_filled_where_that_pays(tokens, tiles, schedule):
         (263, 8, 8, False, False),
         (390, 8, 8, False, True),
         (263, 16, 2, False, False),
+        (263, 16, 8, False, False),
         (400, 16, 2, False, True),
         (390, 32, 18, True, False),
         (390, 32, 18, False, True),

@@ -55,8 +55,7 @@ def groups_in(source):
 @pytest.mark.parametrize(
     ("name", "heads", "width", "dtype"),
     [
-        ("v4", 8, 512, BF16),
-        ("v32", 3, 576, BF16),
+        ("v32", 9, 576, BF16),
         ("v4", 16, 512, BF16),
         ("v4", 64, 512, BF16),
         ("v32", 20, 576, BF16),
@@ -75,7 +74,7 @@ def test_the_copy_holds_the_picked_groups_of_both_caches(device, copies, workspa
     assert all(map(torch.equal, run(batch, workspace=workspace), run(batch, workspace=None)))
 
 
-@pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 8), ("v32", 32)])
+@pytest.mark.parametrize(("name", "heads"), [("v4", 16), ("v32", 16), ("v32", 32)])
 def test_a_long_prefill_with_a_copy_and_in_a_workspace_without_room(device, copies, name, heads):
     batch = random_batch(name, device, tokens=1100, heads=heads, k=512)
     assert_matches_reference(batch)
@@ -84,16 +83,16 @@ def test_a_long_prefill_with_a_copy_and_in_a_workspace_without_room(device, copi
     assert copies
 
 
-@pytest.mark.parametrize(("name", "heads"), [("v4", 8), ("v32", 16), ("v32", 32), ("v4", 128)])
+@pytest.mark.parametrize(("name", "heads"), [("v4", 12), ("v32", 16), ("v32", 32), ("v4", 128)])
 def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, name, heads):
-    batch = random_batch(name, device, tokens=520 if heads == 8 else 150, heads=heads, k=2600)
+    batch = random_batch(name, device, tokens=150, heads=heads, k=2600)
     assert_matches_reference(batch, workspace=None)
     assert not copies
     assert_matches_reference(batch, workspace=None, prefill=True)
     assert copies
 
 
-@pytest.mark.parametrize(("heads", "tokens"), [(8, 1100), (16, 1056), (32, 1100), (64, 1100)])
+@pytest.mark.parametrize(("heads", "tokens"), [(12, 1100), (16, 1056), (32, 1100), (64, 1100)])
 def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies, workspace, heads, tokens):
     k = 128
     batch = random_batch("v4", device, tokens=tokens, heads=heads, k=k, ragged=False)
@@ -126,7 +125,7 @@ def test_pages_that_lie_far_apart_in_a_huge_cache(device, copies, workspace, pag
     assert_attention_close(out[::20], lse[::20], *want)
 
 
-@pytest.mark.parametrize("heads", [8, 32])
+@pytest.mark.parametrize("heads", [16, 32])
 def test_calls_in_a_row_share_a_workspace_whether_or_not_their_picks_fit(device, copies, workspace, heads):
     """Attention reads the copy's places before the kernel that fills it has ended."""
     batch = random_batch("v4", device, tokens=1100, heads=heads, k=128, ragged=False)
@@ -152,17 +151,18 @@ def test_no_slot_above_the_highest_pick_is_read(device, copies, workspace):
     assert keys_of(copies[0], workspace).isfinite().any(1).nonzero().flatten().tolist() == list(range(10))
 
 
-def test_no_copy_is_made_for_decode_in_invariant_mode_or_in_a_workspace_without_room(device, copies):
+def test_no_copy_is_made_for_decode_for_8_heads_in_invariant_mode_or_in_a_workspace_without_room(device, copies):
     batch = random_batch("v4", device, tokens=least_tokens(16))
     run(batch)
     sparse_mla(**batch, batch_invariant=True)
     sparse_mla(**random_batch("v4", device, tokens=least_tokens(16) - 1))
+    sparse_mla(**random_batch("v4", device, tokens=least_tokens(8), heads=8), prefill=True)
     assert not copies
     sparse_mla(**batch)
     assert copies
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(1100, 8), (1100, 16), (1024, 64), (1000, 128)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1100, 16), (1024, 64), (1000, 128)])
 def test_reserved_scratch_holds_the_copy_of_a_prefill_or_of_a_ranks_shard(device, copies, monkeypatch, tokens, heads):
     monkeypatch.setattr(scratch, "_buffers", {})
     batch = random_batch("v32", device, tokens=tokens, heads=heads)

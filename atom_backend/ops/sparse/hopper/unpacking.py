@@ -13,9 +13,12 @@ _LEAST_PREFILL_ITEMS = 128
 _LEAST_PREFILL_GROUPS = 200  # a copy's further launches take as long as unpacking 110 groups, and its own come on top
 _OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes as long as unpacking this many more
 
-# How often a key must be read for unpacking it to pay, at up to 8, up to 16 and more heads. The narrowest tiles read
-# fp8 nearly as fast as 16 bits.
-_BREAK_EVEN_READS = (64, 16, 5)
+# How often a key must be read for unpacking it to pay, in tiles of 16 heads and in wider ones.
+_NARROW_BREAK_EVEN_READS, _BREAK_EVEN_READS = 22, 5
+
+# At up to 8, up to 16 and more heads. Tiles of 8 read fp8 faster than 16 bits, and so do those of 16 once the copy is
+# much larger than L2.
+_LARGEST_CAPACITIES = (0, 1024, MOST_GROUPS)
 
 
 def least_tokens(heads: int) -> int:
@@ -27,7 +30,7 @@ def least_tokens(heads: int) -> int:
 
 
 def _capacity(tokens: int, heads: int, picks: int, reads_a_key: int) -> int:
-    return min(work_items(tokens, heads) * picks // reads_a_key // GROUP_KEYS, MOST_GROUPS)
+    return min(work_items(tokens, heads) * picks // reads_a_key // GROUP_KEYS, by_heads(_LARGEST_CAPACITIES, heads))
 
 
 def reserved_capacity(tokens: int, heads: int, picks: int) -> int:
@@ -79,12 +82,12 @@ def copy_for(call: SparseCall) -> UnpackedCopy | None:
     if call.batch_invariant or call.cache_dtype.itemsize > 1:
         return None
     (tokens, heads, latent), picks = call.out.shape, sum(source.indices.shape[1] for source in call.sources)
-    repaid = _capacity(tokens, heads, picks, by_heads(_BREAK_EVEN_READS, heads))
+    repaid = _capacity(tokens, heads, picks, _NARROW_BREAK_EVEN_READS if heads <= 16 else _BREAK_EVEN_READS)
     repays_launches = work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
     if not (call.prefill and repays_launches) and tokens < least_tokens(heads):
         return None
     all_groups, start = sum(map(groups_of, call.sources)), workspace_bytes(call.out.device, heads, latent)
-    capacity = min(repaid + _OVERFLOW_GROUPS, MOST_GROUPS, all_groups)
+    capacity = min(repaid + _OVERFLOW_GROUPS, by_heads(_LARGEST_CAPACITIES, heads), all_groups)
     copy = UnpackedCopy(capacity, latent + call.q_rope.shape[2], all_groups, start)
     if call.workspace is not None:
         copy = copy.within(call.workspace.shape[0])

@@ -24,8 +24,8 @@ class _Costs(NamedTuple):
 
 
 _IN_TEAMS = _Costs(6.2, 4.2, (2.47, 2.47, 2.47))
-_ALONE = _Costs(3.7, 1.7, (1.16, 1.46, 2.15))
-_ALONE_OVER_COPY = _Costs(8.1, 1.7, (1.03, 1.08, 1.42))
+_ALONE = _Costs(3.7, 1.7, (1.02, 1.33, 2.15))
+_ALONE_OVER_COPY = _Costs(8.1, 1.7, (1.08, 1.08, 1.42))
 
 
 def teams_are_faster(tokens: int, heads: int, tiles: int, sm_count: int, has_copy: bool) -> bool:
