@@ -274,12 +274,12 @@ def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_u
 
 
 @pytest.mark.usefixtures("empty_sparse_kernels")
-@pytest.mark.parametrize(("heads", "capacity"), [(8, 0), (16, 1024), (32, 4096)])
+@pytest.mark.parametrize(("heads", "capacity"), [(8, 0), (16, 4096), (32, 4096)])
 def test_the_copy_of_a_long_prefill_is_as_large_as_a_server_has_reserved(launches, heads, capacity):
     call = sparse_batches.random_batch("v4", CPU, tokens=1, heads=heads, k=2048, ragged=False)
-    call |= {"q": call["q"].expand(2048, -1, -1), "indices": call["indices"].expand(2048, -1)}
+    call |= {"q": call["q"].expand(3000, -1, -1), "indices": call["indices"].expand(3000, -1)}
     sparse_mla(**call | {"kv_cache": call["kv_cache"][:1].expand(10**6, -1, -1)}, prefill=True)
-    assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == reserved_capacity(2048, heads, 2048) == capacity
+    assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == reserved_capacity(3000, heads, 2048) == capacity
 
 
 @pytest.mark.usefixtures("empty_sparse_kernels")

@@ -4,21 +4,18 @@ import itertools
 from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import Source, SparseCall
-from atom_backend.ops.sparse.workspace import by_heads, work_items, workspace_bytes
+from atom_backend.ops.sparse.workspace import work_items, workspace_bytes
 
 GROUP_KEYS, MOST_GROUPS = 64, 4096
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
 _RESERVED_READS_A_KEY = 16
+_LEAST_HEADS = 9  # tiles of 8 heads read fp8 faster than 16 bits
 _LEAST_PREFILL_ITEMS = 128
 _LEAST_PREFILL_GROUPS = 200  # a copy's further launches take as long as unpacking 110 groups, and its own come on top
 _OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes as long as unpacking this many more
 
 # How often a key must be read for unpacking it to pay, in tiles of 16 heads and in wider ones.
 _NARROW_BREAK_EVEN_READS, _BREAK_EVEN_READS = 22, 5
-
-# At up to 8, up to 16 and more heads. Tiles of 8 read fp8 faster than 16 bits, and so do those of 16 once the copy is
-# much larger than L2.
-_LARGEST_CAPACITIES = (0, 1024, MOST_GROUPS)
 
 
 def least_tokens(heads: int) -> int:
@@ -30,12 +27,13 @@ def least_tokens(heads: int) -> int:
 
 
 def _capacity(tokens: int, heads: int, picks: int, reads_a_key: int) -> int:
-    return min(work_items(tokens, heads) * picks // reads_a_key // GROUP_KEYS, by_heads(_LARGEST_CAPACITIES, heads))
+    return min(work_items(tokens, heads) * picks // reads_a_key // GROUP_KEYS, MOST_GROUPS)
 
 
 def reserved_capacity(tokens: int, heads: int, picks: int) -> int:
     """The groups that a server keeps room for, if its largest call has that many tokens and picks of fp8 keys."""
-    return _capacity(tokens, heads, picks, _RESERVED_READS_A_KEY) if tokens >= least_tokens(heads) else 0
+    unpacks = heads >= _LEAST_HEADS and tokens >= least_tokens(heads)
+    return _capacity(tokens, heads, picks, _RESERVED_READS_A_KEY) if unpacks else 0
 
 
 def groups_of(source: Source) -> int:
@@ -79,15 +77,15 @@ class UnpackedCopy(NamedTuple):
 
 def copy_for(call: SparseCall) -> UnpackedCopy | None:
     """None if the call is better off without one, or its workspace has too little room."""
-    if call.batch_invariant or call.cache_dtype.itemsize > 1:
-        return None
     (tokens, heads, latent), picks = call.out.shape, sum(source.indices.shape[1] for source in call.sources)
+    if call.batch_invariant or call.cache_dtype.itemsize > 1 or heads < _LEAST_HEADS:
+        return None
     repaid = _capacity(tokens, heads, picks, _NARROW_BREAK_EVEN_READS if heads <= 16 else _BREAK_EVEN_READS)
     repays_launches = work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
     if not (call.prefill and repays_launches) and tokens < least_tokens(heads):
         return None
     all_groups, start = sum(map(groups_of, call.sources)), workspace_bytes(call.out.device, heads, latent)
-    capacity = min(repaid + _OVERFLOW_GROUPS, by_heads(_LARGEST_CAPACITIES, heads), all_groups)
+    capacity = min(repaid + _OVERFLOW_GROUPS, MOST_GROUPS, all_groups)
     copy = UnpackedCopy(capacity, latent + call.q_rope.shape[2], all_groups, start)
     if call.workspace is not None:
         copy = copy.within(call.workspace.shape[0])
