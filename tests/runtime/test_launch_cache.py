@@ -283,9 +283,21 @@ def test_the_copy_of_a_long_prefill_is_as_large_as_a_server_has_reserved(launche
 
 
 @pytest.mark.usefixtures("empty_sparse_kernels")
-@pytest.mark.parametrize(("tokens", "team_tokens", "has_copy"), [(260, 2, False), (290, 1, True)])
-def test_a_sliding_prefill_works_in_teams_or_over_a_copy(launches, tokens, team_tokens, has_copy):
-    call = sparse_batches.random_batch("v4", CPU, tokens=tokens, heads=32, k=128, extra_k=256)
+@pytest.mark.parametrize(
+    ("heads", "tokens", "extra_k", "team_tokens", "has_copy"),
+    [
+        (32, 260, 256, 2, False),
+        (32, 290, 256, 1, True),
+        (32, 100, 128, 1, False),
+        (32, 70, 384, 1, True),
+        (32, 60, 1024, 1, False),
+        (128, 35, 384, 1, True),
+        (16, 132, 1024, 1, False),
+        (16, 230, 1024, 1, True),
+    ],
+)
+def test_a_sliding_prefill_works_in_teams_or_over_a_copy(launches, heads, tokens, extra_k, team_tokens, has_copy):
+    call = sparse_batches.random_batch("v4", CPU, tokens=tokens, heads=heads, k=128, extra_k=extra_k)
     sparse_mla(**call, prefill=True, sliding=True)
     parameter = launches[-1][1]
     assert field(SPARSE_CALL, "team_tokens", parameter) == team_tokens

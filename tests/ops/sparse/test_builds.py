@@ -33,7 +33,7 @@ kv_format, dtype, kv_dtype, _ = CACHES[name]
 with devices.building_for(devices.H100):
     warm_up_sparse(cpu, heads=heads, dtype=dtype, kv_format=kv_format, kv_dtype=kv_dtype, sliding=True)
     before = len(builds.history)
-    for tokens, k in itertools.product((1, 40, 130, 300, 600, 1025, 4099), (128, 256, 2048)):
+    for tokens, k in itertools.product((1, 40, 70, 130, 300, 600, 1025, 4099), (128, 256, 2048)):
         batch = random_batch(name, cpu, tokens=1, heads=heads, k=k, ragged=False)
         batch |= {{"q": batch["q"].expand(tokens, -1, -1), "indices": batch["indices"].expand(tokens, -1)}}
         for options in {{}}, {{"sliding": True}}, {{"batch_invariant": True}}:

@@ -92,6 +92,15 @@ def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, n
     assert copies
 
 
+@pytest.mark.parametrize(("heads", "tokens"), [(32, 70), (128, 40)])
+def test_a_sliding_prefill_unpacks_from_fewer_tokens(device, copies, heads, tokens):
+    batch = random_batch("v4", device, tokens=tokens, heads=heads, k=128, extra_k=1024)
+    assert_matches_reference(batch, workspace=None, prefill=True)
+    assert not copies
+    assert_matches_reference(batch, workspace=None, prefill=True, sliding=True)
+    assert copies
+
+
 @pytest.mark.parametrize(("heads", "tokens"), [(12, 1100), (16, 1056), (32, 1100), (64, 1100)])
 def test_a_graph_reads_the_cache_itself_once_the_picks_outgrow_the_copy(device, copies, workspace, heads, tokens):
     k = 128

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import Source, SparseCall
 from atom_backend.ops.sparse.workspace import work_items, workspace_bytes
+from atom_backend.runtime.devices import processor_of
 
 GROUP_KEYS, MOST_GROUPS = 64, 4096
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
@@ -16,6 +17,8 @@ _OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes a
 
 # How often a key must be read for unpacking it to pay, in tiles of 16 heads and in wider ones.
 _NARROW_BREAK_EVEN_READS, _BREAK_EVEN_READS = 22, 5
+# The tiles for each SM that repay the launches alone, likewise.
+_NARROW_BREAK_EVEN_TILES, _BREAK_EVEN_TILES = 22, 8
 
 
 def least_tokens(heads: int) -> int:
@@ -75,14 +78,24 @@ class UnpackedCopy(NamedTuple):
         return self._replace(capacity=min(self.capacity, room))
 
 
+def _repays_launches(call: SparseCall, repaid: int) -> bool:
+    """A sliding call has hardly any keys to unpack. Others may have too many, so they must stand to gain more."""
+    tokens, heads, _ = call.out.shape
+    items = work_items(tokens, heads)
+    if not call.sliding:
+        return items >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
+    half_rounds = -(-2 * items // processor_of(call.out.device).sm_count)  # fuller rounds gain little by splits
+    least_tiles = _NARROW_BREAK_EVEN_TILES if heads <= 16 else _BREAK_EVEN_TILES
+    return half_rounds > 1 and half_rounds * call.most_splits >= 2 * least_tiles
+
+
 def copy_for(call: SparseCall) -> UnpackedCopy | None:
     """None if the call is better off without one, or its workspace has too little room."""
     (tokens, heads, latent), picks = call.out.shape, sum(source.indices.shape[1] for source in call.sources)
     if call.batch_invariant or call.cache_dtype.itemsize > 1 or heads < _LEAST_HEADS:
         return None
     repaid = _capacity(tokens, heads, picks, _NARROW_BREAK_EVEN_READS if heads <= 16 else _BREAK_EVEN_READS)
-    repays_launches = work_items(tokens, heads) >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
-    if not (call.prefill and repays_launches) and tokens < least_tokens(heads):
+    if not (call.prefill and _repays_launches(call, repaid)) and tokens < least_tokens(heads):
         return None
     all_groups, start = sum(map(groups_of, call.sources)), workspace_bytes(call.out.device, heads, latent)
     capacity = min(repaid + _OVERFLOW_GROUPS, MOST_GROUPS, all_groups)
