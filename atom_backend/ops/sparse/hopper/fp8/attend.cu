@@ -28,6 +28,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1)
             shared.empty[stage].init(PV_THREADS);
         }
         shared.queries_loaded.init(WARPGROUP);
+        if constexpr (PRODUCER_CONVERTS) shared.queries_converted.init(WARPGROUP);
         shared.queries_free.init(QK_THREADS);
     }
     if (warp < PRODUCER_WARPS) TileScheduler(call).prefetch_first_indices();

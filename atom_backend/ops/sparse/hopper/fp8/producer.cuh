@@ -1,11 +1,11 @@
 // The producer gathers the picked keys byte for byte, and each split's queries.
 
-#include "ops/sparse/hopper/fp8/shared_storage.cuh"
+#include "ops/sparse/hopper/fp8/queries.cuh"
 
 struct Producer {
     const SparseCall& call;
     SharedStorage& shared;
-    u32 steps = 0, splits = 0;
+    u32 steps = 0, splits = 0, converted_splits = 0;
 
     // Eight neighbouring threads take a row.
     METHOD void load_queries(int token) {
@@ -18,6 +18,14 @@ struct Producer {
             copy_vector(shared_address(shared.queries[row]) + 2 * (start + column),
                         (start < LATENT ? latent + start : rope) + column, head < call.heads.value);
         shared.queries_loaded.arrive_after_copies();
+    }
+
+    // Runs one tile after the queries were asked for, and before the next are.
+    METHOD void hand_over_queries() {
+        if (!PRODUCER_CONVERTS || converted_splits == splits) return;
+        shared.queries_loaded.wait(converted_splits++);
+        if constexpr (BFLOAT16) convert_queries(shared);
+        shared.queries_converted.arrive();
     }
 
     // Eight lanes take the part of a key that lies in one line of the cache. Skipped keys arrive as zeros.
@@ -49,6 +57,7 @@ struct Producer {
         if (threadIdx.x == 0) shared.meta[stage].tile = description(call, tile.token, tile.flags);
         shared.loaded[stage].arrive_after_copies();
         shared.loaded[stage].arrive();
+        hand_over_queries();
         if (tile.flags & STARTS_SPLIT && steps > 0) load_queries(tile.token);
         ++steps;
     }
@@ -64,6 +73,7 @@ struct Producer {
             pending = scheduler.next();
             if (tile.token >= 0) load_tile(tile);
         }
+        hand_over_queries();
         wait_for_copies();
     }
 };

@@ -34,7 +34,10 @@ struct QkWarpgroup : OnlineSoftmax {
         + swizzled_offset(threadIdx.x % 8, 2 * warp_in_group() + threadIdx.x / 8 % 2));
 
     METHOD void read_queries() {
-        if constexpr (BFLOAT16) convert_queries(shared);
+        if constexpr (BFLOAT16 && !PRODUCER_CONVERTS) {
+            convert_queries(shared);
+            named_wait(QK_BARRIER, WARPGROUP);
+        }
 #pragma unroll
         for (int i = 0; i < 2 * HEAD_GROUPS; ++i) query_factors[i] = BFLOAT16 ? shared.query_factors[own_row(i)] : 1.0f;
         const int quarter = threadIdx.x % 4;
@@ -183,7 +186,7 @@ struct QkWarpgroup : OnlineSoftmax {
         const Factors factors = factors_of(call);
         const float sink = sink_of(call, first_row_of(0) + max(softmax.row_to_finish(), 0));
         for (u32 step = 0, splits = 0; share_of(schedule, splits).token >= 0; ++splits, ++step) {
-            shared.queries_loaded.wait(splits);
+            (PRODUCER_CONVERTS ? shared.queries_converted : shared.queries_loaded).wait(splits);
             read_queries();
             shared.queries_free.arrive();
             softmax.start();

@@ -10,7 +10,7 @@ DEVICE u32 larger_magnitudes(u32 a, u32 b) {
     return larger;
 }
 
-// In place, by the whole QK warpgroup. A warp takes a head at a time, and a lane one pair of each chunk.
+// In place, by a whole warpgroup. A warp takes a head at a time, and a lane one pair of each chunk.
 DEVICE void convert_queries(SharedStorage& shared) {
     constexpr int TURNS = MMA_HEADS / QK_WARPS, TOP_EXPONENT = 14;
     const auto head_in = [](int turn) { return turn * QK_WARPS + warp_in_group(); };
@@ -37,5 +37,4 @@ DEVICE void convert_queries(SharedStorage& shared) {
             own_pair(turn, chunk) = pack_pair<false>(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
         }
     }
-    named_wait(QK_BARRIER, WARPGROUP);
 }

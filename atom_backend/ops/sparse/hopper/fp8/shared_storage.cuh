@@ -20,6 +20,9 @@ constexpr int WEIGHTS_BYTES = TILE_ROWS / 8 * BLOCK_BYTES;
 // The weights are lifted by this power of two to keep the sums in range.
 constexpr int WEIGHT_LIFT = BFLOAT16 ? 70 : 0;
 
+// Who converts the queries (queries.cuh). Only V4's tiles of 16 heads are faster if the QK warpgroup is spared that.
+constexpr bool PRODUCER_CONVERTS = FORMAT == DEEPSEEK_V4 && MMA_HEADS == 16;
+
 DEVICE float power_of_two(int exponent) { return __uint_as_float(exponent + 127 << 23); }
 
 struct SharedStorage {
@@ -32,6 +35,7 @@ struct SharedStorage {
     u32 warp_largest[STAGES][PV_WARPS];
     bool seen[STAGES][TILE_KEYS];
     Barrier queries_loaded;         // producer to QK warpgroup, once a split
+    Barrier queries_converted;      // likewise, with PRODUCER_CONVERTS
     Barrier queries_free;           // QK warpgroup to producer, once a split
     Barrier loaded[STAGES];         // producer to QK warpgroup
     Barrier weights_ready[STAGES];  // QK warpgroup to PV warpgroups
