@@ -26,12 +26,6 @@ struct QkWarpgroup : OnlineSoftmax {
     uint2 queries[COLUMN_STEPS][HEAD_GROUPS];
     float query_factors[OWN_ROWS];
     float scales[2][SCALES];  // of this thread's two keys
-    // Found once, where the compiler would work them out again for each tile.
-    const u32 own_keys = in_one_register(  // in the first stage
-        shared_address(shared.keys[0][16 * warp_in_group() + threadIdx.x % 16]) + threadIdx.x % 32 / 16 * 16);
-    const u32 own_v4_weights = in_one_register(  // an offset
-        threadIdx.x % 32 / 16 * (HEAD_GROUPS == 1 ? WEIGHTS_BYTES : BLOCK_BYTES)
-        + swizzled_offset(threadIdx.x % 8, 2 * warp_in_group() + threadIdx.x / 8 % 2));
 
     METHOD void read_queries() {
         if constexpr (BFLOAT16 && !PRODUCER_CONVERTS) {
@@ -77,7 +71,8 @@ struct QkWarpgroup : OnlineSoftmax {
     }
 
     METHOD void multiply(int stage) {
-        const u32 keys = own_keys + stage * sizeof(shared.keys[0]);
+        const int lane = threadIdx.x % 32;
+        const u32 keys = shared_address(shared.keys[stage][16 * warp_in_group() + lane % 16]) + lane / 16 * 16;
         float of_fp8[LOGITS] = {};
 #pragma unroll
         for (int group = 0; group < SCALES; ++group) {
@@ -111,7 +106,9 @@ struct QkWarpgroup : OnlineSoftmax {
     // V4's scales are powers of two, so the weights are rounded once and then scaled in pairs. A store takes four
     // pairs, which with one group of heads are those of two copies.
     METHOD void store_v4_weights(u32 weights) {
-        constexpr int PAIRS = 2 * HEAD_GROUPS;
+        constexpr int PAIRS = 2 * HEAD_GROUPS, HALVES_APART = HEAD_GROUPS == 1 ? WEIGHTS_BYTES : BLOCK_BYTES;
+        const int lane = threadIdx.x % 32;
+        weights += lane / 16 * HALVES_APART + swizzled_offset(lane % 8, 2 * warp_in_group() + lane / 8 % 2);
         const float lift = power_of_two(WEIGHT_LIFT);
         u32 rounded[PAIRS];
 #pragma unroll
@@ -130,7 +127,7 @@ struct QkWarpgroup : OnlineSoftmax {
     }
 
     METHOD void store_scaled_weights(u32 weights) {
-        if constexpr (FORMAT == DEEPSEEK_V4) return store_v4_weights(weights + own_v4_weights);
+        if constexpr (FORMAT == DEEPSEEK_V4) return store_v4_weights(weights);
 #pragma unroll
         for (int copy = 0; copy < SCALES; ++copy) {
             float scaled[LOGITS] = {};
