@@ -24,7 +24,7 @@ class _Costs(NamedTuple):
 
 
 _IN_TEAMS = _Costs(6.2, 4.2, (2.47, 2.47, 2.47))
-_ALONE = _Costs(3.7, 1.7, (1.02, 1.33, 2.15))
+_ALONE = _Costs(4.4, 1.45, (1.02, 1.35, 2.24))
 _ALONE_OVER_COPY = _Costs(8.1, 1.7, (1.08, 1.08, 1.42))
 
 
