@@ -16,7 +16,7 @@ from atom_backend.ops.prefill import api as prefill_api
 from atom_backend.ops.prefill.hopper import launch as prefill_launch
 from atom_backend.ops.sparse import api as sparse_api
 from atom_backend.ops.sparse.hopper.parameter import SPARSE_CALL
-from atom_backend.ops.sparse.hopper.unpacking import least_tokens
+from atom_backend.ops.sparse.hopper.unpacking import least_tokens, reserved_capacity
 from atom_backend.ops.sparse.workspace import workspace_bytes
 from atom_backend.ops.topk import api as topk_api
 from atom_backend.ops.topk.hopper.launch import PARAMS
@@ -259,7 +259,10 @@ def test_a_prefill_unpacks_into_each_workspace_that_has_room(launches):
 @pytest.mark.usefixtures("empty_sparse_kernels")
 def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_unchecked(launches, monkeypatch):
     call = sparse_call("v4", tokens=256, workspace=torch.empty(workspace_bytes(CPU, 16) + 2**24, dtype=torch.uint8))
-    call |= {"kv_cache": call["kv_cache"][:1].expand(1000, -1, -1), "indices": torch.zeros(256, 768, dtype=torch.int32)}
+    call |= {
+        "kv_cache": call["kv_cache"][:1].expand(1000, -1, -1),
+        "indices": torch.zeros(256, 1280, dtype=torch.int32),
+    }
     sparse_mla(**call)
     assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == 0
     sparse_mla(**call, prefill=True)
@@ -271,9 +274,30 @@ def test_a_short_prefill_takes_the_room_that_its_workspace_has_and_is_repeated_u
 
 
 @pytest.mark.usefixtures("empty_sparse_kernels")
-@pytest.mark.parametrize(("tokens", "team_tokens", "has_copy"), [(260, 2, False), (290, 1, True)])
-def test_a_sliding_prefill_works_in_teams_or_over_a_copy(launches, tokens, team_tokens, has_copy):
-    call = sparse_batches.random_batch("v4", CPU, tokens=tokens, heads=32, k=128, extra_k=256)
+@pytest.mark.parametrize(("heads", "capacity"), [(8, 0), (16, 4096), (32, 4096)])
+def test_the_copy_of_a_long_prefill_is_as_large_as_a_server_has_reserved(launches, heads, capacity):
+    call = sparse_batches.random_batch("v4", CPU, tokens=1, heads=heads, k=2048, ragged=False)
+    call |= {"q": call["q"].expand(3000, -1, -1), "indices": call["indices"].expand(3000, -1)}
+    sparse_mla(**call | {"kv_cache": call["kv_cache"][:1].expand(10**6, -1, -1)}, prefill=True)
+    assert field(SPARSE_CALL, "copy.capacity", launches[-1][1]) == reserved_capacity(3000, heads, 2048) == capacity
+
+
+@pytest.mark.usefixtures("empty_sparse_kernels")
+@pytest.mark.parametrize(
+    ("heads", "tokens", "extra_k", "team_tokens", "has_copy"),
+    [
+        (32, 260, 256, 2, False),
+        (32, 290, 256, 1, True),
+        (32, 100, 128, 1, False),
+        (32, 70, 384, 1, True),
+        (32, 60, 1024, 1, False),
+        (128, 35, 384, 1, True),
+        (16, 132, 1024, 1, False),
+        (16, 230, 1024, 1, True),
+    ],
+)
+def test_a_sliding_prefill_works_in_teams_or_over_a_copy(launches, heads, tokens, extra_k, team_tokens, has_copy):
+    call = sparse_batches.random_batch("v4", CPU, tokens=tokens, heads=heads, k=128, extra_k=extra_k)
     sparse_mla(**call, prefill=True, sliding=True)
     parameter = launches[-1][1]
     assert field(SPARSE_CALL, "team_tokens", parameter) == team_tokens

@@ -33,7 +33,7 @@ kv_format, dtype, kv_dtype, _ = CACHES[name]
 with devices.building_for(devices.H100):
     warm_up_sparse(cpu, heads=heads, dtype=dtype, kv_format=kv_format, kv_dtype=kv_dtype, sliding=True)
     before = len(builds.history)
-    for tokens, k in itertools.product((1, 40, 130, 300, 600, 1025, 4099), (128, 256, 2048)):
+    for tokens, k in itertools.product((1, 40, 70, 130, 300, 600, 1025, 4099), (128, 256, 2048)):
         batch = random_batch(name, cpu, tokens=1, heads=heads, k=k, ragged=False)
         batch |= {{"q": batch["q"].expand(tokens, -1, -1), "indices": batch["indices"].expand(tokens, -1)}}
         for options in {{}}, {{"sliding": True}}, {{"batch_invariant": True}}:
@@ -68,7 +68,9 @@ def test_the_kernels_that_unpack_a_prefills_keys_compile():
     assert kernels == {"_clear", "_mark", "", "_fp8", "_combine"}
 
 
-@pytest.mark.parametrize(("name", "heads"), [("v4", 8), in_full("bf16", 16), in_full("v4", 32), in_full("v32", 128)])
+@pytest.mark.parametrize(
+    ("name", "heads"), [("v4", 16), in_full("v4", 8), in_full("bf16", 16), in_full("v4", 32), in_full("v32", 128)]
+)
 def test_warm_up_builds_the_hopper_kernels_of_short_and_of_long_calls(name, heads):
     assert int(run_without_interpreter(CALL_AFTER_WARM_UP.format(name=name, heads=heads))) == 0
 
