@@ -65,12 +65,13 @@ def test_fp8_arithmetic(device, latent, rope, new_tokens, batch_invariant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("new_tokens", "causal"), [(3, True), (4, False), (70, True)])
-def test_wide_fp8_tiles_in_which_one_row_moves_its_max(device, new_tokens, causal):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_wide_fp8_tiles_in_which_one_row_moves_its_max(device, dtype, new_tokens, causal):
     """Runs of usual tiles lie between those in which a key stands out for one head, by more or less than the headroom.
 
-    The lengths put the diagonal on either side of a tile's end.
+    The lengths put the diagonal on either side of a tile's end. Only bfloat16 takes long chunks.
     """
-    batch = random_batch([1024, 1025, 1026, 1027, 1087], device, new_tokens=new_tokens, page_size=1088)
+    batch = random_batch([1024, 1025, 1026, 1027, 1087], device, new_tokens=new_tokens, page_size=1088, dtype=dtype)
     batch["q"][..., 512:528] = 8 * torch.eye(16, device=device)
     for head in range(16):
         batch["kv_cache"][1:, 100 + 59 * head, 512 + head] = 4 * (head + 1)

@@ -28,6 +28,7 @@ struct LazySoftmax : OnlineSoftmax {
         for (int i = 0; i < 8; ++i)
             if (key_step(i) == 0) tile_sums[row_index(8 * part + i)] = own[i] + own[i + 2];
         store_transposed<false, 16>(weights + 2 * part * BLOCK_BYTES, BLOCK_BYTES, own);
+        if constexpr (LONG_CHUNKS) __syncwarp();  // or the compiler puts off all stores until the fence
     }
 
     // Leaves the logits and the row sums as they are.

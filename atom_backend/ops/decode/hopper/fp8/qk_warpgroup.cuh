@@ -32,25 +32,33 @@ struct OwnKeys {
     METHOD u32 at(int step) const { return in_first_line[step % 4] + step / 4 * BLOCK_BYTES; }
 };
 
-// A chunk is 64 columns of a warp's 16 keys. Two are on their way to the tensor cores: one widened, and the next read.
-struct Chunks {
-    u32 pairs[16], bytes[8];
+// A chunk is the columns of a warp's 16 keys that one group of wgmmas takes.
+constexpr int CHUNK_MMAS = LONG_CHUNKS ? 6 : 4, KEY_CHUNKS = WIDTH / 16 / CHUNK_MMAS;
 
+// Two chunks are on their way to the tensor cores: one widened, and the next read.
+struct Chunks {
+    u32 pairs[4 * CHUNK_MMAS], bytes[2 * CHUNK_MMAS];
+
+    // With a loop here, the compiler leaves the whole warpgroup's state in local memory.
     METHOD void read(const OwnKeys& keys, int chunk) {
-        load_16x16(bytes, keys.at(2 * chunk));
-        load_16x16(bytes + 4, keys.at(2 * chunk + 1));
+        const int step = CHUNK_MMAS / 2 * chunk;
+        load_16x16(bytes, keys.at(step));
+        load_16x16(bytes + 4, keys.at(step + 1));
+        if constexpr (LONG_CHUNKS) load_16x16(bytes + 8, keys.at(step + 2));
     }
 
     METHOD void widen() {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) widen_fp8(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2], bytes[i]);
+        for (int i = 0; i < 2 * CHUNK_MMAS; ++i)
+            widen_fp8(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2], bytes[i]);
         pin(pairs);
     }
 
-    // Queries that are fp8 themselves need no widened keys.
+    // Queries that are fp8 themselves need no widened keys. A long chunk is widened only when its turn comes.
     METHOD void start(const OwnKeys& keys) {
         if constexpr (FP8_QUERIES) return;
         read(keys, 0);
+        if constexpr (LONG_CHUNKS) return;
         widen();
         read(keys, 1);
     }
@@ -58,7 +66,7 @@ struct Chunks {
 
 struct QkWarpgroup : LazySoftmax {
     SharedStorage& shared;
-    // If the next tile is there already, a tile's weights are held back until its wgmmas are nearly all issued.
+    // If the next tile is there already, a tile's weights are held back until all or most of its wgmmas are issued.
     // The PV warpgroups then have the tensor cores during its softmax, when they would stand idle.
     bool holds_weights;
     int held_stage;
@@ -68,21 +76,25 @@ struct QkWarpgroup : LazySoftmax {
     // One chunk is widened while the tensor cores take the one before. Calls meanwhile(chunk) after issuing each.
     template <class Meanwhile>
     METHOD void multiply_widened(const OwnKeys& keys, u64 queries, Chunks chunks, Meanwhile meanwhile) {
+        constexpr int CHUNKS_AFTER_RELEASE = LONG_CHUNKS ? 0 : HAS_SHORT_WAY ? 1 : 2;
 #pragma unroll
-        for (int chunk = 0; chunk < QUERY_CHUNKS; ++chunk) {
+        for (int chunk = 0; chunk < KEY_CHUNKS; ++chunk) {
             if (chunk >= 2) wgmma_wait<1>();
-            if (chunk >= 1) chunks.widen();
-            if (chunk >= 1 && chunk + 1 < QUERY_CHUNKS) chunks.read(keys, chunk + 1);
+            if (chunk >= 1 || LONG_CHUNKS) {
+                chunks.widen();
+                if (chunk + 1 < KEY_CHUNKS) chunks.read(keys, chunk + 1);
+            }
             wgmma_fence();
 #pragma unroll
-            for (int k = 0; k < 4; ++k) {
-                const u64 columns = queries + (chunk * BLOCK_BYTES + k * 32) / 16;
-                if (chunk == 0 && k == 0) wgmma_rs<false, false>(logits, chunks.pairs, columns);
+            for (int k = 0; k < CHUNK_MMAS; ++k) {
+                const int mma = chunk * CHUNK_MMAS + k;
+                const u64 columns = queries + (mma / 4 * BLOCK_BYTES + mma % 4 * 32) / 16;
+                if (mma == 0) wgmma_rs<false, false>(logits, chunks.pairs, columns);
                 else wgmma_rs<false, true>(logits, chunks.pairs + 4 * k, columns);
             }
             wgmma_commit();
             meanwhile(chunk);
-            if (chunk == QUERY_CHUNKS - (HAS_SHORT_WAY ? 2 : 3)) release_held_weights();
+            if (chunk + 1 + CHUNKS_AFTER_RELEASE == KEY_CHUNKS) release_held_weights();
         }
     }
 
@@ -161,6 +173,12 @@ struct QkWarpgroup : LazySoftmax {
         }
     }
 
+    // The vote tells the compiler that a warp agrees, so that it counts tiles in uniform registers.
+    static METHOD bool in_any_thread(bool own) {
+        const bool any = named_wait_any(QK_BARRIER, WARPGROUP, own);
+        return LONG_CHUNKS ? __any_sync(ALL_LANES, any) : any;
+    }
+
     // For a tile that starts its split, hides keys or moves a max.
     template <class MaskKeys>
     METHOD void weigh_with_care(int stage, float factor, bool queries_fit, MaskKeys mask_keys) {
@@ -182,6 +200,8 @@ struct QkWarpgroup : LazySoftmax {
     // Ends on the split's last step.
     template <class MaskKeys>
     METHOD void run_split_lazily(u32& step, float factor, bool queries_fit, MaskKeys mask_keys) {
+        // The next keys are read halfway through the exps, but in long chunks after them, or registers would spill.
+        constexpr int PARTS_BEFORE_KEYS = LONG_CHUNKS ? 4 : 2;
         const OwnKeys keys = OwnKeys::kept(shared.keys[0]);
         Turn turn = Turn::of(step);
         int usual_left = __shfl_sync(ALL_LANES, queries_fit ? shared.usual_tiles[turn.stage] : 0, 0);
@@ -192,8 +212,16 @@ struct QkWarpgroup : LazySoftmax {
             chunks.start(keys.in_stage(turn.stage));
             for (;; advance()) {
                 multiply(keys.in_stage(turn.stage), chunks, [&](int chunk) {
-                    if (chunk == QUERY_CHUNKS - 1) read_row_maxes();
+                    if (!LONG_CHUNKS && chunk == QUERY_CHUNKS - 1) read_row_maxes();
                 });
+                if constexpr (LONG_CHUNKS) {
+                    if (!is_usual) {  // with one wait for both ways, the compiler spills
+                        wait_for_logits();
+                        break;
+                    }
+                    wgmma_wait<1>();  // frees a chunk's registers for the maxima
+                    read_row_maxes();
+                }
                 wait_for_logits();
                 if (!is_usual) break;
                 const Turn next = turn.next();
@@ -201,15 +229,16 @@ struct QkWarpgroup : LazySoftmax {
 #pragma unroll
                 for (int part = 0; part < TILE_ROWS / 16; ++part) {
                     write_16_rows(part, shared_address(shared.weights[turn.stage]), factor, tile_sums);
-                    if (part != 1) continue;  // halfway, so that the next keys are read among the exps
+                    if (part + 1 != PARTS_BEFORE_KEYS) continue;
                     const Turn ahead = usual_left == 1 ? turn : next;  // the last usual tile may have no next
                     shared.loaded[ahead.stage].wait(ahead.phase);
+                    if constexpr (LONG_CHUNKS) fence_async_proxy();  // here, or it would wait for these keys too
                     chunks.start(keys.in_stage(ahead.stage));
                 }
                 const bool is_too_large = are_too_large(tile_sums);
-                fence_async_proxy();
-                if (named_wait_any(QK_BARRIER, WARPGROUP, is_too_large | (usual_left == 1))) {
-                    is_usual = !named_wait_any(QK_BARRIER, WARPGROUP, is_too_large);
+                if constexpr (!LONG_CHUNKS) fence_async_proxy();
+                if (in_any_thread(is_too_large | (usual_left == 1))) {
+                    is_usual = !in_any_thread(is_too_large);
                     if (is_usual) add_to_row_sums(tile_sums);
                     break;
                 }

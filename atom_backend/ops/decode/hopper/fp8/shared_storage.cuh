@@ -26,6 +26,10 @@ constexpr int QUERY_COLUMNS = FP8_QUERIES ? 128 : 64;  // in a chunk
 constexpr int QUERY_CHUNKS = (WIDTH + QUERY_COLUMNS - 1) / QUERY_COLUMNS;
 constexpr int QUERY_GROUP_BYTES = QUERY_CHUNKS * BLOCK_BYTES;
 
+// Whether the QK warpgroup issues six wgmmas at a time. To widen the keys for four and issue those takes longer than
+// the tensor cores need for them. More than six would spill registers, and with float16 queries even six do.
+constexpr bool LONG_CHUNKS = HAS_SHORT_WAY && BFLOAT16 && !FP8_QUERIES && WIDTH % (6 * 16) == 0;
+
 // A tile's stage, and the phase of that stage's barriers. It steps without a division.
 struct Turn {
     int stage, phase;
