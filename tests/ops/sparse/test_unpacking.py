@@ -93,8 +93,8 @@ def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, n
 
 
 @pytest.mark.parametrize(("heads", "tokens"), [(32, 70), (128, 40)])
-def test_a_sliding_prefill_unpacks_from_fewer_tokens(device, copies, heads, tokens):
-    batch = random_batch("v4", device, tokens=tokens, heads=heads, k=128, extra_k=1024)
+def test_a_sliding_prefill_unpacks_from_fewer_indices(device, copies, heads, tokens):
+    batch = random_batch("v4", device, tokens=tokens, heads=heads, k=128, extra_k=330)
     assert_matches_reference(batch, workspace=None, prefill=True)
     assert not copies
     assert_matches_reference(batch, workspace=None, prefill=True, sliding=True)

@@ -11,7 +11,6 @@ GROUP_KEYS, MOST_GROUPS = 64, 4096
 _COUNTERS = 3  # `picked_groups` and `slot_ends`
 _RESERVED_READS_A_KEY = 16
 _LEAST_HEADS = 9  # tiles of 8 heads read fp8 faster than 16 bits
-_LEAST_PREFILL_ITEMS = 128
 _LEAST_PREFILL_GROUPS = 200  # a copy's further launches take as long as unpacking 110 groups, and its own come on top
 _OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes as long as unpacking this many more
 
@@ -81,10 +80,12 @@ class UnpackedCopy(NamedTuple):
 def _repays_launches(call: SparseCall, repaid: int) -> bool:
     """A sliding call has hardly any keys to unpack. Others may have too many, so they must stand to gain more."""
     tokens, heads, _ = call.out.shape
-    items = work_items(tokens, heads)
+    items, sm_count = work_items(tokens, heads), processor_of(call.out.device).sm_count
+    half_rounds = -(-2 * items // sm_count)  # fuller rounds gain little by splits
     if not call.sliding:
-        return items >= _LEAST_PREFILL_ITEMS and repaid >= _LEAST_PREFILL_GROUPS
-    half_rounds = -(-2 * items // processor_of(call.out.device).sm_count)  # fuller rounds gain little by splits
+        if heads > 16:
+            repaid = repaid * max(items, sm_count) // max(items, 1)
+        return half_rounds > 1 and repaid >= _LEAST_PREFILL_GROUPS
     least_tiles = _NARROW_BREAK_EVEN_TILES if heads <= 16 else _BREAK_EVEN_TILES
     return half_rounds > 1 and half_rounds * call.most_splits >= 2 * least_tiles
 
