@@ -291,7 +291,8 @@ def test_the_copy_of_a_long_prefill_is_as_large_as_a_server_has_reserved(launche
         (32, 100, 128, 1, False),
         (32, 70, 384, 1, True),
         (32, 60, 1024, 1, False),
-        (128, 35, 384, 1, True),
+        (128, 35, 384, 1, False),
+        (128, 35, 1024, 1, True),
         (16, 132, 1024, 1, False),
         (16, 230, 1024, 1, True),
     ],
@@ -302,6 +303,13 @@ def test_a_sliding_prefill_works_in_teams_or_over_a_copy(launches, heads, tokens
     parameter = launches[-1][1]
     assert field(SPARSE_CALL, "team_tokens", parameter) == team_tokens
     assert (field(SPARSE_CALL, "copy.capacity", parameter) > 0) == has_copy
+
+
+@pytest.mark.usefixtures("empty_sparse_kernels")
+@pytest.mark.parametrize(("tokens", "row_tiles"), [(16, 8), (17, 2)])
+def test_a_window_takes_tiles_of_16_heads_only_while_each_has_an_sm(launches, tokens, row_tiles):
+    sparse_mla(**sparse_batches.random_batch("v4", CPU, tokens=tokens, heads=128, k=128))
+    assert launches[0][0][1] == row_tiles
 
 
 def test_an_indexer_repeat_selects_from_scratch_of_its_own_into_an_output_of_its_own(launches):

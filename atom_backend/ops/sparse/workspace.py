@@ -1,13 +1,9 @@
 """The scratch memory that holds the partial results of split tokens. Its size does not depend on the batch."""
 
-from typing import TypeVar
-
 import torch
 
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.runtime.devices import processor_of
-
-_Value = TypeVar("_Value")
 
 
 def workspace_bytes(device: torch.device, heads: int, kv_lora_rank: int = 512) -> int:
@@ -24,11 +20,6 @@ def widest_tile(heads: int) -> int:
 def work_items(tokens: int, heads: int) -> int:
     """One for each token and widest tile of its heads."""
     return tokens * -(-heads // widest_tile(heads))
-
-
-def by_heads(values: tuple[_Value, _Value, _Value], heads: int) -> _Value:
-    """Of the values for up to 8, up to 16 and more heads, between which the fp8 tile changes."""
-    return values[0 if heads <= 8 else 1 if heads <= 16 else 2]
 
 
 def workspace_for(call: SparseCall) -> torch.Tensor:

@@ -83,18 +83,19 @@ def test_a_long_prefill_with_a_copy_and_in_a_workspace_without_room(device, copi
     assert copies
 
 
-@pytest.mark.parametrize(("name", "heads"), [("v4", 12), ("v32", 16), ("v32", 32), ("v4", 128)])
-def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, name, heads):
-    batch = random_batch(name, device, tokens=150, heads=heads, k=2600)
+@pytest.mark.parametrize(
+    ("name", "heads", "tokens"), [("v4", 12, 150), ("v32", 16, 150), ("v32", 32, 70), ("v4", 128, 40)]
+)
+def test_a_short_call_unpacks_only_if_it_is_declared_a_prefill(device, copies, name, heads, tokens):
+    batch = random_batch(name, device, tokens=tokens, heads=heads, k=2600)
     assert_matches_reference(batch, workspace=None)
     assert not copies
     assert_matches_reference(batch, workspace=None, prefill=True)
     assert copies
 
 
-@pytest.mark.parametrize(("heads", "tokens"), [(32, 70), (128, 40)])
-def test_a_sliding_prefill_unpacks_from_fewer_indices(device, copies, heads, tokens):
-    batch = random_batch("v4", device, tokens=tokens, heads=heads, k=128, extra_k=330)
+def test_at_16_heads_a_sliding_prefill_unpacks_from_fewer_indices(device, copies):
+    batch = random_batch("v4", device, tokens=230, heads=16, k=128, extra_k=1024)
     assert_matches_reference(batch, workspace=None, prefill=True)
     assert not copies
     assert_matches_reference(batch, workspace=None, prefill=True, sliding=True)

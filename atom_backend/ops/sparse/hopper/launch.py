@@ -99,7 +99,8 @@ def has_variant(dtype: torch.dtype, kv_dtype: torch.dtype, latent: int, rope: in
 
 def _variant_for(call: SparseCall, sm_count: int, may_narrow: bool = True) -> _Variant:
     (tokens, heads, latent), fp8 = call.out.shape, call.cache_dtype.itemsize == 1
-    is_small = not call.batch_invariant and tokens * heads * call.most_splits <= 16 * _MOST_NARROW_TILES * sm_count
+    tiles = max(call.most_splits, _MOST_NARROW_TILES)  # a second token on an SM costs more than a short list saves
+    is_small = not call.batch_invariant and tokens * heads * tiles <= 16 * _MOST_NARROW_TILES * sm_count
     tile_heads = widest_tile(heads)
     if fp8 and (heads <= 16 or (is_small and may_narrow)):
         tile_heads = 8 if heads <= 8 else 16

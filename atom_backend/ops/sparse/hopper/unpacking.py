@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import Source, SparseCall
-from atom_backend.ops.sparse.workspace import work_items, workspace_bytes
+from atom_backend.ops.sparse.workspace import widest_tile, work_items, workspace_bytes
 from atom_backend.runtime.devices import processor_of
 
 GROUP_KEYS, MOST_GROUPS = 64, 4096
@@ -16,8 +16,8 @@ _OVERFLOW_GROUPS = 96  # picks that do not fit are marked in vain, which takes a
 
 # How often a key must be read for unpacking it to pay, in tiles of 16 heads and in wider ones.
 _NARROW_BREAK_EVEN_READS, _BREAK_EVEN_READS = 22, 5
-# The tiles for each SM that repay the launches alone, likewise.
-_NARROW_BREAK_EVEN_TILES, _BREAK_EVEN_TILES = 22, 8
+# The tiles for each SM that repay the launches alone, by the rows of a tile.
+_BREAK_EVEN_TILES = {16: 22, 32: 8, 64: 11}
 
 
 def least_tokens(heads: int) -> int:
@@ -78,16 +78,12 @@ class UnpackedCopy(NamedTuple):
 
 
 def _repays_launches(call: SparseCall, repaid: int) -> bool:
-    """A sliding call has hardly any keys to unpack. Others may have too many, so they must stand to gain more."""
+    """At 16 heads the gain is small, so it must also repay many keys, unless the call slides and has few."""
     tokens, heads, _ = call.out.shape
-    items, sm_count = work_items(tokens, heads), processor_of(call.out.device).sm_count
-    half_rounds = -(-2 * items // sm_count)  # fuller rounds gain little by splits
-    if not call.sliding:
-        if heads > 16:
-            repaid = repaid * max(items, sm_count) // max(items, 1)
-        return half_rounds > 1 and repaid >= _LEAST_PREFILL_GROUPS
-    least_tiles = _NARROW_BREAK_EVEN_TILES if heads <= 16 else _BREAK_EVEN_TILES
-    return half_rounds > 1 and half_rounds * call.most_splits >= 2 * least_tiles
+    sm_count, rows = processor_of(call.out.device).sm_count, widest_tile(heads)
+    half_rounds = -(-2 * work_items(tokens, heads) // sm_count)  # fuller rounds gain little by splits
+    has_enough_tiles = half_rounds > 1 and half_rounds * call.most_splits >= 2 * _BREAK_EVEN_TILES[rows]
+    return has_enough_tiles and (rows > 16 or call.sliding or repaid >= _LEAST_PREFILL_GROUPS)
 
 
 def copy_for(call: SparseCall) -> UnpackedCopy | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from atom_backend.ops.sparse.args import SparseCall
 from atom_backend.ops.sparse.hopper.unpacking import copy_for
-from atom_backend.ops.sparse.workspace import by_heads, workspace_bytes
+from atom_backend.ops.sparse.workspace import workspace_bytes
 
 TEAM_ROWS = 64
 MOST_TEAM_TOKENS = 8
@@ -20,7 +20,8 @@ class _Costs(NamedTuple):
     tile_us: tuple[float, float, float]  # at up to 8, up to 16 and more heads
 
     def time_us(self, heads: int, rounds: int, tiles_an_sm: float) -> float:
-        return self.call_us + rounds * self.round_us + tiles_an_sm * by_heads(self.tile_us, heads)
+        tile_us = self.tile_us[0 if heads <= 8 else 1 if heads <= 16 else 2]
+        return self.call_us + rounds * self.round_us + tiles_an_sm * tile_us
 
 
 _IN_TEAMS = _Costs(6.2, 4.2, (2.47, 2.47, 2.47))
