@@ -31,7 +31,7 @@ struct Consumer {
 
     // Where the slab's `row` lies in `q` and `weights`.
     METHOD int source_of(int row) const {
-        if (!SHARES_PAGES || !params.q_rows) return params.first_token + row;
+        if (!params.q_rows) return params.first_token + row;
         return min(max(params.q_rows[params.first_token + min(row, params.rows - 1)], 0), params.q_height - 1);
     }
 

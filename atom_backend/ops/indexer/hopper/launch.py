@@ -62,11 +62,6 @@ def choose_variant(heads: int, max_seqlen_q: int) -> Variant:
     return Variant(heads, 1 << max(max_seqlen_q - 1, 0).bit_length(), shares_pages=False)
 
 
-def _variant_for(call: IndexerCall) -> Variant:
-    """Only a prompt's variant reads `q_rows`, which would delay decode. It takes requests of any length."""
-    return choose_variant(call.heads, call.max_seqlen_q if call.q_rows is None else _MOST_COLUMNS)
-
-
 @functools.cache
 def kernel_for(variant: Variant, device: torch.device, building: bool) -> CudaKernel:
     """`building` keeps a kernel that was only compiled apart from one that was loaded."""
@@ -107,7 +102,7 @@ class Scorer:
 
     def __init__(self, call: IndexerCall, slab: Slab) -> None:
         q, cache, device = call.q, call.k_cache, call.q.device
-        self._kernel = kernel_for(_variant_for(call), device, only_building())
+        self._kernel = kernel_for(choose_variant(call.heads, call.max_seqlen_q), device, only_building())
         self._grid, self._device = (processor_of(device).sm_count, 1), device.index
         page = (HEAD_DIM // 2, PAGE_KEYS)  # in the map's 16-bit elements
         self._geometry = (*page, len(cache)), (HEAD_DIM, cache.stride(0)), (*page, 1)
@@ -143,7 +138,7 @@ class Scorer:
 
 
 def launch(call: IndexerCall) -> None:
-    variant = _variant_for(call)
+    variant = choose_variant(call.heads, call.max_seqlen_q)
     vectors = call.lengths, call.cu_seqlens_q, call.table_rows, call.q_rows
     inputs = call.q, call.weights, call.k_cache, call.block_table, *vectors
 

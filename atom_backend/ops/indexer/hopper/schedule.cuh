@@ -94,7 +94,13 @@ DEVICE Share find_share(const Params& params, SharedStorage& shared) {
     u32 own = 0;
 #pragma unroll 1
     for (int slot = first; slot < end; ++slot) own += tile_in(params, slot).cost();
-    const u32 through = running_sum(own);
+    // With `running_sum` here, the compiler reorders the consumers' loop, and a prompt takes a tenth longer.
+    u32 through = own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const u32 below = __shfl_up_sync(ALL_LANES, through, distance);
+        if (lane >= distance) through += below;
+    }
     if (lane == 31) shared.warp_costs[warp] = through;
     if (threadIdx.x == 0) shared.first_slot = slots, shared.first_unit = 0;
     wait_for_pricing();
